@@ -1,0 +1,35 @@
+# The stand-in CUDA driver and its own tests. Never installed. See docs/standin.md.
+find_package(Threads REQUIRED)
+
+add_library(standin SHARED
+  api/control.cpp
+  api/describe.cpp
+  api/driver.cpp
+  api/lookup.cpp
+  api/runtime.cpp
+  model/call.cpp
+  model/capture.cpp
+  model/history.cpp
+  model/lifetime.cpp
+  model/machine.cpp
+  model/memory.cpp
+  model/ordering.cpp
+  model/scheduler.cpp
+  model/work.cpp)
+set_target_properties(standin PROPERTIES
+  OUTPUT_NAME cuda
+  SUFFIX .so.1
+  LIBRARY_OUTPUT_DIRECTORY ${CMAKE_BINARY_DIR}/standin
+  CXX_VISIBILITY_PRESET default
+  LINK_DEPENDS ${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
+target_compile_features(standin PUBLIC cxx_std_20)
+target_include_directories(standin PUBLIC ${CMAKE_CURRENT_SOURCE_DIR}/..)
+target_link_libraries(standin
+  PRIVATE forebay_cuda_headers forebay_warnings Threads::Threads ${CMAKE_DL_LIBS})
+# nodelete: the fork and exit handlers must outlive a dlclose.
+target_link_options(standin PRIVATE
+  LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map
+  LINKER:-Bsymbolic-functions
+  LINKER:-z,nodelete)
+# Unoptimised, checksumming a large batch takes many seconds.
+set_source_files_properties(model/work.cpp PROPERTIES COMPILE_OPTIONS -O2)

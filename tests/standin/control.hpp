@@ -1,0 +1,73 @@
+// Steers and inspects the stand-in CUDA driver. See docs/standin.md.
+//
+// Every function is callable from any thread. None counts as a CUDA call, fails by injection or
+// activates a context. Misuse, such as an unknown name or stream, aborts with a message.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+extern "C" {
+
+// Opens all gates, releases held uploads, runs all work and treats it as seen by the host. Clears
+// injected failures, the memory limit, violations and counters, and selects the late schedule.
+// Allocations, streams, events and contexts survive. It also lifts a sticky fault, which is a
+// convenience for tests: a real one lasts as long as the process.
+void standin_reset(void);
+
+// Work runs only when something must see it complete. The default.
+void standin_schedule_late(void);
+
+// Each call runs a few steps from streams chosen at random, and blocking calls sometimes dawdle.
+void standin_schedule_random(uint64_t seed);
+
+// Runs all work that is not behind a gate. Gives the host no ordering.
+void standin_drain(void);
+
+// Returns the number of violations and forgets them. Writes the first 256 to `text`, one a line,
+// cut to `capacity` and terminated.
+size_t standin_take_violations(char* text, size_t capacity);
+
+// Calls to one API function by base name ("cuMemAlloc", "cudaMalloc"), failed ones included, or:
+//   calls                 driver and runtime calls made by this process
+//   pageable_copies       copies to or from host memory that is not pinned
+//   h2d_bytes             bytes enqueued for upload; h2d_bytes_done counts those executed
+//   d2h_bytes, d2d_bytes  bytes enqueued in the other directions
+//   largest_h2d           bytes of the largest single upload
+//   max_h2d_queued_bytes  most bytes enqueued for upload but not yet executed
+//   pinned_bytes          allocated or registered now; peak_pinned_bytes is its maximum
+//   device_bytes          allocated now, on all devices together
+// A forked child starts from zero.
+uint64_t standin_count(const char* name);
+
+// Whether the device's primary context is retained, by the driver API or the runtime.
+int standin_context_active(int device);
+
+// Enqueues a step that does not finish until opened. Calls that wait for it really block. Stream 0
+// is the legacy stream of the thread's current device.
+uint64_t standin_gate(void* stream);
+void standin_open(uint64_t gate);
+
+// While held, no upload from pinned memory executes, on any stream.
+void standin_hold_uploads(int held);
+
+// Stands for a training step: reads the range in stream order. Stream 0 is the legacy stream of
+// the address's device. Returns a ticket for standin_step_result.
+uint64_t standin_step(void* stream, uint64_t device_address, size_t bytes);
+
+// The CRC-32 (as zlib's) of what the step read, or 0 if it was refused or dropped. Runs what the
+// step needs, blocking behind gates, yet gives the host no ordering. The latest 2^20 are kept.
+uint32_t standin_step_result(uint64_t ticket);
+
+// Stands for a kernel that writes the range in stream order. Stream 0 is as for standin_step.
+void standin_fill(void* stream, uint64_t device_address, size_t bytes, uint8_t value);
+
+// After `skip` more calls of `name` ("*": of any driver function), the next `times` (-1: all)
+// return `error` and do nothing. A sticky code (700, 702, 714-719) then fails every call until
+// standin_reset, wakes blocked calls and drops queued work.
+void standin_fail(const char* name, int error, int skip, int times);
+
+// The capacity of each device. The default is 16 GiB.
+void standin_set_device_memory(size_t bytes);
+
+}  // extern "C"

@@ -1,0 +1,31 @@
+// Steps that touch memory. Each is checked for bounds and races when it is enqueued, and touches
+// the bytes only when it runs.
+#pragma once
+
+#include <functional>
+#include <optional>
+
+#include "standin/model/call.hpp"
+
+namespace standin {
+
+// Which kind of memory the caller says an address is.
+enum class Side { kHost, kDevice, kEither };
+
+struct Endpoint {
+  Address address = 0;
+  Side side = Side::kEither;
+};
+
+// A pageable source is staged at once. A pageable destination makes the call wait for the copy.
+void enqueue_copy(Call& call, CUstream handle, Endpoint to, Endpoint from, std::size_t bytes);
+
+void enqueue_fill(Call& call, Stream& stream, Address address, std::size_t bytes,
+                  std::uint8_t value);
+
+// Passes the CRC-32 of the range to `deliver` when the step runs. Returns the step, unless there
+// is nothing to run.
+std::optional<Mark> enqueue_checksum(Call& call, Stream& stream, Address address, std::size_t bytes,
+                                     std::function<void(std::uint32_t)> deliver);
+
+}  // namespace standin
