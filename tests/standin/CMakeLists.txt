@@ -33,3 +33,14 @@ target_link_options(standin PRIVATE
   LINKER:-z,nodelete)
 # Unoptimised, checksumming a large batch takes many seconds.
 set_source_files_properties(model/work.cpp PROPERTIES COMPILE_OPTIONS -O2)
+
+add_executable(standin_tests
+  selftest/capture_test.cpp
+  selftest/faults_test.cpp
+  selftest/memory_test.cpp
+  selftest/process_test.cpp
+  selftest/races_test.cpp
+  selftest/schedule_test.cpp)
+target_link_libraries(standin_tests
+  PRIVATE standin forebay_cuda_headers forebay_warnings GTest::gtest_main Threads::Threads)
+gtest_discover_tests(standin_tests)
