@@ -27,6 +27,7 @@ struct Mark {
   std::shared_ptr<Timeline> timeline;
   std::uint64_t tick = 0;
 
+  bool operator==(const Mark&) const = default;
   [[nodiscard]] bool executed() const { return tick <= timeline->executed; }
   [[nodiscard]] bool observed() const { return tick <= timeline->observed; }
 };

@@ -13,7 +13,7 @@ inline constexpr auto kCrcTables = [] {
   for (std::uint32_t byte = 0; byte < 256; ++byte) {
     std::uint32_t crc = byte;
     for (auto& table : tables) {
-      for (int bit = 0; bit < 8; ++bit) crc = (crc >> 1) ^ ((crc & 1) != 0 ? 0xEDB88320U : 0);
+      for (int bit = 0; bit < 8; ++bit) crc = (crc >> 1U) ^ ((crc & 1U) != 0 ? 0xEDB88320U : 0);
       table[byte] = crc;
     }
   }
@@ -27,11 +27,11 @@ inline std::uint32_t crc32(const std::byte* data, std::size_t size) {
     crc = 0;
 #pragma GCC unroll 8
     for (std::size_t i = 0; i < 8; ++i) {
-      crc ^= kCrcTables[7 - i][((carried >> (8 * i)) & 0xFF) ^ std::to_integer<unsigned>(data[i])];
+      crc ^= kCrcTables[7 - i][((carried >> (8 * i)) & 0xFFU) ^ std::to_integer<unsigned>(data[i])];
     }
   }
   for (; size > 0; ++data, --size) {
-    crc = (crc >> 8) ^ kCrcTables[0][(crc & 0xFF) ^ std::to_integer<unsigned>(*data)];
+    crc = (crc >> 8U) ^ kCrcTables[0][(crc & 0xFFU) ^ std::to_integer<unsigned>(*data)];
   }
   return ~crc;
 }

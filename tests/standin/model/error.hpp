@@ -5,13 +5,16 @@
 
 #include <cstdio>
 #include <cstdlib>
+#include <exception>
 #include <sstream>
 #include <string>
 
 namespace standin {
 
 // Ends the API call in progress, which returns `code`. The runtime numbers these errors alike.
-struct Error {
+struct Error : std::exception {
+  explicit Error(CUresult result) : code(result) {}
+
   CUresult code;
 };
 

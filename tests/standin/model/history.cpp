@@ -25,7 +25,12 @@ std::optional<Access> History::record(std::size_t begin, std::size_t end, const 
     runs_.erase(std::next(first), last);
     first->second = Run{.written = true, .accesses = {access}};
   }
-  if (runs_.size() > compact_above_) compact();
+  compact(first, last);
+  // Sweeping the rest only when it has doubled keeps the cost of an access constant.
+  if (runs_.size() > compact_above_) {
+    compact(runs_.begin(), runs_.end());
+    compact_above_ = 2 * runs_.size() + 16;
+  }
   return race;
 }
 
@@ -62,21 +67,19 @@ History::Runs::iterator History::split_at(std::size_t offset) {
   return runs_.try_emplace(offset, run_at(offset)->second).first;
 }
 
-// Runs when the map has doubled, so the cost for each access is constant.
-void History::compact() {
+// Forgets observed accesses, and merges neighbours that are then alike.
+void History::compact(Runs::iterator first, Runs::iterator last) {
   const Run* previous = nullptr;
-  for (auto entry = runs_.begin(); entry != runs_.end();) {
-    Run& run = entry->second;
+  while (first != last) {
+    Run& run = first->second;
     std::erase_if(run.accesses, [](const Access& access) { return access.step.observed(); });
-    if (previous != nullptr && previous->accesses.empty() && run.accesses.empty() &&
-        previous->written == run.written) {
-      entry = runs_.erase(entry);
+    if (previous != nullptr && *previous == run) {
+      first = runs_.erase(first);
     } else {
       previous = &run;
-      ++entry;
+      ++first;
     }
   }
-  compact_above_ = 2 * runs_.size() + 16;
 }
 
 }  // namespace standin

@@ -15,6 +15,8 @@ struct Access {
   Mark step;
   std::string_view call;  // Has static storage.
   bool writes = false;
+
+  bool operator==(const Access&) const = default;
 };
 
 // Keeps, for each run of bytes, the last write and the reads since. Accesses that the host has
@@ -40,12 +42,14 @@ class History {
   struct Run {
     bool written = false;
     std::vector<Access> accesses;
+
+    bool operator==(const Run&) const = default;
   };
   using Runs = std::map<std::size_t, Run>;  // A run lasts from its key to the next key.
 
   [[nodiscard]] Runs::const_iterator run_at(std::size_t offset) const;
   Runs::iterator split_at(std::size_t offset);
-  void compact();
+  void compact(Runs::iterator first, Runs::iterator last);
 
   Runs runs_{{0, Run{}}};
   std::size_t compact_above_ = 0;

@@ -65,7 +65,7 @@ struct Event {
 
 // The checksums of standin_step, by ticket.
 struct StepResults {
-  static constexpr std::size_t kMostKept = std::size_t{1} << 20;
+  static constexpr std::size_t kMostKept = std::size_t{1} << 20U;
 
   std::uint64_t issued = 0;
   std::map<std::uint64_t, Mark> pending;

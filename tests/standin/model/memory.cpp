@@ -17,7 +17,7 @@ namespace standin {
 namespace {
 
 constexpr std::size_t kDeviceAlignment = 512;
-constexpr std::size_t kHugePagesFrom = std::size_t{32} << 20;
+constexpr std::size_t kHugePagesFrom = std::size_t{32} << 20U;
 
 Address round_up(Address value, std::size_t unit) { return (value + unit - 1) / unit * unit; }
 

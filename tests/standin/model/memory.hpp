@@ -45,7 +45,7 @@ struct Location {
 // use after free is always seen. Failures throw Error.
 class Memory {
  public:
-  static constexpr std::size_t kDefaultCapacity = std::size_t{16} << 30;
+  static constexpr std::size_t kDefaultCapacity = std::size_t{16} << 30U;
 
   [[nodiscard]] static bool is_device_address(Address address) { return address >= kDeviceBase; }
 
@@ -66,7 +66,7 @@ class Memory {
   void reset_peak() { peak_pinned_ = pinned_; }
 
  private:
-  static constexpr Address kDeviceBase = Address{1} << 55;
+  static constexpr Address kDeviceBase = Address{1} << 55U;
 
   Address reserve_device_addresses(std::size_t size);
   Address insert(Allocation allocation);

@@ -157,10 +157,9 @@ std::optional<Mark> enqueue_checksum(Call& call, Stream& stream, Address address
   if (bytes == 0) return std::nullopt;
   const Location origin = resolve(call, {address, Side::kDevice}, bytes);
   if (is_captured(call, stream)) return std::nullopt;
-  const Mark step =
-      call.machine.scheduler.enqueue(stream, [origin, bytes, deliver = std::move(deliver)] {
-        deliver(origin.released() ? 0 : crc32(origin.data(), bytes));
-      });
+  Mark step = call.machine.scheduler.enqueue(stream, [origin, bytes, deliver = std::move(deliver)] {
+    deliver(origin.released() ? 0 : crc32(origin.data(), bytes));
+  });
   track(call, stream, step, origin, bytes, Use::kRead);
   return step;
 }

@@ -41,7 +41,7 @@ class Fixture : public testing::Test {
   }
 
   static std::string take_violations() {
-    std::string text(1 << 16, '\0');
+    std::string text(1U << 16U, '\0');
     standin_take_violations(text.data(), text.size());
     text.resize(std::strlen(text.c_str()));
     return text;

@@ -14,7 +14,7 @@ using Memory = Fixture;
 
 class Mapping {
  public:
-  static constexpr std::size_t kSize = 1 << 17;
+  static constexpr std::size_t kSize = 1U << 17U;
 
   explicit Mapping(int protection = PROT_READ | PROT_WRITE, int file = -1)
       : data_(mmap(nullptr, kSize, protection, file < 0 ? MAP_PRIVATE | MAP_ANONYMOUS : MAP_SHARED,

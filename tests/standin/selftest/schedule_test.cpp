@@ -149,7 +149,7 @@ TEST_F(Schedule, ALongRunOfRaggedBatchesStaysSmall) {
     // The host waits during the first half only, so the second shows that queues are bounded too.
     EXPECT_OK(batch < kBatches / 2 ? cuEventSynchronize(event) : cuStreamWaitEvent(a, event, 0));
   }
-  EXPECT_LT(heap(), warm + (std::size_t{6} << 20));
+  EXPECT_LT(heap(), warm + (std::size_t{6} << 20U));
 }
 
 }  // namespace
