@@ -1,0 +1,8 @@
+#pragma once
+
+#include "forebay/array.hpp"
+#include "forebay/batch.hpp"
+#include "forebay/device.hpp"
+#include "forebay/error.hpp"
+#include "forebay/prefetcher.hpp"
+#include "forebay/stats.hpp"

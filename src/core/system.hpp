@@ -1,0 +1,23 @@
+#pragma once
+
+#include <cstddef>
+#include <filesystem>
+#include <functional>
+#include <thread>
+
+namespace forebay::detail {
+
+// What this process may use of the machine.
+struct Allowance {
+  std::size_t cpus = 1;         // by affinity and cgroup quota, after other local ranks' shares
+  std::size_t memory = 0;       // bytes, by physical memory and cgroup limit, for all local ranks
+  std::size_t local_ranks = 1;  // training processes that the launcher put on this machine
+
+  // `root` is where /proc and /sys are found.
+  static Allowance detect(const std::filesystem::path& root = "/");
+};
+
+// Starts a named thread that leaves asynchronous signals to the program's own threads.
+std::thread start_thread(const char* name, std::function<void()> body);
+
+}  // namespace forebay::detail

@@ -1,0 +1,57 @@
+#pragma once
+
+#include <cuda.h>
+#include <cudaTypedefs.h>
+
+#include <string>
+#include <string_view>
+
+// Each call with the version of the ABI that we use. Asking for a fixed version keeps a newer
+// driver from answering with another signature.
+#define FOREBAY_DRIVER_CALLS(CALL)                          \
+  CALL(cuGetErrorName, 6000, error_name)                    \
+  CALL(cuGetErrorString, 6000, error_string)                \
+  CALL(cuInit, 2000, init)                                  \
+  CALL(cuDeviceGetCount, 2000, device_count)                \
+  CALL(cuDeviceGet, 2000, device)                           \
+  CALL(cuDevicePrimaryCtxRetain, 7000, retain_context)      \
+  CALL(cuCtxPushCurrent, 4000, push_context)                \
+  CALL(cuCtxPopCurrent, 4000, pop_context)                  \
+  CALL(cuThreadExchangeStreamCaptureMode, 10010, swap_mode) \
+  CALL(cuStreamCreate, 2000, create_stream)                 \
+  CALL(cuStreamSynchronize, 2000, synchronize_stream)       \
+  CALL(cuStreamWaitEvent, 3020, wait_event)                 \
+  CALL(cuStreamIsCapturing, 10000, is_capturing)            \
+  CALL(cuEventCreate, 2000, create_event)                   \
+  CALL(cuEventRecord, 2000, record_event)                   \
+  CALL(cuEventQuery, 2000, query_event)                     \
+  CALL(cuEventSynchronize, 2000, synchronize_event)         \
+  CALL(cuMemAlloc, 3020, allocate)                          \
+  CALL(cuMemFree, 3020, free)                               \
+  CALL(cuMemHostAlloc, 2020, allocate_host)                 \
+  CALL(cuMemFreeHost, 2000, free_host)                      \
+  CALL(cuMemHostRegister, 6050, register_host)              \
+  CALL(cuMemHostUnregister, 4000, unregister_host)          \
+  CALL(cuPointerGetAttributes, 7000, pointer_attributes)    \
+  CALL(cuMemcpyHtoDAsync, 3020, copy_to_device)             \
+  CALL(cuMemcpyDtoDAsync, 3020, copy_on_device)
+
+namespace forebay::detail {
+
+// The CUDA driver's entry points, found at run time so that one build serves machines without it.
+struct Driver {
+  // Opens and initialises the driver, which creates no context. Throws DeviceError with the
+  // reason, in the name of `operation`.
+  explicit Driver(std::string_view operation);
+
+  // "CUDA_ERROR_NO_DEVICE (100): no CUDA-capable device is detected"
+  [[nodiscard]] std::string describe(CUresult result) const;
+
+  int gpus = 0;
+
+#define FOREBAY_DECLARE(name, version, member) PFN_##name##_v##version member = nullptr;
+  FOREBAY_DRIVER_CALLS(FOREBAY_DECLARE)
+#undef FOREBAY_DECLARE
+};
+
+}  // namespace forebay::detail

@@ -1,0 +1,179 @@
+#include "device/gpu.hpp"
+
+#include <array>
+
+#include "core/text.hpp"
+#include "core/wait.hpp"
+#include "device/driver.hpp"
+#include "forebay/error.hpp"
+
+namespace forebay::detail {
+namespace {
+
+thread_local const Gpu* entered = nullptr;
+
+CUstream handle(Stream stream) { return static_cast<CUstream>(stream); }
+
+}  // namespace
+
+// In the relaxed mode, our calls neither fail nor spoil a graph that another thread is capturing.
+Gpu::Scope::Scope(const Gpu& gpu) : gpu_(gpu), outer_(entered) {
+  if (outer_ == &gpu_) return;
+  auto mode = CU_STREAM_CAPTURE_MODE_RELAXED;
+  gpu_.check(gpu_.driver_.swap_mode(&mode), "cuThreadExchangeStreamCaptureMode");
+  const CUresult pushed = gpu_.driver_.push_context(gpu_.context_);
+  if (pushed != CUDA_SUCCESS) gpu_.driver_.swap_mode(&mode);
+  gpu_.check(pushed, "cuCtxPushCurrent");
+  capture_mode_ = mode;
+  entered = &gpu_;
+}
+
+Gpu::Scope::~Scope() {
+  if (outer_ == &gpu_) return;
+  entered = outer_;
+  CUcontext popped = nullptr;
+  gpu_.driver_.pop_context(&popped);
+  auto mode = static_cast<CUstreamCaptureMode>(capture_mode_);
+  gpu_.driver_.swap_mode(&mode);
+}
+
+Gpu::Gpu(const Driver& driver, int index) : driver_(driver), name_(concat("cuda:", index)) {
+  CUdevice device = 0;
+  check(driver_.device(&device, index), "cuDeviceGet");
+  check(driver_.retain_context(&context_, device), "cuDevicePrimaryCtxRetain");
+}
+
+void Gpu::check(int result, const char* call) const {
+  if (result == CUDA_SUCCESS) return;
+  throw DeviceError(name_,
+                    concat(call, " failed with ", driver_.describe(static_cast<CUresult>(result)),
+                           ". The cause may be earlier work on this GPU: run again with "
+                           "CUDA_LAUNCH_BLOCKING=1 to find it."));
+}
+
+template <class Call>
+bool Gpu::attempt(Call call) noexcept {
+  try {
+    const Scope scope(*this);
+    return call() == CUDA_SUCCESS;
+  } catch (const std::exception&) {
+    return false;
+  }
+}
+
+Stream Gpu::create_stream() {
+  const Scope scope(*this);
+  CUstream stream = nullptr;
+  check(driver_.create_stream(&stream, CU_STREAM_NON_BLOCKING), "cuStreamCreate");
+  return stream;
+}
+
+bool Gpu::is_capturing(Stream stream) {
+  const Scope scope(*this);
+  auto status = CU_STREAM_CAPTURE_STATUS_NONE;
+  const CUresult result = driver_.is_capturing(handle(stream), &status);
+  if (result == CUDA_ERROR_STREAM_CAPTURE_IMPLICIT) return true;
+  check(result, "cuStreamIsCapturing");
+  return status != CU_STREAM_CAPTURE_STATUS_NONE;
+}
+
+void Gpu::drain(Stream stream) noexcept {
+  attempt([&] { return driver_.synchronize_stream(handle(stream)); });
+}
+
+Event Gpu::record(Stream stream) {
+  const Scope scope(*this);
+  CUevent spare = nullptr;
+  if (const Lock lock(mutex_); !spare_events_.empty()) {
+    spare = spare_events_.back();
+    spare_events_.pop_back();
+  }
+  if (spare == nullptr) {
+    check(driver_.create_event(&spare, CU_EVENT_BLOCKING_SYNC | CU_EVENT_DISABLE_TIMING),
+          "cuEventCreate");
+  }
+  Event event(spare, [this](CUevent spent) {
+    const Lock lock(mutex_);
+    spare_events_.push_back(spent);
+  });
+  check(driver_.record_event(event.get(), handle(stream)), "cuEventRecord");
+  return event;
+}
+
+void Gpu::wait_on(Stream stream, const Event& event) {
+  const Scope scope(*this);
+  check(driver_.wait_event(handle(stream), event.get(), 0), "cuStreamWaitEvent");
+}
+
+bool Gpu::has_passed(const Event& event) {
+  const Scope scope(*this);
+  const CUresult result = driver_.query_event(event.get());
+  if (result == CUDA_ERROR_NOT_READY) return false;
+  check(result, "cuEventQuery");
+  return true;
+}
+
+void Gpu::sleep_until(const Event& event) {
+  const Scope scope(*this);
+  check(driver_.synchronize_event(event.get()), "cuEventSynchronize");
+}
+
+void Gpu::copy_to_device(DeviceAddress to, const void* from, std::size_t bytes, Stream stream) {
+  const Scope scope(*this);
+  check(driver_.copy_to_device(to, from, bytes, handle(stream)), "cuMemcpyHtoDAsync");
+}
+
+void Gpu::copy_on_device(DeviceAddress to, DeviceAddress from, std::size_t bytes, Stream stream) {
+  const Scope scope(*this);
+  check(driver_.copy_on_device(to, from, bytes, handle(stream)), "cuMemcpyDtoDAsync");
+}
+
+DeviceAddress Gpu::allocate(std::size_t bytes) {
+  const Scope scope(*this);
+  CUdeviceptr address = 0;
+  const CUresult result = driver_.allocate(&address, bytes);
+  if (result == CUDA_ERROR_OUT_OF_MEMORY) return 0;
+  check(result, "cuMemAlloc");
+  allocated_ += bytes;
+  return address;
+}
+
+void Gpu::free(DeviceAddress address, std::size_t bytes) noexcept {
+  attempt([&] { return driver_.free(address); });
+  allocated_ -= bytes;
+}
+
+bool Gpu::pin(void* data, std::size_t bytes) noexcept {
+  constexpr unsigned kFlags = CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP;
+  return attempt([&] { return driver_.register_host(data, bytes, kFlags); });
+}
+
+bool Gpu::unpin(void* data) noexcept {
+  return attempt([&] { return driver_.unregister_host(data); });
+}
+
+void* Gpu::allocate_pinned(std::size_t bytes) noexcept {
+  constexpr unsigned kFlags = CU_MEMHOSTALLOC_PORTABLE | CU_MEMHOSTALLOC_DEVICEMAP;
+  void* data = nullptr;
+  return attempt([&] { return driver_.allocate_host(&data, bytes, kFlags); }) ? data : nullptr;
+}
+
+void Gpu::free_pinned(void* data) noexcept {
+  attempt([&] { return driver_.free_host(data); });
+}
+
+bool Gpu::is_pinned(const void* data, std::size_t bytes) noexcept {
+  const auto first = reinterpret_cast<CUdeviceptr>(data);
+  unsigned type = 0;
+  CUdeviceptr start = 0;
+  std::size_t size = 0;
+  std::array asked{CU_POINTER_ATTRIBUTE_MEMORY_TYPE, CU_POINTER_ATTRIBUTE_RANGE_START_ADDR,
+                   CU_POINTER_ATTRIBUTE_RANGE_SIZE};
+  std::array<void*, 3> answers{&type, &start, &size};
+  const bool known = attempt([&] {
+    return driver_.pointer_attributes(asked.size(), asked.data(), answers.data(), first);
+  });
+  return known && type == CU_MEMORYTYPE_HOST && start <= first && first + bytes <= start + size;
+}
+
+}  // namespace forebay::detail

@@ -1,0 +1,87 @@
+#pragma once
+
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <mutex>
+#include <string>
+#include <vector>
+
+#include "forebay/device.hpp"
+
+struct CUctx_st;
+struct CUevent_st;
+
+namespace forebay::detail {
+
+struct Driver;
+
+using DeviceAddress = std::uintptr_t;
+
+// A point in a stream. Only Gpu::record makes one, and its handle is recorded again only after the
+// last copy is gone, so nobody can wait on an unrecorded or replaced event.
+using Event = std::shared_ptr<CUevent_st>;
+
+// One CUDA device, through the primary context that it shares with every framework.
+//
+// Any thread may call, and finds its current context and capture mode unchanged afterwards. Any
+// call may block, so hold no lock. Failures throw DeviceError unless stated otherwise.
+class Gpu {
+ public:
+  // Keeps the context current over several calls, to spare each of them the switch.
+  class Scope {
+   public:
+    explicit Scope(const Gpu& gpu);
+    Scope(const Scope&) = delete;
+    ~Scope();
+
+   private:
+    const Gpu& gpu_;
+    const Gpu* outer_;
+    int capture_mode_ = 0;
+  };
+
+  Gpu(const Driver& driver, int index);
+  Gpu(const Gpu&) = delete;
+
+  [[nodiscard]] const std::string& name() const { return name_; }  // "cuda:0"
+
+  [[nodiscard]] Stream create_stream();  // non-blocking; lasts as long as the process
+  [[nodiscard]] bool is_capturing(Stream stream);
+  void drain(Stream stream) noexcept;  // waits for all its work, or for the device to fail
+
+  [[nodiscard]] Event record(Stream stream);
+  void wait_on(Stream stream, const Event& event);
+  [[nodiscard]] bool has_passed(const Event& event);
+  void sleep_until(const Event& event);
+
+  void copy_to_device(DeviceAddress to, const void* from, std::size_t bytes, Stream stream);
+  void copy_on_device(DeviceAddress to, DeviceAddress from, std::size_t bytes, Stream stream);
+
+  // Freeing and unpinning are no fence: the caller must have seen all work on the memory end.
+  [[nodiscard]] DeviceAddress allocate(std::size_t bytes);  // zero when the device is full
+  void free(DeviceAddress address, std::size_t bytes) noexcept;
+  [[nodiscard]] std::size_t allocated_bytes() const { return allocated_; }
+
+  // Pinned memory serves every GPU. A refusal gives false or null.
+  [[nodiscard]] bool pin(void* data, std::size_t bytes) noexcept;
+  [[nodiscard]] bool unpin(void* data) noexcept;
+  [[nodiscard]] void* allocate_pinned(std::size_t bytes) noexcept;
+  void free_pinned(void* data) noexcept;
+  [[nodiscard]] bool is_pinned(const void* data, std::size_t bytes) noexcept;  // all of the range
+
+ private:
+  void check(int result, const char* call) const;
+  template <class Call>
+  bool attempt(Call call) noexcept;
+
+  const Driver& driver_;
+  std::string name_;
+  CUctx_st* context_ = nullptr;  // never released: the last release would reset the device
+  std::atomic<std::size_t> allocated_ = 0;
+  std::mutex mutex_;
+  std::vector<CUevent_st*> spare_events_;
+};
+
+}  // namespace forebay::detail

@@ -1,0 +1,106 @@
+#pragma once
+
+#include <condition_variable>
+#include <cstddef>
+#include <memory>
+#include <mutex>
+#include <string_view>
+#include <thread>
+#include <vector>
+
+#include "core/fork.hpp"
+#include "device/gpu.hpp"
+#include "forebay/stats.hpp"
+#include "memory/shelf.hpp"
+
+namespace forebay::detail {
+
+// Page-aligned host memory from a BlockPool.
+class Block {
+ public:
+  [[nodiscard]] std::byte* data() const { return data_; }
+  [[nodiscard]] std::size_t size() const { return size_; }
+
+ private:
+  friend class BlockPool;
+  enum class State { kPageable, kPinning, kRefused, kPinned, kRing };
+
+  Block(std::byte* data, std::size_t size) : data_(data), size_(size) {}
+
+  std::byte* data_;
+  std::size_t size_;
+  State state_ = State::kPageable;  // guarded by the pool's mutex
+  Gpu* pinner_ = nullptr;
+};
+
+// A block is reused once the last lease on it is gone. Dropping one never calls the driver, and is
+// safe on any thread and in a forked child.
+using Lease = std::shared_ptr<Block>;
+
+// Where a block's bytes are going. What reaches the user on the host is never pinned, since an
+// asynchronous copy of the user's own could still be reading it when the lease ends.
+enum class Bound { kHost, kDevice };
+
+// Reuses host blocks, and keeps what is pinned within a limit. Callable from any thread. It must
+// outlive its leases, and every Gpu passed to it must outlive it.
+class BlockPool {
+ public:
+  static constexpr std::size_t kRingChunks = 4;
+
+  // `largest` is the memory that the process may use: a bigger block would get it killed.
+  BlockPool(std::size_t pinned_limit, std::size_t largest);
+  BlockPool(const BlockPool&) = delete;
+  ~BlockPool();
+
+  // Lends at least `bytes`, with any contents. Never waits for a lease to end. Throws OutOfMemory,
+  // in the name of `operation`, if the system refuses.
+  [[nodiscard]] Lease acquire(std::string_view operation, std::size_t bytes, Bound bound);
+
+  // Throws as acquire does, if the process could never hold this many bytes at once.
+  void check_size(std::string_view operation, std::size_t bytes) const;
+
+  // Pins a device-bound block for the rest of its life. False if the limit or the driver refuses.
+  [[nodiscard]] bool pin(Block& block, Gpu& gpu);
+
+  // Lends a small pinned chunk to carry unpinned bytes through. Room for kRingChunks of them is
+  // set aside before any block is pinned. Null if the limit or the driver refuses even that.
+  [[nodiscard]] Lease acquire_ring_chunk(Gpu& gpu);
+
+  // Tells the pool that a pipeline may now have `to` bytes in use at once, instead of `from`.
+  // Idle blocks are kept for that demand, however slow the pipeline is.
+  void change_demand(std::size_t from, std::size_t to);
+
+  void set_pinned_limit(std::size_t bytes);
+  [[nodiscard]] MemoryStats stats() const;
+
+ private:
+  using Blocks = std::vector<std::unique_ptr<Block>>;
+
+  [[noreturn]] void refuse(std::string_view operation, std::size_t bytes) const;
+  Lease lend(std::unique_ptr<Block> block);
+  void take_back(std::unique_ptr<Block> block);
+  void destroy(Blocks blocks, Lock& lock);
+  void shed(std::size_t keep, Clock::duration age, Blocks& out);
+  void wake_janitor();
+  void tidy();
+  [[nodiscard]] std::size_t ring_chunk_size() const;
+  [[nodiscard]] std::size_t excess_pinned(std::size_t more) const;
+
+  const Birthplace birthplace_;
+  const std::size_t largest_;
+  mutable std::mutex mutex_;
+  MemoryStats stats_;
+  std::size_t ring_bytes_ = 0;  // the part of stats_.pinned_bytes that is ring chunks
+  std::size_t demand_ = 0;
+  Shelf<std::unique_ptr<Block>> pageable_;
+  Shelf<std::unique_ptr<Block>> pinned_;
+  Shelf<std::unique_ptr<Block>> ring_;
+  Blocks unwanted_;  // for the janitor: unpinning may stall the device, so no caller does it
+
+  std::condition_variable janitor_needed_;
+  bool janitor_asleep_ = false;
+  bool stopping_ = false;
+  std::thread janitor_;
+};
+
+}  // namespace forebay::detail

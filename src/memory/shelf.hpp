@@ -1,0 +1,83 @@
+#pragma once
+
+#include <algorithm>
+#include <chrono>
+#include <cstddef>
+#include <list>
+#include <map>
+#include <optional>
+#include <utility>
+#include <vector>
+
+#include "core/layout.hpp"
+#include "core/wait.hpp"
+
+namespace forebay::detail {
+
+// Idle memory that no open pipeline is likely to want goes back after this long: long enough to
+// last from one epoch to the next.
+inline constexpr std::chrono::seconds kIdleLifetime{2};
+
+// The size to allocate for a request: whole pages, and up to 1/64 more so that nearly equal
+// requests share buffers.
+constexpr std::size_t buffer_size_for(std::size_t bytes) {
+  constexpr std::size_t kSmallest = std::size_t{64} << 10;
+  std::size_t step = 4096;
+  while (step * 128 <= bytes) step *= 2;
+  return std::max(kSmallest, round_up(bytes, step));
+}
+
+// How much idle memory to keep for pipelines that can have `demand` bytes in use at once. Ragged
+// batches need buffers in several sizes, which together come to about twice the largest.
+constexpr std::size_t worth_keeping(std::size_t demand) { return 2 * demand; }
+
+// Idle buffers, found by size and given up by age. The owner does the locking.
+template <class Buffer>
+class Shelf {
+ public:
+  void put(Buffer buffer, std::size_t size) {
+    by_age_.push_back({std::move(buffer), Clock::now(), {}});
+    by_age_.back().index = by_size_.emplace(size, std::prev(by_age_.end()));
+    bytes_ += size;
+  }
+
+  // The smallest buffer that fits, unless that would waste more than half of it. Among equals it
+  // is the newest, which may still be in the cache.
+  std::optional<Buffer> take(std::size_t size) {
+    const auto fit = by_size_.lower_bound(size);
+    if (fit == by_size_.end() || fit->first / 2 > size) return std::nullopt;
+    return remove(std::prev(by_size_.upper_bound(fit->first))->second);
+  }
+
+  // Moves buffers idle for `age` into `out`, oldest first, until at most `keep` bytes are left.
+  void shed(std::size_t keep, Clock::duration age, std::vector<Buffer>& out) {
+    const auto cutoff = Clock::now() - age;
+    while (bytes_ > keep && by_age_.front().since <= cutoff) out.push_back(remove(by_age_.begin()));
+  }
+
+  [[nodiscard]] std::size_t bytes() const { return bytes_; }
+
+ private:
+  struct Entry;
+  using Place = typename std::list<Entry>::iterator;
+  using Index = std::multimap<std::size_t, Place>;
+  struct Entry {
+    Buffer buffer;
+    Clock::time_point since;
+    typename Index::iterator index;
+  };
+
+  Buffer remove(Place place) {
+    Buffer buffer = std::move(place->buffer);
+    bytes_ -= place->index->first;
+    by_size_.erase(place->index);
+    by_age_.erase(place);
+    return buffer;
+  }
+
+  std::list<Entry> by_age_;
+  Index by_size_;
+  std::size_t bytes_ = 0;
+};
+
+}  // namespace forebay::detail

@@ -1,0 +1,122 @@
+#pragma once
+
+#include <condition_variable>
+#include <cstddef>
+#include <cstdint>
+#include <deque>
+#include <exception>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <string>
+
+#include "core/fork.hpp"
+#include "core/wait.hpp"
+#include "forebay/device.hpp"
+#include "pipeline/parcel.hpp"
+#include "pipeline/runtime.hpp"
+#include "trace/counters.hpp"
+
+namespace forebay::detail {
+
+using Ticket = std::uint64_t;
+
+struct LaneOptions {
+  std::string operation;  // names the pipeline in errors
+  Device device = Device::cpu();
+  std::size_t depth = 2;  // tickets out at once; with 0, one while the consumer is waiting
+  bool settle = false;    // deliver only after the upload has finished
+  std::shared_ptr<Counters> counters = std::make_shared<Counters>();
+};
+
+// An ordered stream of batches to one device. Order, back-pressure, errors, timeouts, closing and
+// counting live here and nowhere else.
+//
+// Any number of producers claim a ticket, then end it with commit, fail or finish, in any order.
+// The consumer looks at the front, and pops it only once the batch is safely handed over, so an
+// error or an interrupt in between loses nothing. In a forked child, every call throws.
+class Lane : public std::enable_shared_from_this<Lane> {
+ public:
+  static constexpr std::size_t kMostDepth = std::size_t{1} << 16;
+
+  struct Front {
+    Ticket ticket;
+    std::shared_ptr<const Parcel> parcel;
+  };
+
+  // Throws DeviceError if the device cannot be had. Starts no GPU until a parcel needs it.
+  static std::shared_ptr<Lane> open(Runtime& runtime, LaneOptions options);
+
+  // Waits for room. Throws Closed or Timeout.
+  [[nodiscard]] Ticket claim(const Wait& wait = {});
+  // On a closed lane, these three do nothing.
+  void commit(Ticket ticket, std::shared_ptr<Parcel> parcel);
+  void fail(Ticket ticket, std::exception_ptr error);
+  void finish(Ticket ticket);  // the stream ends before this ticket
+
+  // Waits for the oldest batch; nothing at the end. Pops and rethrows a failed one. Throws Closed
+  // or Timeout.
+  [[nodiscard]] std::optional<Front> front(const Wait& wait = {});
+  void pop(Ticket ticket);  // does nothing unless that ticket is the front
+
+  // Whether the call would return without waiting.
+  [[nodiscard]] bool can_claim() const;
+  [[nodiscard]] bool has_front() const;
+
+  [[nodiscard]] Ticket popped() const;
+  [[nodiscard]] Stats stats() const;
+
+  void set_depth(std::size_t depth);
+  void close();  // wakes every waiter and drops what is undelivered; never waits
+
+  // Tells the pool, before allocating, that a batch needs this many bytes of blocks.
+  void expect(std::size_t bytes);
+  [[nodiscard]] Uploader& uploader() const;  // may start the GPU
+
+  [[nodiscard]] Runtime& runtime() const { return runtime_; }
+  [[nodiscard]] const std::string& operation() const { return options_.operation; }
+  [[nodiscard]] Counters& counters() const { return *options_.counters; }
+  [[nodiscard]] bool inherited() const { return birthplace_.inherited(); }
+
+ private:
+  struct Entry {
+    enum class State { kClaimed, kUploading, kReady };
+    State state = State::kClaimed;
+    std::shared_ptr<Parcel> parcel = nullptr;
+    std::exception_ptr error = nullptr;
+  };
+
+  Lane(Runtime& runtime, LaneOptions options);
+
+  [[nodiscard]] Lock enter() const;
+  void resolve(Ticket ticket, Entry entry);
+  void answer(Ticket ticket, std::exception_ptr error);
+  void drop_front();
+  void announce_depth();
+  void shut_down();
+  [[nodiscard]] bool has_room() const;
+  [[nodiscard]] bool front_is_known() const;
+  void throw_if_closed() const;
+
+  const Birthplace birthplace_;
+  Runtime& runtime_;
+  LaneOptions options_;
+
+  mutable std::mutex mutex_;
+  std::condition_variable room_;
+  std::condition_variable arrival_;
+  std::deque<Entry> entries_;  // from ticket popped_ on
+  Ticket popped_ = 0;
+  Ticket submitted_ = 0;  // the uploader gets parcels in order, so the front never waits for a slot
+  std::optional<Ticket> end_;
+  std::size_t waiting_consumers_ = 0;
+  bool closed_ = false;
+
+  std::optional<Stopwatch::Interval> running_;
+  std::size_t largest_ = 0;
+  std::size_t demand_ = 0;
+  Uploader* uploader_ = nullptr;
+  std::shared_ptr<Uploader::Channel> channel_;
+};
+
+}  // namespace forebay::detail

@@ -1,0 +1,59 @@
+#pragma once
+
+#include <atomic>
+#include <cstddef>
+#include <memory>
+#include <span>
+#include <string_view>
+#include <vector>
+
+#include "core/thread_pool.hpp"
+#include "forebay/array.hpp"
+#include "forebay/batch.hpp"
+#include "memory/block_pool.hpp"
+#include "memory/slot_pool.hpp"
+
+namespace forebay::detail {
+
+// One array of a batch: in a host block, or at an offset in the batch's slot.
+struct Leaf {
+  DType dtype = {};
+  Shape shape = {};
+  std::size_t bytes = 0;
+  bool on_device = false;
+  std::size_t offset = 0;  // in the block or the slot
+  Lease block = nullptr;   // null on the device, and when empty
+};
+
+// A run of host bytes for the uploader to put in the slot.
+struct Transfer {
+  const std::byte* from = nullptr;
+  std::size_t bytes = 0;
+  std::size_t offset = 0;
+  Lease block = nullptr;                           // holds `from`,
+  std::shared_ptr<const void> borrowed = nullptr;  // or this does: the user's own pinned memory
+};
+
+// A batch on its way through a lane.
+struct Parcel {
+  std::vector<Leaf> leaves;
+  std::vector<Transfer> transfers;  // the uploader's to empty; none if all stays on the host
+  std::size_t slot_bytes = 0;
+  std::shared_ptr<Slot> slot;
+
+  // How many bytes of the transfers, taken in order, hold their data. A producer may commit early
+  // and raise this as it writes, so that the link starts early.
+  std::atomic<std::size_t> filled = SIZE_MAX;
+
+  [[nodiscard]] void* data(const Leaf& leaf) const;
+};
+
+// Copies each leaf that has a destination, in order, into the consumer's own memory: on the host
+// at once, on the device in the order of `stream`. May be repeated.
+void hand_over(std::string_view operation, const Parcel& parcel, std::span<void* const> to,
+               Stream stream, ThreadPool& threads);
+
+// Lends the leaves where they are.
+Batch lend(std::string_view operation, std::shared_ptr<const Parcel> parcel, Stream stream);
+
+}  // namespace forebay::detail

@@ -1,0 +1,85 @@
+#include "pipeline/runtime.hpp"
+
+#include <atomic>
+#include <cstdlib>
+
+#include "core/text.hpp"
+#include "device/driver.hpp"
+#include "forebay/error.hpp"
+
+namespace forebay {
+namespace detail {
+namespace {
+
+std::size_t default_pinned_limit(const Allowance& allowance) {
+  constexpr const char* kVariable = "FOREBAY_PINNED_LIMIT";
+  const char* text = std::getenv(kVariable);
+  if (text != nullptr && *text != '\0') return parse_size(kVariable, text);
+  return allowance.memory / 4 / allowance.local_ranks;
+}
+
+}  // namespace
+
+Runtime& Runtime::get() {
+  static constinit std::atomic<Runtime*> current{nullptr};  // no lock that a fork could leave held
+  Runtime* runtime = current.load();
+  if (runtime != nullptr && !runtime->birthplace_.inherited()) return *runtime;
+  const auto allowance = Allowance::detect();
+  auto fresh = std::make_unique<Runtime>(allowance, default_pinned_limit(allowance));
+  return current.compare_exchange_strong(runtime, fresh.get()) ? *fresh.release() : *runtime;
+}
+
+Runtime::Runtime(const Allowance& allowance, std::size_t pinned_limit)
+    : threads_(allowance.cpus - 1),
+      blocks_(std::make_unique<BlockPool>(pinned_limit, allowance.memory)) {}
+
+// The uploaders' threads use the blocks, and the blocks are unpinned through the uploaders' GPUs.
+Runtime::~Runtime() {
+  for (const auto& [index, uploader] : uploaders_) uploader->stop();
+  blocks_.reset();
+}
+
+const Driver& Runtime::driver_for(std::string_view operation, int index) {
+  if (!driver_) driver_ = std::make_unique<Driver>(operation);
+  if (index < 0 || index >= driver_->gpus) {
+    throw DeviceError(operation, concat("there is no cuda:", index, "; this process sees ",
+                                        driver_->gpus, driver_->gpus == 1 ? " GPU" : " GPUs",
+                                        ". Check the index and CUDA_VISIBLE_DEVICES."));
+  }
+  return *driver_;
+}
+
+void Runtime::require_gpu(std::string_view operation, int index) {
+  const Lock starting(start_mutex_);
+  driver_for(operation, index);
+}
+
+Uploader& Runtime::uploader(std::string_view operation, int index) {
+  if (const Lock lock(mutex_); uploaders_.contains(index)) return *uploaders_.at(index);
+  const Lock starting(start_mutex_);
+  if (!uploaders_.contains(index)) {
+    auto uploader = std::make_unique<Uploader>(driver_for(operation, index), index, *blocks_);
+    const Lock lock(mutex_);
+    uploaders_.emplace(index, std::move(uploader));
+  }
+  return *uploaders_.at(index);
+}
+
+MemoryStats Runtime::memory_stats() const {
+  MemoryStats stats = blocks_->stats();
+  const Lock lock(mutex_);
+  for (const auto& [index, uploader] : uploaders_) {
+    stats.device_bytes += uploader->gpu().allocated_bytes();
+  }
+  return stats;
+}
+
+}  // namespace detail
+
+MemoryStats memory_stats() { return detail::Runtime::get().memory_stats(); }
+
+void set_pinned_limit(std::size_t bytes) {
+  detail::Runtime::get().blocks().set_pinned_limit(bytes);
+}
+
+}  // namespace forebay

@@ -1,0 +1,52 @@
+#pragma once
+
+#include <map>
+#include <memory>
+#include <mutex>
+#include <string_view>
+
+#include "core/fork.hpp"
+#include "core/system.hpp"
+#include "core/thread_pool.hpp"
+#include "forebay/stats.hpp"
+#include "memory/block_pool.hpp"
+#include "pipeline/uploader.hpp"
+
+namespace forebay::detail {
+
+// Everything that pipelines share. Callable from any thread; must outlive them and their batches.
+class Runtime {
+ public:
+  // The process's own. It is never destroyed, so batches and threads may outlast main(). A forked
+  // child leaves its parent's alone and gets a new one.
+  static Runtime& get();
+
+  Runtime(const Allowance& allowance, std::size_t pinned_limit);
+  Runtime(const Runtime&) = delete;
+  ~Runtime();
+
+  [[nodiscard]] ThreadPool& threads() { return threads_; }
+  [[nodiscard]] BlockPool& blocks() { return *blocks_; }
+
+  // Throws DeviceError, with the reason, unless that GPU exists. Creates no context.
+  void require_gpu(std::string_view operation, int index);
+
+  // The first call for a GPU takes up its primary context, which can take seconds.
+  [[nodiscard]] Uploader& uploader(std::string_view operation, int index);
+
+  [[nodiscard]] MemoryStats memory_stats() const;
+
+ private:
+  const Driver& driver_for(std::string_view operation, int index);
+
+  const Birthplace birthplace_;
+  ThreadPool threads_;
+  std::unique_ptr<BlockPool> blocks_;
+
+  std::mutex start_mutex_;  // held across the slow driver calls that start a GPU
+  std::unique_ptr<Driver> driver_;
+  mutable std::mutex mutex_;  // changing uploaders_ takes both; reading it, either
+  std::map<int, std::unique_ptr<Uploader>> uploaders_;
+};
+
+}  // namespace forebay::detail

@@ -1,0 +1,277 @@
+#include "pipeline/uploader.hpp"
+
+#include <algorithm>
+#include <cstring>
+#include <utility>
+
+#include "core/system.hpp"
+#include "core/text.hpp"
+#include "forebay/error.hpp"
+
+namespace forebay::detail {
+namespace {
+
+// A consumer's events are polled, since sleeping on one would stall every other lane. That only
+// happens while the device has steps queued up, so the delay costs nothing.
+constexpr std::chrono::microseconds kShortestPause{50};
+constexpr std::chrono::microseconds kLongestPause{5000};
+
+}  // namespace
+
+class Uploader::Channel {
+ public:
+  explicit Channel(Client lane) : client(std::move(lane)) {}
+
+  const Client client;
+  const SlotPool::Draining draining = std::make_shared<std::atomic<std::size_t>>(0);
+
+  // Guarded by the uploader's mutex.
+  std::deque<Job> queued;
+  std::uint64_t first = 0;
+  std::size_t window = 0;
+  bool closed = false;
+
+  // The uploader's thread alone uses these.
+  std::optional<Job> current;
+  std::size_t largest = 0;
+};
+
+Uploader::Uploader(const Driver& driver, int index, BlockPool& blocks)
+    : gpu_(driver, index),
+      blocks_(blocks),
+      stream_(gpu_.create_stream()),
+      slots_(gpu_, [this] { wake(); }),
+      thread_(start_thread("forebay-upload", [this] { run(); })) {}
+
+void Uploader::stop() {
+  {
+    const Lock lock(mutex_);
+    stopping_ = true;
+  }
+  wake();
+  if (thread_.joinable()) thread_.join();
+}
+
+std::shared_ptr<Uploader::Channel> Uploader::open(Client client) {
+  auto channel = std::make_shared<Channel>(std::move(client));
+  const Lock lock(mutex_);
+  channels_.push_back(channel);
+  return channel;
+}
+
+void Uploader::submit(Channel& channel, std::uint64_t ticket, std::shared_ptr<Parcel> parcel) {
+  {
+    const Lock lock(mutex_);
+    channel.queued.push_back({.ticket = ticket, .parcel = std::move(parcel)});
+  }
+  wake();
+}
+
+void Uploader::set_window(Channel& channel, std::uint64_t first, std::size_t count) {
+  {
+    const Lock lock(mutex_);
+    channel.first = first;
+    channel.window = count;
+  }
+  wake();
+}
+
+void Uploader::close(Channel& channel) {
+  std::deque<Job> dropped;
+  {
+    const Lock lock(mutex_);
+    channel.closed = true;
+    dropped.swap(channel.queued);
+  }
+  wake();
+}
+
+void Uploader::wake() {
+  {
+    const Lock lock(mutex_);
+    has_news_ = true;
+  }
+  woken_.notify_one();
+}
+
+void Uploader::run() {
+  auto pause = kShortestPause;
+  std::vector<std::shared_ptr<Channel>> channels;
+  for (Lock lock(mutex_); !stopping_ || !in_flight_.empty() || !channels_.empty();) {
+    has_news_ = false;
+    channels = channels_;
+    Step step = Step::kAdvanced;
+    {
+      const Unlocked unlocked(lock);
+      try {
+        step = visit_all(channels);
+      } catch (...) {
+        break_down(std::current_exception());
+      }
+      channels.clear();
+    }
+    const auto woken = [&] { return has_news_; };
+    if (step == Step::kAdvanced) {
+      pause = kShortestPause;
+    } else if (step == Step::kNeedsSlot) {
+      woken_.wait_for(lock, pause, woken);
+      pause = std::min(2 * pause, kLongestPause);
+    } else if (!fault_ && slots_.has_spare()) {
+      woken_.wait_for(lock, std::chrono::milliseconds(kIdleLifetime) / 4, woken);
+    } else if (!stopping_ || !channels_.empty()) {
+      woken_.wait(lock, woken);
+    }
+  }
+}
+
+// Gives the next lane that has work one piece. With none, waits for the oldest piece instead.
+Uploader::Step Uploader::visit_all(const std::vector<std::shared_ptr<Channel>>& channels) {
+  Step outcome = Step::kIdle;
+  for (std::size_t i = 0; i < channels.size() && in_flight_.size() < kPiecesInFlight; ++i) {
+    outcome = std::max(outcome, visit(channels[turn_++ % channels.size()]));
+    if (outcome == Step::kAdvanced) return outcome;
+  }
+  if (!in_flight_.empty()) {
+    retire_piece();
+    return Step::kAdvanced;
+  }
+  if (outcome == Step::kIdle && !fault_) {
+    slots_.reclaim();
+    slots_.shed(worth_keeping(slot_demand()), kIdleLifetime);
+  }
+  return outcome;
+}
+
+Uploader::Step Uploader::visit(const std::shared_ptr<Channel>& channel) {
+  auto& job = channel->current;
+  Lock lock(mutex_);
+  if (channel->closed) {
+    std::erase(channels_, channel);
+    lock.unlock();
+    job.reset();
+    return Step::kAdvanced;
+  }
+  if (!job) {
+    auto& queued = channel->queued;
+    if (queued.empty() || queued.front().ticket >= channel->first + channel->window) {
+      return Step::kIdle;
+    }
+    job = std::move(queued.front());
+    queued.pop_front();
+  }
+  lock.unlock();
+
+  std::exception_ptr error = fault_;
+  try {
+    if (!error && !job->parcel->slot) {
+      if (const Step step = take_slot(*channel, *job); step != Step::kAdvanced) return step;
+    }
+  } catch (const OutOfMemory&) {
+    error = std::current_exception();
+  }
+  if (!error) {
+    if (!send_piece(*channel, *job)) return Step::kIdle;
+    if (job->transfer < job->parcel->transfers.size()) return Step::kAdvanced;
+    job->parcel->transfers.clear();
+  }
+
+  const std::uint64_t ticket = job->ticket;
+  job.reset();
+  if (!error && channel->client.settle) {
+    in_flight_.back().settles = channel;
+    in_flight_.back().ticket = ticket;
+  } else {
+    channel->client.answer(ticket, error);
+  }
+  return Step::kAdvanced;
+}
+
+// A lane has one slot more than its window, for the batch that the consumer's stream has yet to
+// read. A host that runs far ahead of the device waits here, instead of filling it with slots.
+Uploader::Step Uploader::take_slot(Channel& channel, Job& job) {
+  const std::size_t bytes = job.parcel->slot_bytes;
+  slots_.reclaim();
+  std::size_t ahead = 0;
+  {
+    const Lock lock(mutex_);
+    ahead = job.ticket - channel.first;
+    if (ahead + *channel.draining > channel.window) return Step::kNeedsSlot;
+  }
+  channel.largest = std::max(channel.largest, buffer_size_for(bytes));
+  const std::size_t allocated = gpu_.allocated_bytes();
+  job.parcel->slot = slots_.acquire(bytes, channel.draining);
+  if (gpu_.allocated_bytes() > allocated) slots_.shed(worth_keeping(slot_demand()), {});
+  if (job.parcel->slot) return Step::kAdvanced;
+
+  // On a nearly full device, make do with the slots that this lane already has.
+  if (*channel.draining > 0) return Step::kNeedsSlot;
+  if (ahead > 0) return Step::kIdle;
+  throw OutOfMemory(
+      channel.client.operation,
+      concat(gpu_.name(), " has no room for a batch of ", format_size(bytes),
+             ". Batches on their way lie outside the framework's allocator, so leave them some "
+             "memory: use smaller batches, call torch.cuda.empty_cache(), or cap the framework's "
+             "share."));
+}
+
+// Enqueues up to one piece of what is filled. False if nothing is.
+bool Uploader::send_piece(Channel& channel, Job& job) {
+  Parcel& parcel = *job.parcel;
+  std::size_t budget = std::min(kPieceBytes, parcel.filled.load() - job.sent);
+  if (budget == 0) return false;
+
+  const Gpu::Scope scope(gpu_);
+  Piece& piece = in_flight_.emplace_back();
+  while (budget > 0 && job.transfer < parcel.transfers.size()) {
+    const Transfer& transfer = parcel.transfers[job.transfer];
+    const std::byte* from = transfer.from + job.within;
+    std::size_t bytes = std::min(budget, transfer.bytes - job.within);
+    std::shared_ptr<const void> source = transfer.block ? transfer.block : transfer.borrowed;
+    if (transfer.block && !blocks_.pin(*transfer.block, gpu_)) {
+      // Without even a ring chunk, the driver does the staging: slower still, and as correct.
+      if (const Lease chunk = blocks_.acquire_ring_chunk(gpu_)) {
+        budget = bytes = std::min(bytes, chunk->size());
+        from = static_cast<std::byte*>(std::memcpy(chunk->data(), from, bytes));
+        source = chunk;
+      }
+      channel.client.counters->pageable_bytes += bytes;
+    }
+    piece.sources.push_back(std::move(source));
+    gpu_.copy_to_device(parcel.slot->address() + transfer.offset + job.within, from, bytes,
+                        stream_);
+    budget -= bytes;
+    job.sent += bytes;
+    job.within += bytes;
+    if (job.within == transfer.bytes) {
+      ++job.transfer;
+      job.within = 0;
+    }
+  }
+  parcel.slot->written = piece.done = gpu_.record(stream_);
+  return true;
+}
+
+void Uploader::retire_piece() {
+  gpu_.sleep_until(in_flight_.front().done);
+  Piece piece = std::move(in_flight_.front());
+  in_flight_.pop_front();
+  piece.sources.clear();
+  if (piece.settles) piece.settles->client.answer(piece.ticket, nullptr);
+}
+
+void Uploader::break_down(std::exception_ptr error) {
+  if (!fault_) fault_ = std::move(error);
+  gpu_.drain(stream_);  // a copy with no event behind it may still be reading its source
+  for (const Piece& piece : std::exchange(in_flight_, {})) {
+    if (piece.settles) piece.settles->client.answer(piece.ticket, fault_);
+  }
+}
+
+std::size_t Uploader::slot_demand() const {
+  const Lock lock(mutex_);
+  std::size_t bytes = 0;
+  for (const auto& channel : channels_) bytes += (channel->window + 1) * channel->largest;
+  return bytes;
+}
+
+}  // namespace forebay::detail
