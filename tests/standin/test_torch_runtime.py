@@ -7,6 +7,7 @@ import zlib
 from pathlib import Path
 
 import pytest
+
 import standin
 
 torch = pytest.importorskip("torch")

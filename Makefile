@@ -1,0 +1,83 @@
+# Every target sets up what it needs, inside this folder. See docs/development.md.
+PYTHON ?= python3
+JOBS ?= $(shell nproc)
+VENV := $(CURDIR)/.venv
+BIN := $(VENV)/bin
+SITE = $(shell $(BIN)/python -c "import sysconfig; print(sysconfig.get_path('platlib'))")
+CONFIGURE = $(BIN)/cmake -S . -G Ninja -DCMAKE_MAKE_PROGRAM=$(BIN)/ninja -DFOREBAY_TESTS=ON \
+	-DCMAKE_PREFIX_PATH="$(SITE);$(SITE)/nanobind/cmake" --log-level=WARNING
+CTEST = $(BIN)/ctest --output-on-failure --progress --timeout 300 -j$(JOBS)
+FILES = git ls-files --cached --others --exclude-standard
+
+.PHONY: demo test build test-cpp test-python test-standin test-install sanitize mutants lint \
+	format bench clean
+.NOTPARALLEL:
+
+demo:
+	@tools/system-packages compiler
+	@test -x build/demo/bin/pip || $(PYTHON) -m venv build/demo
+	@echo "Building and installing Forebay into build/demo"
+	@build/demo/bin/pip install --quiet .
+	@build/demo/bin/forebay demo
+
+test: test-cpp test-python test-standin
+
+$(VENV)/.made:
+	tools/system-packages compiler googletest
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet "pip>=25.1"
+	touch $@
+
+$(VENV)/.group-%: pyproject.toml $(VENV)/.made
+	$(BIN)/pip install --quiet --group $*
+	touch $@
+
+# Builds in build/dev, and makes .venv import the package from this folder.
+build: $(VENV)/.group-build
+	test -f build/dev/build.ninja || $(CONFIGURE) -B build/dev -DFOREBAY_PYTHON=ON \
+		-DPython_EXECUTABLE=$(BIN)/python -DCMAKE_EXPORT_COMPILE_COMMANDS=ON
+	$(BIN)/cmake --build build/dev -j$(JOBS)
+	ln -sf $(CURDIR)/build/dev/python/_native.*.so python/forebay/
+	echo $(CURDIR)/python > $(SITE)/forebay.pth
+
+test-cpp: build
+	$(CTEST) --test-dir build/dev
+
+test-python: build $(VENV)/.group-test
+	CUDA_VISIBLE_DEVICES= $(BIN)/pytest tests/python
+
+test-standin: build $(VENV)/.group-test
+	LD_PRELOAD=$(CURDIR)/build/dev/standin/libcuda.so.1 $(BIN)/pytest tests/standin tests/device
+
+test-install: build
+	PATH=$(BIN):$$PATH tools/check-install $(PYTHON)
+
+sanitize: sanitize-thread sanitize-address
+sanitize-thread: SANITIZERS = thread
+sanitize-address: SANITIZERS = address,undefined
+sanitize-%: $(VENV)/.group-build
+	$(CONFIGURE) -B build/$* -DFOREBAY_SANITIZE=$(SANITIZERS) -DCMAKE_BUILD_TYPE=None \
+		-DCMAKE_CXX_FLAGS="-O1 -g1"
+	$(BIN)/cmake --build build/$* -j$(JOBS)
+	$(CTEST) --test-dir build/$*
+
+mutants: build $(VENV)/.group-test
+	PATH=$(BIN):$$PATH $(BIN)/python tools/mutants.py
+
+lint: build $(VENV)/.group-test $(VENV)/.group-lint
+	$(FILES) '*.cpp' '*.hpp' | xargs $(BIN)/clang-format --dry-run --Werror
+	$(BIN)/ruff format --check
+	$(BIN)/ruff check
+	$(BIN)/mypy
+	$(FILES) '*.cpp' | xargs -n 1 -P $(JOBS) $(BIN)/clang-tidy -p build/dev --quiet
+
+format: $(VENV)/.group-lint
+	$(FILES) '*.cpp' '*.hpp' | xargs $(BIN)/clang-format -i
+	$(BIN)/ruff format --quiet
+	$(BIN)/ruff check --quiet --fix
+
+bench: build $(VENV)/.group-test $(VENV)/.group-peers
+	$(BIN)/python -m forebay bench $(WORKLOADS)
+
+clean:
+	rm -rf build $(VENV) python/forebay/_native.*.so

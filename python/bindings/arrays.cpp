@@ -1,0 +1,75 @@
+#include "arrays.hpp"
+
+#include <array>
+
+namespace forebay::python {
+namespace {
+
+// No format is asked for, so NumPy exports every dtype.
+class Buffer {
+ public:
+  Buffer(nb::handle exporter, int flags) {
+    if (PyObject_GetBuffer(exporter.ptr(), &buffer_, flags) != 0) throw nb::python_error();
+  }
+  Buffer(const Buffer&) = delete;
+  ~Buffer() { PyBuffer_Release(&buffer_); }
+
+  const Py_buffer* operator->() const { return &buffer_; }
+
+ private:
+  Py_buffer buffer_{};
+};
+
+Shape integers(nb::handle tuple, std::int64_t scale) {
+  Shape values;
+  values.reserve(nb::len(tuple));
+  for (const nb::handle value : nb::borrow<nb::tuple>(tuple)) {
+    values.push_back(nb::cast<std::int64_t>(value) * scale);
+  }
+  return values;
+}
+
+int export_memory(PyObject* self, Py_buffer* buffer, int flags) {
+  const Memory& memory = *nb::inst_ptr<Memory>(self);
+  return PyBuffer_FillInfo(buffer, self, memory.data, static_cast<Py_ssize_t>(memory.bytes), 0,
+                           flags);
+}
+
+}  // namespace
+
+ArrayView view_of(nb::handle array, std::size_t swap_unit) {
+  ArrayView view;
+  if (nb::isinstance<nb::tuple>(array)) {
+    const auto parts = nb::borrow<nb::tuple>(array);
+    const auto item = nb::cast<std::int64_t>(parts[4]);
+    view.data = reinterpret_cast<const void*>(nb::cast<std::uintptr_t>(parts[1]));
+    view.shape = integers(parts[2], 1);
+    view.strides = integers(parts[3], item);
+    view.dtype.bytes = static_cast<std::size_t>(item);
+  } else {
+    const Buffer buffer(array, PyBUF_STRIDES);
+    view.data = buffer->buf;
+    view.shape.assign(buffer->shape, buffer->shape + buffer->ndim);
+    view.strides.assign(buffer->strides, buffer->strides + buffer->ndim);
+    view.dtype.bytes = static_cast<std::size_t>(buffer->itemsize);
+  }
+  view.byte_swapped = swap_unit != 0;
+  if (view.byte_swapped && swap_unit != view.dtype.bytes) view.dtype.kind = DType::Kind::kComplex;
+  return view;
+}
+
+void* destination_of(nb::handle target) {
+  if (target.is_none()) return nullptr;
+  if (nb::isinstance<nb::int_>(target)) {
+    return reinterpret_cast<void*>(nb::cast<std::uintptr_t>(target));
+  }
+  return Buffer(target, PyBUF_CONTIG)->buf;
+}
+
+void bind_memory(nb::module_& module) {
+  static std::array<PyType_Slot, 2> slots{
+      {{Py_bf_getbuffer, reinterpret_cast<void*>(export_memory)}, {0, nullptr}}};
+  const nb::class_<Memory> type(module, "Memory", nb::type_slots(slots.data()));
+}
+
+}  // namespace forebay::python

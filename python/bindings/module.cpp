@@ -1,0 +1,73 @@
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/string.h>
+
+#include "arrays.hpp"
+#include "core/layout.hpp"
+#include "core/text.hpp"
+#include "forebay/error.hpp"
+#include "gil.hpp"
+#include "lane.hpp"
+#include "ops/kernels.hpp"
+#include "pipeline/lane.hpp"
+
+namespace forebay::python {
+namespace {
+
+void translate_errors(nb::module_& module) {
+  nb::register_exception_translator([](const std::exception_ptr& error, void* /*payload*/) {
+    try {
+      std::rethrow_exception(error);
+    } catch (const InvalidArgument& problem) {
+      PyErr_SetString(PyExc_ValueError, problem.what());
+    } catch (const OutOfMemory& problem) {
+      PyErr_SetString(PyExc_MemoryError, problem.what());
+    } catch (const Timeout& problem) {
+      PyErr_SetString(PyExc_TimeoutError, problem.what());
+    }
+  });
+  const nb::exception<Closed> closed(module, "Closed", PyExc_RuntimeError);
+  closed.attr("__module__") = "forebay";
+  closed.attr("__doc__") = "The pipeline was closed before or during the call.";
+}
+
+nb::dict read_memory_stats() {
+  const MemoryStats stats = memory_stats();
+  nb::dict result;
+  result["host_bytes"] = stats.host_bytes;
+  result["idle_host_bytes"] = stats.idle_host_bytes;
+  result["pinned_bytes"] = stats.pinned_bytes;
+  result["pinned_limit"] = stats.pinned_limit;
+  result["device_bytes"] = stats.device_bytes;
+  result["host_allocations"] = stats.host_allocations;
+  return result;
+}
+
+void bind(nb::module_& module) {
+  nb::set_leak_warnings(false);  // daemon threads and forked children leak on purpose
+  translate_errors(module);
+  bind_memory(module);
+  bind_lane(module);
+
+  module.attr("BIG_LEAF_BYTES") = detail::kBigLeafBytes;
+  module.attr("MOST_DEPTH") = detail::Lane::kMostDepth;
+  module.attr("KERNELS") = detail::best_kernels().name;
+
+  module.def("set_main_thread", &set_main_thread);
+  module.def("memory_stats", &read_memory_stats);
+  module.def("set_pinned_limit", [](std::size_t bytes) {
+    const WithoutGil released;
+    set_pinned_limit(bytes);
+  });
+  module.def("parse_size", [](const std::string& operation, const std::string& text) {
+    return detail::parse_size(operation, text);
+  });
+  module.def("require_gpu", [](const std::string& operation, int index) {
+    const WithoutGil released;
+    detail::Runtime::get().require_gpu(operation, index);
+  });
+}
+
+}  // namespace
+}  // namespace forebay::python
+
+NB_MODULE(_native, module) { forebay::python::bind(module); }

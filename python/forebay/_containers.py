@@ -1,0 +1,167 @@
+"""How each kind of container in a batch is taken apart and put together again.
+
+Opening a container takes a snapshot, since the source may refill it before it is delivered.
+"""
+
+import copy
+import dataclasses
+import sys
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+Build = Callable[[Any, Sequence[Any], list[Any]], Any]  # (state, keys, children) -> container
+Opened = tuple[Build, Any, Sequence[Any], Sequence[Any]]  # build, state, keys, children
+Opener = Callable[[Any], Opened]
+
+
+def opener_for(kind: type) -> Opener | None:
+    """Returns None for a type that is no container."""
+    if kind in _BUILT_IN:
+        return _BUILT_IN[kind]
+    graphs = sys.modules.get("torch_geometric.data.data")
+    if graphs is not None and issubclass(kind, graphs.BaseData):
+        return _open_graph
+    if issubclass(kind, Mapping):
+        copyable = issubclass(kind, dict) or hasattr(kind, "__copy__")
+        return _open_mutable if copyable and issubclass(kind, MutableMapping) else _open_mapping
+    if issubclass(kind, tuple):
+        return _open_tuple_subclass
+    if issubclass(kind, list):
+        return lambda items: (_fill_items, copy.copy(items), range(len(items)), items)
+    if dataclasses.is_dataclass(kind) or issubclass(kind, SimpleNamespace):
+        return _open_record
+    return None
+
+
+def _build_tuple(_state: None, _keys: Sequence[Any], children: list[Any]) -> Any:
+    return tuple(children)
+
+
+def _build_list(_state: None, _keys: Sequence[Any], children: list[Any]) -> Any:
+    return children
+
+
+def _build_dict(_state: None, keys: Sequence[Any], children: list[Any]) -> Any:
+    return dict(zip(keys, children))  # noqa: B905 (strict= doubles the cost)
+
+
+_BUILT_IN: dict[type, Opener] = {
+    tuple: lambda items: (_build_tuple, None, range(len(items)), items),
+    list: lambda items: (_build_list, None, range(len(items)), items),
+    dict: lambda items: (_build_dict, None, tuple(items), tuple(items.values())),
+}
+
+
+def _open_tuple_subclass(items: Any) -> Opened:
+    state = type(items), dict(getattr(items, "__dict__", ()))
+    return _build_tuple_subclass, state, getattr(items, "_fields", range(len(items))), items
+
+
+def _build_tuple_subclass(state: Any, _keys: Sequence[Any], children: list[Any]) -> Any:
+    kind, attributes = state
+    try:
+        result = tuple.__new__(kind, children)  # past a constructor with arguments of its own
+    except TypeError:
+        result = kind(children)  # a type written in C, such as torch.Size
+    if attributes:
+        vars(result).update(attributes)
+    return result
+
+
+def namedtuple_type(build: Build | None, state: Any) -> type | None:
+    """The class of an opened container, if it is a namedtuple."""
+    return state[0] if build is _build_tuple_subclass and hasattr(state[0], "_fields") else None
+
+
+def _open_record(record: Any) -> Opened:
+    names = list(getattr(record, "__dict__", ()))
+    if dataclasses.is_dataclass(record):
+        fields = (field.name for field in dataclasses.fields(record))
+        names = list(dict.fromkeys([*(name for name in fields if hasattr(record, name)), *names]))
+    return _fill_record, copy.copy(record), names, [getattr(record, name) for name in names]
+
+
+def _fill_record(shell: Any, names: Sequence[Any], children: list[Any]) -> Any:
+    for name, child in zip(names, children, strict=True):
+        if getattr(shell, name) is not child:
+            object.__setattr__(shell, name, child)  # frozen ones too
+    return shell
+
+
+def _open_mutable(mapping: Any) -> Opened:
+    keys = tuple(mapping)
+    children = [mapping[key] for key in keys]
+    try:
+        shell = copy.copy(mapping)
+    except (TypeError, KeyError):  # frozen, or its __getattr__ looks up keys
+        return _construct_mapping, type(mapping), keys, children
+    if isinstance(mapping, dict) and type(mapping).__dictoffset__ and vars(mapping) is mapping:
+        object.__setattr__(shell, "__dict__", shell)
+    return _fill_mapping, shell, keys, children
+
+
+def _fill_items(shell: Any, keys: Sequence[Any], children: list[Any]) -> Any:
+    for key, child in zip(keys, children, strict=True):
+        shell[key] = child
+    return shell
+
+
+def _fill_mapping(shell: Any, keys: Sequence[Any], children: list[Any]) -> Any:
+    try:
+        return _fill_items(shell, keys, children)
+    except TypeError:  # a frozen dict
+        return _construct_mapping(type(shell), keys, children)
+
+
+def _construct_mapping(kind: Any, keys: Sequence[Any], children: list[Any]) -> Any:
+    plain = _build_dict(None, keys, children)
+    try:
+        return kind(plain)
+    except Exception:  # a view of a file or a store, which cannot hold other values
+        return plain
+
+
+def _open_mapping(mapping: Any) -> Opened:
+    """Any other mapping is deep-copied down to its values.
+
+    A shallow copy would share its storage with the source's, and assigning could write to a file.
+    """
+    keys = tuple(mapping)
+    children = [mapping[key] for key in keys]
+    try:
+        shell = copy.deepcopy(mapping, {id(child): child for child in children})
+        holds_them = all(shell[key] is child for key, child in zip(keys, children, strict=True))
+    except Exception:  # it holds a file or a lock
+        holds_them = False
+    if holds_them:
+        return _substitute, (shell, children), keys, children
+    return _construct_mapping, type(mapping), keys, children
+
+
+def _substitute(state: Any, _keys: Sequence[Any], children: list[Any]) -> Any:
+    shell, before = state
+    return copy.deepcopy(shell, {id(old): new for old, new in zip(before, children, strict=True)})
+
+
+def _open_graph(graph: Any) -> Opened:
+    """PyG's own bookkeeping, such as a Batch's slices, stays on the host, as with its `to()`."""
+    shell = copy.copy(graph)
+    places, paths, children = [], [], []
+    for store in shell.stores:
+        group = store._key
+        prefix = (
+            "" if group is None else ("__".join(group) if type(group) is tuple else group) + "."
+        )
+        for name, child in store.items():
+            places.append((store, name))
+            paths.append(prefix + name)
+            children.append(child)
+    return _fill_graph, (shell, places), paths, children
+
+
+def _fill_graph(state: Any, _paths: Sequence[Any], children: list[Any]) -> Any:
+    shell, places = state
+    for (store, name), child in zip(places, children, strict=True):
+        store[name] = child
+    return shell

@@ -1,0 +1,76 @@
+"""NumPy, which has no GPU."""
+
+import functools
+import importlib
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from . import Unsupported
+
+NAME = "numpy"
+
+# Any other subclass means more than its numbers: a mask or a unit.
+_PLAIN_TYPES = frozenset({np.ndarray, np.memmap, np.matrix})
+
+
+@functools.cache
+def dtype_named(name: str) -> Any:
+    try:
+        return np.dtype(name)
+    except TypeError:
+        pass
+    try:
+        return np.dtype(getattr(importlib.import_module("ml_dtypes"), name))
+    except ImportError:
+        remedy = "Install ml_dtypes, or convert it in the source"
+    except AttributeError:
+        remedy = "Convert it in the source"
+    raise Unsupported(f"has dtype {name}, which NumPy lacks. {remedy}.")
+
+
+@functools.lru_cache(maxsize=256)
+def dtype_name(dtype: Any) -> str:
+    return str(dtype.name)
+
+
+def is_plain(array: Any) -> bool:
+    dtype = array.dtype
+    is_number = dtype.kind in "fiubc" or dtype.type.__module__ == "ml_dtypes"
+    return is_number and type(array) in _PLAIN_TYPES
+
+
+def expose(array: Any, keep_format: bool) -> tuple[Any, int, bool]:
+    dtype = array.dtype
+    if dtype.isnative:
+        return array, 0, False
+    return array, dtype.itemsize // (2 if dtype.kind == "c" else 1), False
+
+
+def carry(array: Any, gpu: int | None, borrow: bool) -> Callable[[], Any]:
+    """Strings, objects, dates, records and masked arrays stay what they are, on the host."""
+    kept = array if borrow else array.copy()
+    return lambda: kept
+
+
+def adopt(array: Any) -> Any:
+    if not isinstance(array, np.ndarray):
+        try:
+            return np.from_dlpack(array)
+        except (BufferError, RuntimeError, TypeError, ValueError):
+            return None
+    return np.asarray(array) if array.dtype.isnative else None
+
+
+def wrap(memory: Any, shape: Any, dtype: Any, channels_last: bool) -> Any:
+    return np.ndarray(shape, dtype, memory)
+
+
+def empty(shape: Any, dtype: Any, gpu: int | None, channels_last: bool) -> Any:
+    array = np.empty(shape, dtype)
+    return array, array
+
+
+def current_stream(gpu: int) -> int:
+    raise AssertionError("NumPy arrays are never sent to a GPU")

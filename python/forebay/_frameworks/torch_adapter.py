@@ -1,0 +1,156 @@
+"""PyTorch, on the CPU and on CUDA."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from . import Unsupported
+
+NAME = "torch"
+
+_CPU = torch.device("cpu")
+_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+_PLAIN_TYPES = frozenset({torch.Tensor, torch.nn.Parameter})
+
+
+@functools.cache
+def dtype_named(name: str) -> Any:
+    dtype = getattr(torch, name, None)
+    if not isinstance(dtype, torch.dtype):
+        raise Unsupported(f"has dtype {name}, which torch lacks. Convert it in the source.")
+    return dtype
+
+
+@functools.cache
+def dtype_name(dtype: Any) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def _is_strided(tensor: Any) -> bool:
+    return tensor.layout is torch.strided and not (tensor.is_quantized or tensor.is_nested)
+
+
+def is_plain(tensor: Any) -> bool:
+    return type(tensor) in _PLAIN_TYPES and tensor.is_cpu and _is_strided(tensor)
+
+
+def expose(tensor: Any, keep_format: bool) -> tuple[Any, int, bool]:
+    # Not through numpy(), which would forbid the source to resize its buffer.
+    if tensor.is_conj() or tensor.is_neg():
+        tensor = tensor.resolve_conj().resolve_neg()
+    shape, strides = tensor.shape, tensor.stride()
+    channels_last = (
+        keep_format
+        and len(shape) in _CHANNELS_LAST
+        and not tensor.is_contiguous()
+        and tensor.is_contiguous(memory_format=_CHANNELS_LAST[len(shape)])
+    )
+    if channels_last:
+        shape, strides = _channels_last_order(shape), _channels_last_order(strides)
+    return (tensor, tensor.data_ptr(), shape, strides, tensor.element_size()), 0, channels_last
+
+
+def _channels_last_order(axes: Any) -> tuple[int, ...]:
+    return (axes[0], *axes[2:], axes[1])
+
+
+def to_plain(tensor: Any) -> Any:
+    """Fetches a tensor from its device, and drops its subclass."""
+    if tensor.is_meta or not _is_strided(tensor):
+        raise Unsupported('is not a dense tensor. Convert it in the source, or deliver to "torch".')
+    return tensor.detach().cpu().as_subclass(torch.Tensor)
+
+
+def carry(tensor: Any, gpu: int | None, borrow: bool) -> Callable[[], Any]:
+    """Sparse, quantised and nested tensors, subclasses, and all that is on a GPU: torch moves it."""
+    if tensor.is_meta:
+        return lambda: tensor
+    if tensor.requires_grad:
+        tensor = tensor.detach()
+    if gpu is not None and tensor.is_cuda and _is_strided(tensor):
+        return _carry_on_gpu(tensor, _device(gpu), borrow)
+    held = tensor.clone() if tensor.is_cpu and not borrow else tensor.to(_CPU)
+    return lambda: held.to(_device(gpu))
+
+
+def _carry_on_gpu(tensor: Any, device: torch.device, borrow: bool) -> Callable[[], Any]:
+    # On the source's own stream, so after it wrote the tensor and before it writes it again.
+    held = tensor.to(device, non_blocking=True, copy=not borrow)
+    ready = torch.cuda.Event()  # type: ignore[no-untyped-call]
+    ready.record(torch.cuda.current_stream(device))
+
+    def deliver() -> Any:
+        with torch.cuda.device(device):
+            if torch.cuda.is_current_stream_capturing():
+                raise Unsupported("cannot be delivered to a stream that is capturing a CUDA graph.")
+        stream = torch.cuda.current_stream(device)
+        stream.wait_event(ready)
+        held.record_stream(stream)
+        return held
+
+    return deliver
+
+
+def adopt(array: Any) -> Any:
+    if not isinstance(array, np.ndarray):
+        return array.detach() if array.requires_grad else array
+    if not (array.flags.writeable and array.flags.aligned):
+        return None
+    try:
+        return torch.from_numpy(array)
+    except (TypeError, ValueError):  # its dtype, byte order or strides
+        return None
+
+
+def from_dlpack(array: Any) -> Any:
+    return torch.from_dlpack(array)
+
+
+def wrap(memory: Any, shape: Any, dtype: Any, channels_last: bool) -> Any:
+    flat = torch.frombuffer(memory, dtype=dtype)
+    shaped = (
+        flat.view(_channels_last_order(shape)).movedim(-1, 1) if channels_last else flat.view(shape)
+    )
+    return shaped.detach()  # a tensor in its own right, not a view
+
+
+def empty(shape: Any, dtype: Any, gpu: int | None, channels_last: bool) -> Any:
+    layout = _CHANNELS_LAST[len(shape)] if channels_last else None
+    tensor = torch.empty(shape, dtype=dtype, device=_device(gpu), memory_format=layout)
+    return tensor, tensor.data_ptr()
+
+
+@functools.cache
+def _device(gpu: int | None) -> torch.device:
+    return _CPU if gpu is None else torch.device("cuda", gpu)
+
+
+def current_stream(gpu: int) -> int:
+    return int(torch.cuda.current_stream(_device(gpu)).cuda_stream)
+
+
+def gpu_count() -> int:
+    """The NVIDIA GPUs that this build of torch can use."""
+    return torch.cuda.device_count() if torch.version.cuda and torch.cuda.is_available() else 0
+
+
+def current_gpu() -> int:
+    return torch.cuda.current_device() if torch.cuda.is_initialized() else 0  # type: ignore[no-untyped-call]
+
+
+def thread_state() -> Callable[[], None]:
+    """Notes this thread's grad mode, device and stream. The result gives them to another."""
+    grad = torch.is_grad_enabled()
+    stream = torch.cuda.current_stream() if torch.cuda.is_initialized() else None  # type: ignore[no-untyped-call]
+
+    def restore() -> None:
+        torch.set_grad_enabled(grad)
+        # Selecting a device makes a context on it, so leave the defaults alone.
+        if stream is not None and (stream.device.index != 0 or stream.cuda_stream != 0):
+            torch.cuda.set_device(stream.device)
+            torch.cuda.set_stream(stream)
+
+    return restore

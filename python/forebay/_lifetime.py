@@ -1,0 +1,73 @@
+"""Keeps running pipelines safe across a fork and at the interpreter's exit."""
+
+import atexit
+import functools
+import os
+import threading
+import time
+import weakref
+from typing import Protocol
+
+from . import _native
+
+EXIT_PATIENCE_S = 2.0
+
+
+class Running(Protocol):
+    def stop(self) -> None:
+        """Closes it without waiting."""
+
+    def join(self, timeout: float | None) -> None: ...
+
+    def disown(self) -> None:
+        """This is a forked child, where it must never run, wait or free anything."""
+
+
+exiting = False
+_running: "weakref.WeakSet[Running]" = weakref.WeakSet()
+_inherited: list[Running] = []
+_lock = threading.RLock()
+
+
+def register(pipeline: Running) -> None:
+    with _lock:
+        _running.add(pipeline)
+    _hook_exit()
+
+
+@functools.cache
+def _hook_exit() -> None:
+    """Not at import: registered later, it runs before the handlers of what the source uses."""
+    atexit.register(_stop_all)
+
+
+def running() -> list[Running]:
+    with _lock:
+        return list(_running)
+
+
+def _stop_all() -> None:
+    """Gets our threads out of their sources: one caught inside torch would abort the process."""
+    global exiting
+    exiting = True
+    pipelines = running()
+    for pipeline in pipelines:
+        pipeline.stop()
+    deadline = time.monotonic() + EXIT_PATIENCE_S
+    for pipeline in pipelines:
+        pipeline.join(max(0.0, deadline - time.monotonic()))
+
+
+def _after_fork() -> None:
+    global _lock
+    _lock = threading.RLock()
+    _native.set_main_thread(threading.get_ident())
+    # Kept for good: finalising a DataLoader's iterator here would stop the parent's workers.
+    _inherited.extend(_running)
+    _running.clear()
+    for pipeline in _inherited:
+        pipeline.disown()
+
+
+_native.set_main_thread(threading.main_thread().ident or 0)
+os.register_at_fork(after_in_child=_after_fork)

@@ -1,0 +1,101 @@
+"""Takes the arrays out of a nest of containers, and puts others in their places."""
+
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from ._containers import Build, Opener, opener_for
+
+MOST_LEVELS = 100
+MOST_NODES = 1_000_000
+
+# The shape of a nest. None is an array; a node with no builder is a value that passes through.
+Spec = tuple[Build | None, Any, Sequence[Any], list[Any]] | None
+Path = tuple[str, ...]
+
+_ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
+_ARRAY: Any = object()
+
+
+@functools.lru_cache(maxsize=1024)
+def _handler_for(kind: type) -> Opener | None:
+    return _ARRAY if hasattr(kind, "__dlpack__") and kind not in _ATOMS else opener_for(kind)
+
+
+def flatten(operation: str, nest: Any) -> tuple[list[Any], Spec]:
+    if _handler_for(type(nest)) is _ARRAY:  # type: ignore[arg-type]
+        return [nest], None
+    walk = _Walk(operation)
+    return walk.arrays, walk.visit(nest)
+
+
+class _Walk:
+    __slots__ = ("arrays", "budget", "operation", "trail")
+
+    def __init__(self, operation: str) -> None:
+        self.operation = operation
+        self.arrays: list[Any] = []
+        self.trail: list[Any] = []
+        self.budget = MOST_NODES
+
+    def visit(self, node: Any) -> Spec:
+        handler = _handler_for(type(node))  # type: ignore[arg-type]
+        if handler is _ARRAY:
+            self.arrays.append(node)
+            return None
+        if handler is None:
+            return None, node, (), []
+        if type(node) is list and len(node) > 8 and _ATOMS.issuperset(map(type, node)):
+            self.budget -= len(node) >> 8  # token ids and names, copied at C speed
+            return None, node.copy(), (), []
+
+        build, state, keys, children = handler(node)
+        self.budget -= len(keys)
+        self.trail.append(node)
+        if self.budget < 0 or len(self.trail) > MOST_LEVELS:
+            raise ValueError(f"{self.operation}: {self._problem()}")
+        specs = [self.visit(child) for child in children]
+        self.trail.pop()
+        return build, state, keys, specs
+
+    def _problem(self) -> str:
+        seen = set()
+        for node in self.trail:
+            if id(node) in seen:
+                return (
+                    f"the batch is cyclic: a {type(node).__name__} in it contains itself. Remove "
+                    "the cycle, or wrap it in a plain object, which passes through."
+                )
+            seen.add(id(node))
+        if self.budget < 0:
+            return f"the batch has over {MOST_NODES:,} items. Stack them into arrays."
+        return f"the batch is nested more than {MOST_LEVELS} levels deep. Flatten it."
+
+
+def unflatten(spec: Spec, arrays: Iterator[Any]) -> Any:
+    if spec is None:
+        return next(arrays)
+    build, state, keys, children = spec
+    if build is None:
+        return state
+    return build(state, keys, [unflatten(child, arrays) for child in children])
+
+
+def array_paths(spec: Spec) -> list[str]:
+    """The path of each array, such as "meta.id"."""
+    return [".".join(path) for path, node in _nodes(spec, ()) if node is None]
+
+
+def all_paths(spec: Spec) -> list[str]:
+    return [".".join(path) for path, _ in _nodes(spec, ()) if path]
+
+
+def _nodes(spec: Spec, path: Path) -> Iterator[tuple[Path, Spec]]:
+    yield path, spec
+    if spec is not None:
+        for key, child in zip(spec[2], spec[3], strict=True):
+            yield from _nodes(child, (*path, str(key)))
+
+
+def describe(path: str) -> str:
+    return f'leaf "{path}"' if path else "the array"

@@ -1,0 +1,275 @@
+"""`prefetch`: any iterable, brought to the device ahead of need."""
+
+import copy
+import threading
+import warnings
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from numbers import Integral
+from typing import Any, Literal, TypeVar
+
+from . import _lifetime, _native
+from ._keep import KeepOnHost
+from ._pacer import USUAL_DEPTH, Pacer
+from ._pass import LIVE, OPERATION, Failure, Pass, Shared, closed_error
+from ._placement import Placement
+
+# How long closing waits for the batch that the source is making. It may never come.
+CLOSE_PATIENCE_S = 0.5
+
+_Self = TypeVar("_Self", bound="Prefetcher")
+
+
+def prefetch(
+    source: Iterable[Any] | Callable[[], Iterable[Any]],
+    device: Any = "auto",
+    *,
+    framework: str | None = None,
+    depth: int | Literal["auto"] = "auto",
+    keep_on_host: Iterable[str | int] = (),
+    borrow: bool = False,
+) -> "Prefetcher":
+    """Reads `source` on another thread, and delivers its batches on `device`.
+
+    A batch is any nest of containers. Its arrays are moved, and all else passes through.
+
+    Args:
+        source: An iterable, or a function that returns one for each pass.
+        device: "auto", "cpu", "cuda", "cuda:1" or a `torch.device`. "auto" is the framework's
+            current GPU if it has one; batches of NumPy arrays alone stay on the host.
+        framework: "numpy" or "torch". With None, a batch that holds a tensor or goes to a named
+            GPU arrives as tensors, and any other as NumPy arrays.
+        depth: How many batches to read ahead. With 0, everything happens inside `next()`. "auto"
+            also stops reading ahead if that slows the loop.
+        keep_on_host: Paths of leaves to leave on the host, such as "lengths", "meta.id" or "1".
+        borrow: A promise that the source never changes an array once it has yielded it. Arrays
+            for the host are then not copied, and pinned ones go straight to the GPU.
+    """
+    return Prefetcher(
+        source, device, framework=framework, depth=depth, keep_on_host=keep_on_host, borrow=borrow
+    )
+
+
+class Prefetcher:
+    """What `prefetch` returns. It forwards `len()` and other attributes to the source.
+
+    Each `iter()` starts a new pass and ends the one before. Over a one-shot iterator there is only
+    one pass, which a second loop continues.
+    """
+
+    __slots__ = ("__weakref__", "_closed", "_held", "_pass", "_shared")
+
+    def __init__(
+        self,
+        source: Iterable[Any] | Callable[[], Iterable[Any]],
+        device: Any = "auto",
+        *,
+        framework: str | None = None,
+        depth: int | Literal["auto"] = "auto",
+        keep_on_host: Iterable[str | int] = (),
+        borrow: bool = False,
+    ) -> None:
+        if not (_is_iterable(source) or callable(source)):
+            raise TypeError(
+                f"{OPERATION}: the source is a {type(source).__name__}. Give an iterable of "
+                "batches, or a generator function."
+            )
+        fixed = _check_depth(depth)
+        if _is_prepared_by_accelerate(source):
+            fixed = 0  # it flags its last batch when it yields it, and metrics rely on the timing
+        self._shared = Shared(
+            source=source,
+            placement=Placement(OPERATION, device, framework),
+            keep=KeepOnHost(OPERATION, keep_on_host),
+            borrow=bool(borrow) or type(source) in (Prefetcher, _Iterator),
+            depth=USUAL_DEPTH if fixed is None else fixed,
+            pacer=Pacer() if fixed is None else None,
+            counters=_native.Counters(OPERATION),
+        )
+        self._closed = False
+        self._pass: Pass | None = None
+        self._held: _Iterator | None = (
+            None  # the pass that a bare next(), or a later loop, continues
+        )
+        _warn(self._shared.placement)
+
+    @property
+    def device(self) -> str:
+        """Where batches arrive: "cpu", or a name such as "cuda:0"."""
+        return self._shared.placement.device
+
+    @property
+    def framework(self) -> str | None:
+        """What arrays arrive as. None until the first batch has decided it."""
+        return self._shared.placement.framework
+
+    def stats(self) -> dict[str, Any]:
+        """Totals over all passes so far. The manual explains each."""
+        shared, pacer = self._shared, self._shared.pacer
+        stats = shared.counters.read()
+        stats["bytes"] += shared.unstaged_bytes
+        stats["depth"] = pacer.depth if pacer else shared.depth
+        on_demand = pacer is not None and pacer.on_demand
+        stats["mode"] = "on_demand" if on_demand else "ahead" if shared.depth else "inline"
+        stats["gil_contention"] = pacer is not None and pacer.contended
+        return stats
+
+    def close(self) -> None:
+        """Drops what was read ahead and ends the thread. Further use raises `Closed`."""
+        self._closed = True
+        if self._pass is not None:
+            _end(self._pass)
+
+    def __enter__(self: _Self) -> _Self:
+        return self
+
+    def __exit__(self, *_exception: object) -> None:
+        self.close()
+
+    def __iter__(self) -> Iterator[Any]:
+        source = self._shared.source
+        self._shared.counters.read()  # raises in a forked child, before the source is touched
+        if self._closed:
+            raise closed_error()
+        if self._held is not None and _is_one_shot(source) and not self._held._pass.exhausted:
+            return self._held
+        self._settle()
+        batches = iter(source if _is_iterable(source) else source())
+        self._pass = Pass(self._shared, batches)
+        iterator = _Iterator(self._pass)
+        if _is_one_shot(source):
+            self._held = iterator
+        return iterator
+
+    def __next__(self) -> Any:
+        if self._held is None:
+            self._held = iter(self)  # type: ignore[assignment]
+        return next(self._held)  # type: ignore[arg-type]
+
+    def _settle(self) -> None:
+        """Ends our pass, and waits until no ended pass, of any pipeline, is inside the source."""
+        if self._pass is not None:
+            self._pass.superseded = True
+            self._pass.stop()
+        self._held = None
+        source = self._shared.source
+        for other in _lifetime.running():
+            if isinstance(other, Pass) and other.stopped and other.shared.source is source:
+                other.join(None)
+
+    def __len__(self) -> int:
+        return len(self._shared.source)
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __repr__(self) -> str:
+        source = type(self._shared.source).__name__
+        return f"<forebay.Prefetcher of {source}, device={self.device!r}>"
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") or name in Prefetcher.__slots__:
+            raise AttributeError(name)
+        value = getattr(self._shared.source, name)
+        if name == "state_dict":
+            return self._state_dict
+        return self._load_state_dict if name == "load_state_dict" else value
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if hasattr(type(self), name):
+            object.__setattr__(self, name, value)
+        else:
+            setattr(self._shared.source, name, value)
+
+    def _state_dict(self) -> Any:
+        """The source's state at the last delivered batch."""
+        state = LIVE if self._pass is None else self._pass.state()
+        if isinstance(state, Failure):
+            raise state.error
+        return self._shared.source.state_dict() if state is LIVE else copy.deepcopy(state)
+
+    def _load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        """Ends the current pass, and restores the source for the next one."""
+        self._settle()
+        self._pass = None
+        return self._shared.source.load_state_dict(*args, **kwargs)
+
+
+class _Iterator:
+    """One pass, as the user holds it. Dropping it ends the pass."""
+
+    __slots__ = ("__weakref__", "_pass")
+
+    def __init__(self, running: Pass) -> None:
+        self._pass = running
+        weakref.finalize(self, _end, running).atexit = False
+
+    def __iter__(self) -> "_Iterator":
+        return self
+
+    def __len__(self) -> int:
+        return len(self._pass.shared.source)
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __next__(self) -> Any:
+        running = self._pass
+        try:
+            batch = running.take()
+        except _native.Closed:
+            if _lifetime.exiting and threading.current_thread().daemon:
+                raise SystemExit from None  # ends the thread without a traceback
+            if running.superseded:
+                raise RuntimeError(
+                    f"{OPERATION}: this iterator was ended by a newer iter() or load_state_dict(). "
+                    "Use one loop at a time, or one prefetch for each."
+                ) from None
+            raise
+        if running.shared.placement.warning:
+            _warn(running.shared.placement)
+        return batch
+
+    def close(self) -> None:
+        _end(self._pass)
+
+
+def _end(running: Pass) -> None:
+    running.stop()
+    running.join(CLOSE_PATIENCE_S)
+
+
+def _warn(placement: Placement) -> None:
+    message, placement.warning = placement.warning, None
+    if message:
+        warnings.warn(message, stacklevel=3)
+
+
+def _check_depth(depth: Any) -> int | None:
+    if isinstance(depth, str) and depth == "auto":
+        return None
+    is_integer = isinstance(depth, Integral) and not isinstance(depth, bool)
+    if is_integer and 0 <= depth <= _native.MOST_DEPTH:
+        return int(depth)
+    raise (ValueError if is_integer or isinstance(depth, str) else TypeError)(
+        f'{OPERATION}: depth is {depth!r}. Give "auto", or a number of batches from 0 to '
+        f"{_native.MOST_DEPTH}."
+    )
+
+
+def _is_iterable(source: Any) -> bool:
+    return hasattr(type(source), "__iter__") or hasattr(type(source), "__getitem__")
+
+
+def _is_one_shot(source: Any) -> bool:
+    """Whether `iter()` leaves the source where it is. Some iterators rewind themselves there."""
+    if isinstance(source, Prefetcher):
+        return _is_one_shot(source._shared.source)
+    if not isinstance(source, Iterator):
+        return False
+    code = getattr(type(source).__iter__, "__code__", None)
+    return code is None or code.co_code == _Iterator.__iter__.__code__.co_code  # `return self`
+
+
+def _is_prepared_by_accelerate(source: Any) -> bool:
+    return any(kind.__name__ == "DataLoaderStateMixin" for kind in type(source).__mro__)
