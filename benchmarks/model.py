@@ -1,0 +1,135 @@
+"""What a workload is made of, and what measuring it gives."""
+
+import importlib
+import importlib.util
+import pkgutil
+import statistics
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from numpy.typing import NDArray
+
+from . import workloads
+
+Array = NDArray[Any]
+Inputs = Sequence[Array]
+Deliver = Callable[[Inputs, int], Iterable[Any]]
+
+FOREBAY = "Forebay"
+MB = 1_000_000
+
+
+@dataclass(frozen=True)
+class Contender:
+    """One way to do a case's work. `deliver(inputs, count)` gives exactly `count` batches."""
+
+    name: str
+    deliver: Deliver
+    needs: tuple[str, ...] = ()  # modules, imported before the memory baseline is taken
+
+    def missing(self) -> list[str]:
+        packages = (module.partition(".")[0] for module in self.needs)
+        return [package for package in packages if importlib.util.find_spec(package) is None]
+
+
+@dataclass(frozen=True)
+class Timing:
+    """One timed run."""
+
+    seconds: float  # for each batch
+    cpu_s: float  # for each batch, over all threads and worker processes
+    wait_fraction: float  # of the time, spent outside the step
+    page_faults: float  # for each batch, in the contender's own process
+    host_allocations: int  # blocks that Forebay mapped
+    peak_bytes: int  # above the baseline, in this run or an earlier one
+
+
+@dataclass
+class Result:
+    """All that is known of one contender."""
+
+    passes_references: bool  # a delivered array shares memory with the inputs
+    timings: list[Timing] = field(default_factory=list)
+
+    def median(self, figure: Callable[[Timing], float]) -> float:
+        return statistics.median(map(figure, self.timings))
+
+    @property
+    def seconds(self) -> float:
+        return self.median(lambda timing: timing.seconds)
+
+    @property
+    def peak_bytes(self) -> int:
+        return max(timing.peak_bytes for timing in self.timings)
+
+
+Results = Mapping[str, Result]
+
+
+@dataclass(frozen=True)
+class Target:
+    """A goal. `measure` raises KeyError if a contender that it needs did not run."""
+
+    label: str
+    measure: Callable[[Results], float]
+    goal: float
+    unit: str = "x"
+    at_least: bool = False
+
+    def is_met_by(self, value: float) -> bool:
+        return value >= self.goal if self.at_least else value <= self.goal
+
+
+def within(goal: float, other: str) -> Target:
+    """Forebay takes at most `goal` times as long as `other`."""
+    return Target(f"time against {other}", lambda r: r[FOREBAY].seconds / r[other].seconds, goal)
+
+
+def faster(goal: float, other: str) -> Target:
+    """Forebay is at least `goal` times as fast as `other`."""
+    return Target(
+        f"speed against {other}",
+        lambda r: r[other].seconds / r[FOREBAY].seconds,
+        goal,
+        at_least=True,
+    )
+
+
+def memory_within(allowance: str, size: int) -> Target:
+    """Forebay's peak memory is at most `size` bytes, which `allowance` puts in words."""
+    return Target(f"peak memory against {allowance}", lambda r: r[FOREBAY].peak_bytes / size, 1)
+
+
+@dataclass(frozen=True)
+class Case:
+    """One table of the report. A batch is an array or tensor, or a tuple or list of them."""
+
+    title: str
+    make_inputs: Callable[[], Inputs]  # runs in each contender's process, and must give the same
+    contenders: Sequence[Contender]  # the first one's data is what the others must deliver
+    batches: int  # timed in each run; ten or more times what any contender reads ahead
+    warm_up: int = 5  # with 0, the time includes starting the pipeline
+    step: Callable[[Any], object] | None = None  # the consumer's work on each batch
+    targets: Sequence[Target] = ()
+
+
+@dataclass(frozen=True)
+class Workload:
+    module: str
+    summary: str
+    cases: Sequence[Case]
+
+    @property
+    def name(self) -> str:
+        return self.module.rpartition(".")[2].replace("_", "-")
+
+
+def load_workload(module: str) -> Workload:
+    loaded = importlib.import_module(module)
+    return Workload(module, (loaded.__doc__ or "").partition("\n")[0], loaded.CASES)
+
+
+def find_workloads() -> dict[str, Workload]:
+    modules = pkgutil.iter_modules(workloads.__path__, f"{workloads.__name__}.")
+    return {each.name: each for each in (load_workload(module.name) for module in modules)}

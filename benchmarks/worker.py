@@ -1,0 +1,142 @@
+"""The process that measures one contender. It answers each line of input with a line of JSON."""
+
+import dataclasses
+import importlib
+import json
+import multiprocessing
+import os
+import resource
+import sys
+import time
+import zlib
+from collections import deque
+from contextlib import suppress
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from forebay import memory_stats
+
+from .model import Case, Contender, Timing, load_workload
+
+CHECKED_BATCHES = 8
+SPARE_BATCHES = 4  # follow the timed ones, so that the source is still at work when the clock stops
+
+
+class Meter:
+    def __init__(self, case: Case, contender: Contender) -> None:
+        for module in contender.needs:
+            importlib.import_module(module)
+        self._case = case
+        self._deliver = contender.deliver
+        self._inputs = case.make_inputs()
+        with suppress(OSError):  # forgets the peak that making the inputs caused
+            Path("/proc/self/clear_refs").write_text("5")
+        self._baseline = _read_size("self/status", "VmRSS")
+        self._children_peak = 0
+
+    def check(self) -> dict[str, Any]:
+        """Describes the first batches. It reads slowly, which also fills every queue."""
+        fingerprints, passes_references = [], False
+        for batch in self._deliver(self._inputs, CHECKED_BATCHES):
+            for leaf in map(np.asarray, batch if isinstance(batch, tuple | list) else [batch]):
+                checksum = zlib.crc32(np.ascontiguousarray(leaf).data)
+                fingerprints.append(f"{leaf.dtype.str}{leaf.shape} {checksum:08x}")
+                passes_references |= any(np.may_share_memory(leaf, x) for x in self._inputs)
+            self._children_peak = max(self._children_peak, _children_bytes())
+        return {"fingerprints": fingerprints, "passes_references": passes_references}
+
+    def time(self) -> dict[str, Any]:
+        case, step = self._case, self._case.step
+        start = _Reading.take()
+        batches = iter(self._deliver(self._inputs, case.warm_up + case.batches + SPARE_BATCHES))
+        for batch in islice(batches, case.warm_up):
+            if step:
+                step(batch)
+        if case.warm_up:
+            start = _Reading.take()
+
+        delivered, step_s = 0, 0.0
+        for batch in islice(batches, case.batches):
+            delivered += 1
+            if step:
+                arrived = time.perf_counter()
+                step(batch)
+                step_s += time.perf_counter() - arrived
+        seconds = time.perf_counter() - start.clock_s
+        end = _Reading.take()
+
+        if delivered != case.batches:
+            raise RuntimeError(f"it delivered {delivered} of {case.batches} timed batches")
+        batch = None
+        deque(batches, maxlen=0)  # ends its threads before the next contender runs
+        timing = Timing(
+            seconds=seconds / delivered,
+            cpu_s=(end.cpu_s - start.cpu_s) / delivered,
+            wait_fraction=1 - step_s / seconds,
+            page_faults=(end.page_faults - start.page_faults) / delivered,
+            host_allocations=end.host_allocations - start.host_allocations,
+            peak_bytes=_read_size("self/status", "VmHWM") - self._baseline + self._children_peak,
+        )
+        return dataclasses.asdict(timing)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Reading:
+    cpu_s: float
+    page_faults: int
+    host_allocations: int
+    clock_s: float
+
+    @staticmethod
+    def take() -> "_Reading":
+        return _Reading(
+            time.process_time() + _children_cpu_s(),
+            resource.getrusage(resource.RUSAGE_SELF).ru_minflt,
+            memory_stats()["host_allocations"],
+            time.perf_counter(),
+        )
+
+
+def _read_size(file: str, key: str) -> int:
+    """Zero for a process that has ended."""
+    with suppress(OSError):
+        for line in Path("/proc", file).read_text().splitlines():
+            if line.startswith(f"{key}:"):
+                return int(line.split()[1]) * 1024
+    return 0
+
+
+def _children_bytes() -> int:
+    children = multiprocessing.active_children()
+    return sum(_read_size(f"{child.pid}/smaps_rollup", "Private_Dirty") for child in children)
+
+
+def _children_cpu_s() -> float:
+    ticks = 0
+    for child in multiprocessing.active_children():
+        after_name = Path(f"/proc/{child.pid}/stat").read_text().rpartition(")")[2].split()
+        ticks += int(after_name[11]) + int(after_name[12])  # user and system time
+    ended = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return ticks / os.sysconf("SC_CLK_TCK") + ended.ru_utime + ended.ru_stime
+
+
+def _serve(module: str, case_index: str, contender_index: str) -> None:
+    answers = os.fdopen(os.dup(sys.stdout.fileno()), "w")
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # frameworks print
+    case = load_workload(module).cases[int(case_index)]
+    meter = Meter(case, case.contenders[int(contender_index)])
+    for request in sys.stdin:
+        answer = {"check": meter.check, "time": meter.time}[request.strip()]()
+        print(json.dumps(answer), file=answers, flush=True)
+
+
+if __name__ == "__main__":
+    try:
+        _serve(*sys.argv[1:])
+    except Exception as error:
+        sys.excepthook(type(error), error, error.__traceback__)
+        sys.stderr.flush()
+        os._exit(1)  # a failed contender's threads may never end

@@ -1,0 +1,33 @@
+"""the overhead of prefetch, on batches of 512 bytes"""
+
+import numpy as np
+
+from .. import peers
+from ..model import Case, Inputs, within
+
+DEPTH = 8  # what depth="auto" chooses for batches of this size
+
+
+def make_inputs() -> Inputs:
+    return list(np.random.default_rng(0).random((64, 8, 16), np.float32))
+
+
+CASES = [
+    Case(
+        "float32 [8, 16], taken as fast as they come",
+        make_inputs,
+        [
+            peers.bare_thread(peers.in_turn, DEPTH),
+            peers.forebay(peers.in_turn),
+            peers.data_loader(peers.in_turn, DEPTH, workers=0),
+            peers.data_loader(peers.in_turn, DEPTH, workers=1),
+            peers.tf_data(peers.in_turn, DEPTH),
+            peers.torchdata(peers.in_turn, DEPTH),
+            peers.spdl(peers.in_turn, DEPTH),
+            peers.grain(np.asarray, DEPTH, threads=1, name="Grain"),
+        ],
+        batches=3000,
+        warm_up=100,
+        targets=[within(2, peers.BARE_THREAD)],
+    )
+]

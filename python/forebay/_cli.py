@@ -1,0 +1,87 @@
+"""The `forebay` command. Each subcommand adds its parser, and names the function that runs it."""
+
+import argparse
+import os
+import signal
+import sys
+from collections.abc import Sequence
+
+from . import __version__, _benchmarks, _demo
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Runs the command line, and returns its exit status."""
+    parser = _make_parser()
+    arguments = parser.parse_args(argv)
+    if arguments.command is None:
+        parser.print_help()
+        return 0
+    try:
+        succeeded = arguments.run(arguments)
+        sys.stdout.flush()
+    except KeyboardInterrupt:
+        print(f"\nforebay {arguments.command}: interrupted", file=sys.stderr)
+        return 128 + signal.SIGINT
+    except BrokenPipeError:  # the reader has gone, as `head` does; keep the flush at exit quiet
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+    except (MemoryError, OSError, ValueError) as error:
+        print(f"forebay {arguments.command}: {str(error) or repr(error)}", file=sys.stderr)
+        return 1
+    return 0 if succeeded else 1
+
+
+def _make_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="forebay",
+        description="Forebay moves training batches to a device ahead of need.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("--version", action="version", version=f"forebay {__version__}")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", title="commands")
+
+    def add(name: str, summary: str) -> argparse.ArgumentParser:
+        return commands.add_parser(
+            name,
+            help=summary,
+            description=f"{summary[0].upper()}{summary[1:]}.",
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+            allow_abbrev=False,
+        )
+
+    _define_demo(add("demo", "time a training loop with and without Forebay"))
+    _define_bench(add("bench", "measure Forebay against other loaders and this machine's limits"))
+    return parser
+
+
+def _define_demo(parser: argparse.ArgumentParser) -> None:
+    parser.set_defaults(run=lambda _: _demo.run())
+
+
+def _define_bench(parser: argparse.ArgumentParser) -> None:
+    known = _benchmarks.find_workloads()
+
+    def workload(name: str) -> _benchmarks.Workload:
+        if name not in known:
+            raise argparse.ArgumentTypeError(f"{name!r} is not one of {', '.join(known)}")
+        return known[name]
+
+    parser.add_argument(
+        "workloads", nargs="*", type=workload, metavar="WORKLOAD", help="what to run (default: all)"
+    )
+    parser.add_argument(
+        "--repeats", type=_count, default=5, metavar="N", help="runs of each contender (default: 5)"
+    )
+    width = max(map(len, known))
+    parser.epilog = "workloads:\n" + "\n".join(
+        f"  {name:{width}}  {each.summary}" for name, each in known.items()
+    )
+    parser.set_defaults(
+        run=lambda given: _benchmarks.run(given.workloads or list(known.values()), given.repeats)
+    )
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of 1 or more")
+    return int(text)
