@@ -203,8 +203,8 @@ Uploader::Step Uploader::take_slot(Channel& channel, Job& job) {
   if (gpu_.allocated_bytes() > allocated) slots_.shed(worth_keeping(slot_demand()), {});
   if (job.parcel->slot) return Step::kAdvanced;
 
-  // On a nearly full device, make do with the slots that this lane already has.
-  if (*channel.draining > 0) return Step::kNeedsSlot;
+  // On a nearly full device, make do with the slots that there are, the last epoch's included.
+  if (slots_.has_spare()) return Step::kNeedsSlot;
   if (ahead > 0) return Step::kIdle;
   throw OutOfMemory(
       channel.client.operation,

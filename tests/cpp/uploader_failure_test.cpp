@@ -85,6 +85,21 @@ TEST_F(Trouble, ANearlyFullDeviceMakesDoWithOneSlot) {
   }
 }
 
+TEST_F(Trouble, OnAFullDeviceANewLaneWaitsForTheLastOnesSlots) {
+  leave_room_for(kBig);
+  Stream stream = new_stream();
+  const auto gate = standin_gate(stream);
+  auto lane = open();
+  put(*lane, {noise(1, kBig)});
+  step(stream, take(*lane, stream), {noise(1, kBig)});
+
+  lane = open();
+  put(*lane, {noise(2, kBig)});
+  EXPECT_TRUE(stays([&] { return !lane->has_front(); }));
+  standin_open(gate);
+  step(stream, take(*lane, stream), {noise(2, kBig)});
+}
+
 TEST_F(Trouble, ACapturingStreamIsRefusedAndLosesNoBatch) {
   Stream stream = new_stream(0, CU_STREAM_DEFAULT);
   void* own = device_memory(kBig);
