@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "device/driver.hpp"
 #include "forebay/error.hpp"
 
 namespace forebay::detail {
@@ -28,6 +29,8 @@ SlotUse::~SlotUse() {
 void SlotUse::finish() {
   const auto slot = std::exchange(slot_, nullptr);
   if (!slot) return;
+  // On another thread this handle names another stream. The legacy stream waits for both.
+  if (stream_ == CU_STREAM_PER_THREAD && std::this_thread::get_id() != consumer_) stream_ = nullptr;
   const auto fence = [&](Event event) {
     const Lock lock(slot->mutex_);
     slot->lost_ |= !event;

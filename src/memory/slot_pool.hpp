@@ -6,6 +6,7 @@
 #include <memory>
 #include <mutex>
 #include <string_view>
+#include <thread>
 #include <vector>
 
 #include "core/fork.hpp"
@@ -51,6 +52,7 @@ class SlotUse {
 
  private:
   const Birthplace birthplace_;
+  const std::thread::id consumer_ = std::this_thread::get_id();
   std::shared_ptr<Slot> slot_;
   Stream stream_;
 };

@@ -231,6 +231,15 @@ TEST_F(Slots, OneIsNotReusedUntilEveryStreamHasFinishedWithIt) {
   EXPECT_TRUE(is_reclaimed());
 }
 
+TEST_F(Slots, AUseOnThePerThreadStreamMayEndOnAnotherThread) {
+  const auto gate = standin_gate(CU_STREAM_PER_THREAD);
+  auto use = std::make_unique<SlotUse>("test", acquire(), CU_STREAM_PER_THREAD);
+  std::thread([&] { use.reset(); }).join();
+  EXPECT_FALSE(is_reclaimed());
+  standin_open(gate);
+  EXPECT_TRUE(is_reclaimed());
+}
+
 TEST_F(Slots, OneWhoseUseCouldNotBeFencedIsNeverReused) {
   auto slot = acquire();
   const DeviceAddress address = slot->address();
