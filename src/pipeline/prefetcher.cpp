@@ -1,9 +1,10 @@
 #include "forebay/prefetcher.hpp"
 
+#include <pthread.h>
+
 #include <thread>
 #include <utility>
 
-#include "core/system.hpp"
 #include "forebay/error.hpp"
 #include "pipeline/lane.hpp"
 #include "pipeline/stage.hpp"
@@ -20,7 +21,9 @@ struct Prefetcher::State {
                                  .depth = std::max<std::size_t>(options.depth, 1),
                                  .settle = options.depth == 0})) {
     if (options.depth == 0) return;
-    reader = detail::start_thread("forebay-source", [this] {
+    // Not start_thread: a process that the source starts would inherit its blocked signals.
+    reader = std::thread([this] {
+      pthread_setname_np(pthread_self(), "forebay-source");
       try {
         while (produce(lane->claim())) {
         }

@@ -135,6 +135,17 @@ TEST_F(Prefetching, ClosingEndsNextWhileTheSourceIsStuck) {
   released = true;
 }
 
+// A process that the source starts inherits the thread's mask, and must still be able to end.
+TEST_F(Prefetching, TheSourceRunsWithItsCallersSignals) {
+  sigset_t mask;
+  Prefetcher prefetcher([&]() -> Views {
+    pthread_sigmask(SIG_SETMASK, nullptr, &mask);
+    return std::nullopt;
+  });
+  EXPECT_FALSE(prefetcher.next().has_value());
+  for (const int number : {SIGINT, SIGTERM, SIGPIPE}) EXPECT_EQ(sigismember(&mask, number), 0);
+}
+
 TEST_F(Prefetching, AForkedChildReadsHostBatchesAndMakesNoDriverCall) {
   auto on_gpu = std::make_unique<Prefetcher>(source(1), PrefetchOptions{Device::cuda(), 0});
   auto gpu_batch = std::make_unique<Batch>(next_of(*on_gpu));
