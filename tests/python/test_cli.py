@@ -1,0 +1,200 @@
+"""The `forebay` command, the demo and the benchmark harness. Nothing here asserts a speed."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import forebay as fb
+from forebay import _benchmarks, _demo
+from forebay._benchmarks import limits, workloads
+from forebay._cli import main
+
+WORKLOAD = '''"""a workload made by a test"""
+import os, time
+from pathlib import Path
+import numpy as np
+from forebay._benchmarks import peers
+from forebay._benchmarks.model import Case, Contender, faster, within
+
+def fails(inputs, count):
+    raise KeyError("no such batch")
+
+def stalls(inputs, count):
+    Path(__file__).with_name("pid.new").write_text(str(os.getpid()))
+    Path(__file__).with_name("pid.new").rename(Path(__file__).with_name("pid"))
+    time.sleep(600)
+
+CASES = [Case(
+    "three rows",
+    lambda: list(np.arange(12).reshape(3, 4)),
+    [peers.forebay(peers.in_turn), Contender("other", {other})],
+    batches=20,
+    targets=[within(1e9, "other"), faster(1e9, "other")],
+)]
+'''
+
+
+@pytest.fixture
+def write_workload(tmp_path, monkeypatch):
+    """Returns a function that writes a workload, and gives the command that runs it."""
+    (tmp_path / "site").mkdir()
+    (tmp_path / "site" / "sitecustomize.py").write_text(
+        f"from forebay._benchmarks import workloads\nworkloads.__path__.append({str(tmp_path)!r})"
+    )
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path / "site"), prepend=os.pathsep)
+
+    def write(other):
+        (tmp_path / "made_up.py").write_text(WORKLOAD.format(other=other))
+        return [sys.executable, "-m", "forebay", "bench", "made-up", "--repeats", "2"]
+
+    return write
+
+
+@pytest.fixture
+def short_demo(monkeypatch):
+    monkeypatch.setattr(_demo, "STEPS", 3)
+    monkeypatch.setattr(_demo, "ROUNDS", 1)
+
+
+def run(command):
+    return subprocess.run(command, capture_output=True, text=True, check=False)
+
+
+def test_version_is_the_packages():
+    done = run([sys.executable, "-m", "forebay", "--version"])
+    assert (done.returncode, done.stdout) == (0, f"forebay {fb.__version__}\n")
+
+
+def test_no_command_prints_the_help(capsys):
+    assert main([]) == 0
+    assert "demo" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("arguments", "complaint"),
+    [
+        (["nonsense"], "invalid choice"),
+        (["bench", "nonsense"], "tiny-batches"),
+        (["bench", "--repeats", "0"], "1 or more"),
+        (["bench", "--repeats", "many"], "1 or more"),
+    ],
+)
+def test_bad_arguments_are_explained(arguments, complaint, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(arguments)
+    assert complaint in capsys.readouterr().err
+
+
+def test_listing_the_workloads_imports_no_framework():
+    program = "import sys, forebay._cli as cli; cli.main([]); print(*sys.modules)"
+    done = run([sys.executable, "-c", program])
+    assert workloads.__name__ in done.stdout.split()
+    assert not {"torch", "tensorflow", "grain", "spdl"} & set(done.stdout.split())
+
+
+def test_a_closed_pipe_ends_the_command_quietly():
+    reader, writer = os.pipe()
+    os.close(reader)
+    command = [sys.executable, "-m", "forebay", "demo"]
+    done = subprocess.run(command, stdout=writer, stderr=subprocess.PIPE, check=False)
+    os.close(writer)
+    assert (done.returncode, done.stderr) == (128 + signal.SIGPIPE, b"")
+
+
+@pytest.mark.usefixtures("short_demo")
+def test_the_demo_names_its_device_and_what_is_simulated(capsys):
+    assert main(["demo"]) == 0
+    printed = capsys.readouterr().out
+    for phrase in ("Device: the CPU", "simulated step", "Compute-bound", "the same data"):
+        assert phrase in printed
+
+
+@pytest.mark.usefixtures("short_demo")
+def test_the_demo_fails_if_the_loops_see_different_data(monkeypatch, capsys):
+    monkeypatch.setattr(_demo, "prefetch", lambda source, _: fb.prefetch(list(source)[::-1], "cpu"))
+    assert main(["demo"]) == 1
+    assert "different data" in capsys.readouterr().err
+
+
+def test_a_new_file_is_a_workload_and_a_missed_target_is_only_reported(write_workload):
+    done = run(write_workload("peers.in_turn"))
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert f"numpy {np.__version__}" in done.stdout
+    assert "(goal at most 1e+09x) met" in done.stdout
+    assert "(goal at least 1e+09x) MISSED" in done.stdout
+    noted = [line.split()[0] for line in done.stdout.splitlines() if "passes references" in line]
+    assert noted == ["other"]
+
+
+def test_a_peer_that_is_not_installed_is_skipped(write_workload):
+    done = run(write_workload("fails, ('not_installed.part',)"))
+    assert done.returncode == 0
+    assert "skipped  other: needs not_installed" in done.stdout
+    assert "not measured" in done.stdout
+
+
+@pytest.mark.parametrize(
+    ("other", "reason"),
+    [
+        ("lambda x, count: peers.in_turn(x[::-1], count)", "its data differs"),
+        ("lambda x, count: peers.in_turn(x, min(count, 10))", "5 of 20"),
+        ("fails", "no such batch"),
+        ("lambda x, count: os._exit(7)", "status 7"),
+    ],
+)
+def test_a_faulty_contender_fails_the_run_and_gets_no_figure(write_workload, other, reason):
+    done = run(write_workload(other))
+    assert done.returncode == 1
+    assert "FAILED   other" in done.stdout
+    assert reason in done.stdout
+    assert "\n  Forebay" in done.stdout
+    assert "\n  other" not in done.stdout
+
+
+def test_ctrl_c_ends_the_benchmark_and_its_processes(write_workload, tmp_path):
+    with subprocess.Popen(
+        write_workload("stalls"),
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.PIPE,
+        text=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a shell's & ignores it
+    ) as process:
+        while not (tmp_path / "pid").exists() and process.poll() is None:
+            time.sleep(0.02)
+        process.send_signal(signal.SIGINT)
+        assert process.communicate()[1].strip() == "forebay bench: interrupted"
+    assert process.returncode == 128 + signal.SIGINT
+    assert not Path("/proc", (tmp_path / "pid").read_text()).exists()
+
+
+@pytest.mark.parametrize("size", [1, 4097, (3 << 20) + 1])
+def test_the_memcpy_limit_copies_every_byte(size):
+    arrays = np.random.default_rng(0).integers(1, 256, (2, size), np.uint8)
+    for array, [copy] in zip(arrays, limits.parallel_copies([x] for x in arrays), strict=True):
+        np.testing.assert_array_equal(copy, array)
+
+
+@pytest.mark.parametrize("name", _benchmarks.find_workloads())
+def test_every_workload_is_described_and_names_its_contenders_apart(name):
+    workload = _benchmarks.find_workloads()[name]
+    assert workload.summary
+    for case in workload.cases:
+        names = [contender.name for contender in case.contenders]
+        assert "Forebay" in names
+        assert len(set(names)) == len(names)
+
+
+def test_a_shipped_workload_runs(capsys):
+    workload = _benchmarks.find_workloads()["tiny-batches"]
+    [case] = workload.cases
+    assert _benchmarks.run(
+        [replace(workload, cases=[replace(case, contenders=case.contenders[:2])])], 1
+    )
+    assert "time against thread + queue.Queue" in capsys.readouterr().out
