@@ -102,8 +102,8 @@ class Placement:
         torch = self._torch()
         if torch is None:
             raise ValueError(
-                f"{self._operation}: NumPy arrays cannot live on {_name(self.gpu)}, and the program "
-                'has imported no framework whose arrays can. Pass framework="torch".'
+                f"{self._operation}: NumPy arrays cannot live on {_name(self.gpu)}, and the "
+                'program has imported no framework whose arrays can. Pass framework="torch".'
             )
         if self.gpu is None:
             return torch, None

@@ -136,6 +136,8 @@ class Prefetcher:
         self._settle()
         batches = iter(source if _is_iterable(source) else source())
         self._pass = Pass(self._shared, batches)
+        if self._closed:  # by another thread, meanwhile
+            self._pass.stop()
         iterator = _Iterator(self._pass)
         if _is_one_shot(source):
             self._held = iterator

@@ -65,7 +65,7 @@ def to_plain(tensor: Any) -> Any:
 
 
 def carry(tensor: Any, gpu: int | None, borrow: bool) -> Callable[[], Any]:
-    """Sparse, quantised and nested tensors, subclasses, and all that is on a GPU: torch moves it."""
+    """torch itself moves sparse, quantised and nested tensors, subclasses, and any on a GPU."""
     if tensor.is_meta:
         return lambda: tensor
     if tensor.requires_grad:

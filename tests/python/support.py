@@ -1,0 +1,93 @@
+"""Helpers for the host and device tests."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import textwrap
+import threading
+import time
+import warnings
+
+import pytest
+import torch
+
+BIG = 1 << 16  # float32 elements in a leaf that gets a block of its own
+DEPTHS = [0, 1, 3, "auto"]
+
+
+def torch_dtypes():
+    """Every dtype that a dense tensor can have."""
+    found = {value for value in vars(torch).values() if isinstance(value, torch.dtype)}
+    return sorted((dtype for dtype in found if not str(dtype).startswith("torch.q")), key=str)
+
+
+def random_tensor(dtype, count):
+    raw = torch.randint(0, 2 if dtype is torch.bool else 256, (count * dtype.itemsize,))
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # some dtypes are experimental
+        return raw.to(torch.uint8).view(dtype)
+
+
+def raw_bytes(tensor):
+    return tensor.view(torch.uint8).numpy().tobytes()
+
+
+def eventually(condition, seconds=30):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.002)
+
+
+def run_script(source, **environment):
+    """Runs it in a new interpreter, which must exit with 0 and in silence. Returns its output."""
+    done = subprocess.run(
+        [sys.executable, "-W", "ignore::DeprecationWarning", "-c", textwrap.dedent(source)],
+        env={**os.environ, **environment},
+        capture_output=True,
+        text=True,
+        timeout=150,
+    )
+    assert (done.returncode, done.stderr) == (0, ""), done.stdout + done.stderr
+    return done.stdout.strip()
+
+
+@contextlib.contextmanager
+def interrupted(after=0.1):
+    """Presses Ctrl-C while the block waits, and expects it to end that way."""
+    timer = threading.Timer(after, os.kill, (os.getpid(), signal.SIGINT))
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    timer.start()
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            yield
+    finally:
+        timer.cancel()
+        timer.join()
+        signal.signal(signal.SIGINT, previous)
+
+
+def reader_threads():
+    return [thread for thread in threading.enumerate() if thread.name == "forebay-prefetch"]
+
+
+def context_switches():
+    """How often this process's Forebay threads, and the calling one, have gone to sleep."""
+    ours = {str(thread.native_id) for thread in [*reader_threads(), threading.current_thread()]}
+    total = 0
+    for task in os.listdir("/proc/self/task"):
+        with contextlib.suppress(OSError), open(f"/proc/self/task/{task}/status") as status:
+            fields = dict(line.split(":\t", 1) for line in status if ":\t" in line)
+            if task in ours or fields["Name"].startswith("forebay"):
+                total += int(fields["voluntary_ctxt_switches"])
+    return total
+
+
+def assert_idle():
+    """Nothing spins and nothing polls fast: counts wake-ups and CPU time over half a second."""
+    switches, cpu = context_switches(), time.process_time()
+    time.sleep(0.5)
+    assert time.process_time() - cpu < 0.05
+    assert context_switches() - switches < 150
