@@ -1,0 +1,219 @@
+"""Show that removing any one event wait or record from Forebay makes a test fail.
+
+Run it with ``make mutants``. The sites are found by pattern, so a new one is checked without being
+listed. Everything happens in a copy under build/mutants. The C++ copy is compiled once, with a
+switch at every site, and FOREBAY_MUTANT names the site that one run leaves out.
+"""
+
+import ast
+import os
+import re
+import shutil
+import subprocess
+import sys
+import sysconfig
+from dataclasses import dataclass
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+WORK = ROOT / "build/mutants"
+PATIENCE_S = 120
+
+CPP_SITE = re.compile(
+    r"(?:\.|->)(?P<call>record|wait_on|sleep_until|has_passed|drain)\("
+    r"|(?P<list>(?:\w+(?:\.|->))*\bpending_)\.(?:push_back|emplace_back|insert)\("
+)
+PYTHON_CALLS = {"wait_event", "record", "record_stream"}
+
+# Added to class Gpu. A removed record yields an event that was never recorded, so is complete.
+GPU_SWITCHES = """
+  Event unrecorded();
+  Event record(int site, Stream stream) { return removed(site) ? unrecorded() : record(stream); }
+  void wait_on(int site, Stream stream, const Event& event) {
+    if (!removed(site)) wait_on(stream, event);
+  }
+  void sleep_until(int site, const Event& event) { if (!removed(site)) sleep_until(event); }
+  bool has_passed(int site, const Event& event) { return removed(site) || has_passed(event); }
+  void drain(int site, Stream stream) noexcept { if (!removed(site)) drain(stream); }
+
+  template <class List>
+  static List& unless_removed(int site, List& list) { return removed(site) ? *new List : list; }
+
+  static bool removed(int site) {
+    static const char* const chosen = std::getenv("FOREBAY_MUTANT");
+    return chosen != nullptr && std::atoi(chosen) == site;
+  }
+"""
+UNRECORDED = """
+forebay::detail::Event forebay::detail::Gpu::unrecorded() {
+  const Scope scope(*this);
+  CUevent event = nullptr;
+  check(driver_.create_event(&event, CU_EVENT_BLOCKING_SYNC), "cuEventCreate");
+  return Event(event, [](CUevent) {});
+}
+"""
+
+
+@dataclass(frozen=True)
+class Site:
+    path: Path  # relative to the repository
+    line: int
+    what: str
+
+    def __str__(self) -> str:
+        return f"{self.path}:{self.line} {self.what}"
+
+
+def add_switches(path: Path, text: str, sites: list[Site]) -> str:
+    """Give each site in a C++ file its switch, numbered by its place in `sites`."""
+
+    def switch(match: re.Match[str]) -> str:
+        before = text[: match.start()]
+        if "//" in before.rpartition("\n")[2]:
+            return match[0]
+        number = len(sites)
+        sites.append(Site(path, before.count("\n") + 1, match["call"] or "pending_"))
+        if match["call"]:
+            return f"{match[0]}{number}, "
+        return match[0].replace(match["list"], f"Gpu::unless_removed({number}, {match['list']})")
+
+    if path == Path("src/device/gpu.cpp"):
+        return text + UNRECORDED
+    text = CPP_SITE.sub(switch, text)
+    if path == Path("src/device/gpu.hpp"):
+        public, mark, private = text.rpartition("\n private:")
+        return f"#include <cstdlib>\n{public}{GPU_SWITCHES}{mark}{private}"
+    return text
+
+
+def copy_cpp() -> list[Site]:
+    """Bring the C++ copy up to date. Unchanged files keep their times, so are not rebuilt."""
+    sites: list[Site] = []
+    folders = ("cmake", "include", "src", "tests/cpp", "tests/standin")
+    files = [ROOT / "CMakeLists.txt", *(f for name in folders for f in (ROOT / name).rglob("*"))]
+    for file in sorted(f for f in files if f.is_file()):
+        path = file.relative_to(ROOT)
+        content = file.read_bytes()
+        if path.parts[0] == "src":
+            content = add_switches(path, content.decode(), sites).encode()
+        copy = WORK / "source" / path
+        if not copy.exists() or copy.read_bytes() != content:
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            copy.write_bytes(content)
+    return sites
+
+
+def build_cpp() -> Path:
+    build = WORK / "build"
+    options = ["-DFOREBAY_TESTS=ON", "-DCMAKE_BUILD_TYPE=None", "-DCMAKE_CXX_FLAGS=-O0"]
+    options.append(f"-DCMAKE_PREFIX_PATH={sysconfig.get_path('platlib')}")
+    jobs = len(os.sched_getaffinity(0))
+    for command in (
+        ["cmake", "-S", str(WORK / "source"), "-B", str(build), "-G", "Ninja", *options],
+        ["cmake", "--build", str(build), "--target", "forebay_tests", f"-j{jobs}"],
+    ):
+        done = subprocess.run(command, capture_output=True, text=True)
+        if done.returncode != 0:
+            sys.exit(f"{done.stdout}{done.stderr}\nThe mutants do not compile.")
+    return build / "tests/cpp/forebay_tests"
+
+
+def run(command: list[str], variables: dict[str, str]) -> tuple[int | None, str]:
+    """Return a command's exit status, or None if it hangs, and its output."""
+    try:
+        done = subprocess.run(
+            command,
+            cwd=ROOT,
+            env=os.environ | variables,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            timeout=PATIENCE_S,
+        )
+    except subprocess.TimeoutExpired as hang:
+        return None, (hang.output or b"").decode(errors="replace")
+    return done.returncode, done.stdout.decode(errors="replace")
+
+
+def require_pass(status: int | None, output: str) -> None:
+    if status != 0:
+        sys.exit(f"{output}\nThe tests fail with nothing removed.")
+
+
+def report(site: Site, catcher: str | None) -> bool:
+    print(f"{site!s:<62} {catcher or 'SURVIVED'}", flush=True)
+    return catcher is not None
+
+
+def check_cpp() -> list[bool]:
+    sites = copy_cpp()
+    if not sites:
+        sys.exit("No wait or record was found in src/. Update CPP_SITE.")
+    # The host copy's tests meet no event, and are slow when unoptimised.
+    command = [str(build_cpp()), "--gtest_fail_fast", "--gtest_filter=-CopyJob.*"]
+    require_pass(*run(command, {}))
+    caught = []
+    for number, site in enumerate(sites):
+        status, output = run(command, {"FOREBAY_MUTANT": str(number)})
+        # The first test to fail or, after a crash or a hang, the last to start.
+        failed = re.findall(r"^\[  FAILED  \] ([^\s,]+)", output, re.MULTILINE)
+        started = re.findall(r"^\[ RUN      \] (\S+)", output, re.MULTILINE)
+        names = failed[:1] or [f"{name} (did not finish)" for name in started[-1:]]
+        caught.append(report(site, names[0] if names and status != 0 else None))
+    return caught
+
+
+def python_mutants() -> list[tuple[Site, str]]:
+    """Each site in the framework adapters, and its file's text without that call."""
+    mutants = []
+    for file in sorted(ROOT.glob("python/forebay/_frameworks/*.py")):
+        tree = ast.parse(file.read_text())
+        for node in ast.walk(tree):
+            if not (isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute)):
+                continue
+            method = node.func
+            if method.attr in PYTHON_CALLS:
+                node.func = ast.parse("lambda *args, **kwargs: None", mode="eval").body
+                site = Site(file.relative_to(ROOT), node.lineno, method.attr)
+                mutants.append((site, ast.unparse(tree)))
+                node.func = method
+    return mutants
+
+
+def check_python() -> list[bool]:
+    mutants = python_mutants()
+    if not mutants:
+        sys.exit("No wait or record was found in the framework adapters. Update PYTHON_CALLS.")
+    shutil.rmtree(WORK / "python", ignore_errors=True)
+    shutil.copytree(
+        ROOT / "python/forebay",
+        WORK / "python/forebay",
+        ignore=shutil.ignore_patterns("__pycache__"),
+    )
+    command = [sys.executable, "-B", "-m", "pytest", "-x", "-rfE", "-p", "no:cacheprovider"]
+    command.append("tests/device/test_gpu_sources.py")
+    variables = {
+        "LD_PRELOAD": str(ROOT / "build/dev/standin/libcuda.so.1"),
+        "PYTHONPATH": str(WORK / "python"),
+    }
+    require_pass(*run(command, variables))
+    caught = []
+    for site, text in mutants:
+        copy = WORK / site.path
+        original = copy.read_text()
+        copy.write_text(text)
+        _, output = run(command, variables)
+        copy.write_text(original)
+        failed = re.search(r"^(?:FAILED|ERROR) \S+?::(\S+)", output, re.MULTILINE)
+        caught.append(report(site, failed[1] if failed else None))
+    return caught
+
+
+def main() -> int:
+    print(f"{'Removed':<62} Caught by", flush=True)
+    caught = check_cpp() + check_python()
+    print(f"{sum(caught)} of {len(caught)} mutants were caught.")
+    return 0 if all(caught) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
