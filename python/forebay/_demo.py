@@ -34,7 +34,8 @@ Each figure is from the median of {rounds} runs of {steps} steps.
 CONCLUSION = """
 Both loops saw the same data, byte for byte.
 Forebay makes the next batch during the step, so it can win back the time that a
-loop spends waiting, and no more. A loop that does not wait has nothing to gain."""
+loop spends waiting, and no more. The compute-bound loop does not wait, so it has
+nothing to gain: a gain shown there is timing noise."""
 
 
 @dataclass(frozen=True)
