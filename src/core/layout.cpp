@@ -8,7 +8,7 @@
 namespace forebay::detail {
 
 std::size_t dense_bytes(std::string_view operation, DType dtype, const Shape& shape) {
-  constexpr std::size_t kAddressSpace = std::size_t{1} << 48;
+  constexpr std::size_t kAddressSpace = std::size_t{1} << 48U;
   if (std::ranges::any_of(shape, [](auto extent) { return extent < 0; })) {
     throw InvalidArgument(operation,
                           concat("the shape ", format_shape(shape), " has a negative extent."));

@@ -12,7 +12,7 @@ inline constexpr std::size_t kLeafAlignment = 256;
 
 // Smaller leaves share one block and one transfer. From here up, rounding a block to whole pages
 // wastes about 3% at most.
-inline constexpr std::size_t kBigLeafBytes = std::size_t{128} << 10;
+inline constexpr std::size_t kBigLeafBytes = std::size_t{128} << 10U;
 
 constexpr std::size_t round_up(std::size_t value, std::size_t step) {
   return (value + step - 1) / step * step;

@@ -29,7 +29,10 @@ std::string format_size(std::size_t bytes) {
   if (bytes < 1024) return concat(bytes, " bytes");
   double value = static_cast<double>(bytes) / 1024;
   std::size_t unit = 0;
-  for (; value >= 1024; value /= 1024) ++unit;
+  while (value >= 1024) {
+    value /= 1024;
+    ++unit;
+  }
   return concat(std::fixed, std::setprecision(1), value, " ", kUnits.at(unit));
 }
 

@@ -13,8 +13,8 @@
 namespace forebay::detail {
 namespace {
 
-constexpr std::size_t kHugePage = std::size_t{2} << 20;
-constexpr std::size_t kLargestRingChunk = std::size_t{1} << 20;
+constexpr std::size_t kHugePage = std::size_t{2} << 20U;
+constexpr std::size_t kLargestRingChunk = std::size_t{1} << 20U;
 
 std::size_t page_size() { return static_cast<std::size_t>(getpagesize()); }
 
@@ -105,7 +105,7 @@ bool BlockPool::pin(Block& block, Gpu& gpu) {
   if (const auto excess = excess_pinned(block.size_); excess > 0 && excess <= pinned_.bytes()) {
     Blocks stale;  // only stale ones make way, or busy blocks would unpin each other for ever
     pinned_.shed(pinned_.bytes() - excess, kIdleLifetime, stale);
-    destroy(std::move(stale), lock);
+    destroy(stale, lock);
   }
   if (block.state_ != kPageable || excess_pinned(block.size_) > 0) return false;
 
@@ -193,7 +193,7 @@ void BlockPool::take_back(std::unique_ptr<Block> block) {
   wake_janitor();
 }
 
-void BlockPool::destroy(Blocks blocks, Lock& lock) {
+void BlockPool::destroy(const Blocks& blocks, Lock& lock) {
   using enum Block::State;
   for (const auto& block : blocks) {
     const auto state = block->state_;

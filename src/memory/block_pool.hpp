@@ -79,7 +79,7 @@ class BlockPool {
   [[noreturn]] void refuse(std::string_view operation, std::size_t bytes) const;
   Lease lend(std::unique_ptr<Block> block);
   void take_back(std::unique_ptr<Block> block);
-  void destroy(Blocks blocks, Lock& lock);
+  void destroy(const Blocks& blocks, Lock& lock);
   void shed(std::size_t keep, Clock::duration age, Blocks& out);
   void wake_janitor();
   void tidy();

@@ -21,7 +21,7 @@ inline constexpr std::chrono::seconds kIdleLifetime{2};
 // The size to allocate for a request: whole pages, and up to 1/64 more so that nearly equal
 // requests share buffers.
 constexpr std::size_t buffer_size_for(std::size_t bytes) {
-  constexpr std::size_t kSmallest = std::size_t{64} << 10;
+  constexpr std::size_t kSmallest = std::size_t{64} << 10U;
   std::size_t step = 4096;
   while (step * 128 <= bytes) step *= 2;
   return std::max(kSmallest, round_up(bytes, step));

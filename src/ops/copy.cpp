@@ -9,9 +9,9 @@
 namespace forebay::detail {
 namespace {
 
-constexpr std::size_t kTaskBytes = std::size_t{512} << 10;
-constexpr std::size_t kParallelFrom = std::size_t{1} << 20;    // below, waking a helper costs more
-constexpr std::size_t kPastCacheFrom = std::size_t{16} << 20;  // below, the reader finds it cached
+constexpr std::size_t kTaskBytes = std::size_t{512} << 10U;
+constexpr std::size_t kParallelFrom = std::size_t{1} << 20U;    // below, waking a helper costs more
+constexpr std::size_t kPastCacheFrom = std::size_t{16} << 20U;  // below, the reader finds it cached
 constexpr std::size_t kLongRowBytes = 2048;
 constexpr std::size_t kTasksPerReport = 64;
 constexpr std::size_t kTransposedColumns = 128;  // the source's lines in use stay in the L1 cache

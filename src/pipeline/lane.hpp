@@ -37,7 +37,7 @@ struct LaneOptions {
 // error or an interrupt in between loses nothing. In a forked child, every call throws.
 class Lane : public std::enable_shared_from_this<Lane> {
  public:
-  static constexpr std::size_t kMostDepth = std::size_t{1} << 16;
+  static constexpr std::size_t kMostDepth = std::size_t{1} << 16U;
 
   struct Front {
     Ticket ticket;

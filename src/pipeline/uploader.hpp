@@ -30,7 +30,7 @@ class Uploader {
  public:
   // Bounded, because copies in one direction run one at a time, and ours must not keep the
   // framework's waiting.
-  static constexpr std::size_t kPieceBytes = std::size_t{8} << 20;
+  static constexpr std::size_t kPieceBytes = std::size_t{8} << 20U;
   static constexpr std::size_t kPiecesInFlight = BlockPool::kRingChunks;
 
   // One lane, as the uploader sees it.
