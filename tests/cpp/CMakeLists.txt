@@ -1,12 +1,12 @@
 add_executable(forebay_tests
   support.cpp
   core_test.cpp
-  device_test.cpp
   memory_test.cpp
   copy_test.cpp
   lane_test.cpp
   uploader_test.cpp
   uploader_failure_test.cpp
+  device_test.cpp
   prefetcher_test.cpp)
 target_link_libraries(forebay_tests
   PRIVATE forebay_internals forebay_cuda_headers standin GTest::gtest_main Threads::Threads)

@@ -160,7 +160,7 @@ TEST(CopyJob, ProgressNeverClaimsBytesThatAreNotWritten) {
   // The first report falls inside the gapped rows, then inside the transposition.
   const auto lead = [] { return Sample(opaque(4096), {7700}, {0}); };
   EXPECT_GT(check(all(lead(), Sample(opaque(16), {300, 1000}, {16016, 16}))), 1U);
-  EXPECT_GT(check(all(lead(), Sample(opaque(16), {1000, 300}, {16, 16000}))), 1U);
+  EXPECT_GT(check(all(lead(), Sample(opaque(16), {1000, 2, 150}, {16, 2416000, 16000}))), 1U);
 }
 
 TEST(CopyJob, AViewWithoutStridesIsRowMajor) {

@@ -45,7 +45,7 @@ TEST(Text, SizesAndShapesReadAsInPython) {
 
 TEST(Layout, AViewThatCannotBeReadIsRefused) {
   const char data = 0;
-  const std::int64_t huge = std::int64_t{1} << 40;
+  const std::int64_t huge = 1'000'000'000'000;
   EXPECT_THROW(dense_bytes("test", {&data, {}, {2, -1}}), InvalidArgument);
   EXPECT_THROW(dense_bytes("test", {&data, {}, {2, 2}, {1}}), InvalidArgument);
   EXPECT_THROW(dense_bytes("test", {nullptr, {}, {1}}), InvalidArgument);

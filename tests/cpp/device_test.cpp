@@ -42,10 +42,11 @@ TEST_F(Gpus, OneThatDoesNotExistIsAnError) {
 }
 
 TEST_F(Gpus, NoContextIsTakenUntilABatchNeedsIt) {
+  const auto before = standin_count("cuDevicePrimaryCtxRetain");
   const auto lane = open(2, 1);
   put(*lane, {Bytes()});
   EXPECT_EQ(take(*lane)[0].data, nullptr);
-  EXPECT_EQ(standin_count("cuDevicePrimaryCtxRetain"), 0U);
+  EXPECT_EQ(standin_count("cuDevicePrimaryCtxRetain"), before);
 }
 
 TEST_F(Gpus, TheCallersContextAndCaptureModeAreRestored) {
