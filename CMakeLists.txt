@@ -1,7 +1,7 @@
 cmake_minimum_required(VERSION 3.21)
 project(forebay VERSION 0.1.0 LANGUAGES CXX)
 
-option(FOREBAY_PYTHON "Build the Python extension" ${SKBUILD})
+option(FOREBAY_PYTHON "Build the Python extension" OFF)
 option(FOREBAY_TESTS "Build the tests and the stand-in driver, with warnings as errors" OFF)
 set(FOREBAY_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined")
 
@@ -41,6 +41,11 @@ add_library(forebay STATIC
   src/pipeline/lane.cpp
   src/pipeline/parcel.cpp
   src/pipeline/prefetcher.cpp
+  src/pipeline/queue/chunk.cpp
+  src/pipeline/queue/claim.cpp
+  src/pipeline/queue/queue.cpp
+  src/pipeline/queue/row_queue.cpp
+  src/pipeline/queue/store.cpp
   src/pipeline/runtime.cpp
   src/pipeline/stage.cpp
   src/pipeline/uploader.cpp)

@@ -1,13 +1,25 @@
 #pragma once
 
+#include <chrono>
 #include <cstddef>
 #include <memory>
+#include <optional>
 #include <utility>
 #include <vector>
 
 #include "forebay/array.hpp"
+#include "forebay/device.hpp"
 
 namespace forebay {
+
+// The longest that a call may wait. Empty is for ever.
+using TimeLimit = std::optional<std::chrono::duration<double>>;
+
+// How a consumer asks for a batch.
+struct NextOptions {
+  Stream stream = nullptr;  // where the batch will be used; ignored on the CPU
+  TimeLimit timeout = {};
+};
 
 // Delivered arrays, and the ownership of their memory. The holder may change them and keep them
 // for as long as it likes, past the pipeline's end too.

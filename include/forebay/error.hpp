@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstddef>
 #include <stdexcept>
 #include <string>
 #include <string_view>
@@ -11,6 +12,9 @@ class Error : public std::runtime_error {
  public:
   Error(std::string_view operation, std::string_view problem)
       : std::runtime_error(std::string(operation).append(": ").append(problem)) {}
+
+  // How many of its first samples a failed Queue::put_many left in the queue. Otherwise zero.
+  std::size_t stored = 0;
 };
 
 // An argument can never work. The call changed nothing.
@@ -31,7 +35,7 @@ class DeviceError : public Error {
   using Error::Error;
 };
 
-// The pipeline was closed before or during the call.
+// The pipeline was closed before or during the call, or is closed and has run out.
 class Closed : public Error {
  public:
   using Error::Error;

@@ -5,4 +5,5 @@
 #include "forebay/device.hpp"
 #include "forebay/error.hpp"
 #include "forebay/prefetcher.hpp"
+#include "forebay/queue.hpp"
 #include "forebay/stats.hpp"

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <chrono>
 #include <cstddef>
 #include <functional>
 #include <memory>
@@ -17,11 +16,6 @@ namespace forebay {
 struct PrefetchOptions {
   Device device = Device::cpu();
   std::size_t depth = 2;  // batches read ahead; with 0, next() does all the work and waits for it
-};
-
-struct NextOptions {
-  Stream stream = nullptr;  // where the batch will be used; ignored on the CPU
-  std::optional<std::chrono::duration<double>> timeout = {};
 };
 
 // Runs a source on its own thread and brings its batches to a device, in order, ahead of need.

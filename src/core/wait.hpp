@@ -3,10 +3,8 @@
 #include <algorithm>
 #include <chrono>
 #include <condition_variable>
-#include <functional>
 #include <mutex>
 #include <optional>
-#include <utility>
 
 namespace forebay::detail {
 
@@ -25,37 +23,64 @@ class Unlocked {
   Lock& lock_;
 };
 
-// How one blocking call may end early: at a deadline, or because `interrupt` throws.
+// A caller whose thread has other duties, such as an interpreter's lock and its signals.
+class Attendant {
+ public:
+  virtual ~Attendant() = default;
+
+  // The call is about to sleep, copy a lot or use the driver. May come again, and under a lock.
+  virtual void slow_work_begins() = 0;
+
+  // If so, check() runs every kCheckPeriod of a wait, with no lock held, and may throw to end it.
+  [[nodiscard]] virtual bool wants_checks() const = 0;
+  virtual void check() = 0;
+};
+
+// How one blocking call may end early: at a deadline, or because its attendant throws.
 class Wait {
  public:
-  static constexpr std::chrono::milliseconds kInterruptPeriod{50};
+  static constexpr std::chrono::milliseconds kCheckPeriod{50};
 
   Wait() = default;
 
-  // `interrupt` runs every kInterruptPeriod on the waiting thread, with no lock held.
-  explicit Wait(std::optional<Seconds> timeout, std::function<void()> interrupt = {})
-      : interrupt_(std::move(interrupt)) {
+  explicit Wait(std::optional<Seconds> timeout, Attendant* attendant = nullptr)
+      : attendant_(attendant) {
     constexpr Seconds kForever{1e9};  // longer ones would overflow the clock
     if (timeout && *timeout < kForever) {
       deadline_ = Clock::now() + std::chrono::ceil<Clock::duration>(std::max(*timeout, Seconds{}));
     }
   }
 
+  [[nodiscard]] bool has_deadline() const { return deadline_ != Clock::time_point::max(); }
+
+  // The same, with at least this much time left.
+  [[nodiscard]] Wait with_grace(Clock::duration grace) const {
+    Wait longer = *this;
+    longer.deadline_ = std::max(deadline_, Clock::now() + grace);
+    return longer;
+  }
+
+  void slow_work_begins() const {
+    if (attendant_ != nullptr) attendant_->slow_work_begins();
+  }
+
   // Sleeps until `ready()`, or returns false at the deadline. Holds the lock however it leaves.
   template <class Predicate>
   [[nodiscard]] bool until(std::condition_variable& changed, Lock& lock, Predicate ready) const {
-    if (!interrupt_ && deadline_ == Clock::time_point::max()) {
-      changed.wait(lock, ready);
-      return true;
-    }
+    const bool checks = attendant_ != nullptr && attendant_->wants_checks();
     while (!ready()) {
       const auto now = Clock::now();
       if (now >= deadline_) return false;
-      const auto wake = interrupt_ ? std::min(deadline_, now + kInterruptPeriod) : deadline_;
+      slow_work_begins();
+      if (!checks && !has_deadline()) {
+        changed.wait(lock);
+        continue;
+      }
+      const auto wake = checks ? std::min(deadline_, now + kCheckPeriod) : deadline_;
       if (changed.wait_until(lock, wake, ready)) break;
-      if (interrupt_) {
+      if (checks) {
         const Unlocked unlocked(lock);
-        interrupt_();
+        attendant_->check();
       }
     }
     return true;
@@ -63,7 +88,7 @@ class Wait {
 
  private:
   Clock::time_point deadline_ = Clock::time_point::max();
-  std::function<void()> interrupt_;
+  Attendant* attendant_ = nullptr;
 };
 
 }  // namespace forebay::detail

@@ -30,6 +30,7 @@ Lock Lane::enter() const {
 }
 
 bool Lane::has_room() const {
+  if (options_.stores) return true;
   return entries_.size() < std::max<std::size_t>(options_.depth, waiting_consumers_ > 0 ? 1 : 0);
 }
 
@@ -63,6 +64,7 @@ void Lane::commit(Ticket ticket, std::shared_ptr<Parcel> parcel) {
     channel_ = device.open({.operation = options_.operation,
                             .counters = options_.counters,
                             .settle = options_.settle,
+                            .retries = options_.stores,
                             .answer = [self = weak_from_this()](Ticket done, auto error) {
                               if (auto lane = self.lock()) lane->answer(done, std::move(error));
                             }});
@@ -104,6 +106,7 @@ void Lane::answer(Ticket ticket, std::exception_ptr error) {
   if (!running_) return;
   Entry& entry = entries_.at(ticket - popped_);
   entry.state = Entry::State::kReady;
+  if (!error) answered_ = ticket + 1;
   entry.error = std::move(error);
   lock.unlock();
   arrival_.notify_all();
@@ -111,6 +114,7 @@ void Lane::answer(Ticket ticket, std::exception_ptr error) {
 
 std::optional<Lane::Front> Lane::front(const Wait& wait) {
   Lock lock = enter();
+  if (!entries_.empty() && entries_.front().error) retry_refused();
   if (!front_is_known()) {
     struct Waiter {
       std::size_t& count;
@@ -128,6 +132,7 @@ std::optional<Lane::Front> Lane::front(const Wait& wait) {
     return std::nullopt;
   }
   if (const auto error = entries_.front().error) {
+    if (options_.stores) std::rethrow_exception(error);
     drop_front();
     room_.notify_one();
     std::rethrow_exception(error);
@@ -138,10 +143,10 @@ std::optional<Lane::Front> Lane::front(const Wait& wait) {
 void Lane::pop(Ticket ticket) {
   Lock lock = enter();
   if (!running_ || ticket != popped_ || end_ == popped_ || !front_is_known()) return;
-  std::size_t bytes = 0;
-  for (const Leaf& leaf : entries_.front().parcel->leaves) bytes += leaf.bytes;
-  counters().bytes += bytes;
-  ++counters().batches;
+  if (!options_.stores) {
+    for (const Leaf& leaf : entries_.front().parcel->leaves) counters().bytes += leaf.bytes;
+    ++counters().batches;
+  }
   drop_front();
   lock.unlock();
   room_.notify_one();
@@ -162,6 +167,27 @@ bool Lane::can_claim() const {
 bool Lane::has_front() const {
   const Lock lock = enter();
   return front_is_known();
+}
+
+bool Lane::await_uploads(std::size_t most, const Wait& wait) {
+  Lock lock = enter();
+  const auto first = [&] { return std::max(answered_, popped_) - popped_; };
+  const auto few = [&] { return !running_ || !channel_ || entries_.size() <= first() + most; };
+  if (few()) return true;
+  retry_refused();
+  const Stopwatch::Interval waiting(counters().producer_wait);
+  if (!wait.until(arrival_, lock, [&] { return few() || entries_[first()].error; })) return false;
+  if (!few()) std::rethrow_exception(entries_[first()].error);
+  return true;
+}
+
+// Uploads go in order, so only the first that is outstanding can have failed.
+void Lane::retry_refused() {
+  const std::size_t first = std::max(answered_, popped_) - popped_;
+  if (!options_.stores || first >= entries_.size() || !entries_[first].error) return;
+  entries_[first].state = Entry::State::kUploading;
+  entries_[first].error = nullptr;
+  announce_depth();
 }
 
 Ticket Lane::popped() const {

@@ -26,6 +26,11 @@ struct LaneOptions {
   Device device = Device::cpu();
   std::size_t depth = 2;  // tickets out at once; with 0, one while the consumer is waiting
   bool settle = false;    // deliver only after the upload has finished
+
+  // For a lane that stores data, and not just reads ahead. Tickets are unlimited, `depth` bounds
+  // only what is on the device, a failed upload can be tried again, and the owner counts batches.
+  bool stores = false;
+
   std::shared_ptr<Counters> counters = std::make_shared<Counters>();
 };
 
@@ -54,10 +59,14 @@ class Lane : public std::enable_shared_from_this<Lane> {
   void fail(Ticket ticket, std::exception_ptr error);
   void finish(Ticket ticket);  // the stream ends before this ticket
 
-  // Waits for the oldest batch; nothing at the end. Pops and rethrows a failed one. Throws Closed
-  // or Timeout.
+  // Waits for the oldest batch; nothing at the end. Rethrows a failure, and pops it unless the lane
+  // stores. Throws Closed or Timeout.
   [[nodiscard]] std::optional<Front> front(const Wait& wait = {});
   void pop(Ticket ticket);  // does nothing unless that ticket is the front
+
+  // In a lane that stores and settles: waits until at most `most` parcels are still on the host.
+  // False at the deadline. Rethrows the failure that holds them up.
+  [[nodiscard]] bool await_uploads(std::size_t most, const Wait& wait);
 
   // Whether the call would return without waiting.
   [[nodiscard]] bool can_claim() const;
@@ -91,6 +100,7 @@ class Lane : public std::enable_shared_from_this<Lane> {
   [[nodiscard]] Lock enter() const;
   void resolve(Ticket ticket, Entry entry);
   void answer(Ticket ticket, std::exception_ptr error);
+  void retry_refused();
   void drop_front();
   void announce_depth();
   void shut_down();
@@ -108,6 +118,7 @@ class Lane : public std::enable_shared_from_this<Lane> {
   std::deque<Entry> entries_;  // from ticket popped_ on
   Ticket popped_ = 0;
   Ticket submitted_ = 0;  // the uploader gets parcels in order, so the front never waits for a slot
+  Ticket answered_ = 0;   // one past the latest parcel that it has brought to the device
   std::optional<Ticket> end_;
   std::size_t waiting_consumers_ = 0;
   bool closed_ = false;

@@ -13,27 +13,30 @@ void* Parcel::data(const Leaf& leaf) const {
   return leaf.block->data() + leaf.offset;
 }
 
-void hand_over(std::string_view operation, const Parcel& parcel, std::span<void* const> to,
+void hand_over(std::string_view operation, std::span<const Part> parts, std::span<void* const> to,
                Stream stream, ThreadPool& threads) {
   CopyJob on_host;
   std::optional<Gpu::Scope> scope;
-  std::optional<SlotUse> use;
-  for (std::size_t i = 0; i < parcel.leaves.size(); ++i) {
-    const Leaf& leaf = parcel.leaves[i];
-    if (leaf.bytes == 0 || to[i] == nullptr) continue;
-    if (!leaf.on_device) {
-      on_host.add(static_cast<std::byte*>(to[i]), leaf.block->data() + leaf.offset, leaf.bytes);
-      continue;
+  std::vector<std::size_t> done(to.size());
+  for (const Part& part : parts) {
+    const auto& slot = part.parcel->slot;
+    std::optional<SlotUse> use;
+    for (std::size_t i = 0; i < to.size(); ++i) {
+      const Leaf& leaf = part.parcel->leaves[i];
+      const std::size_t bytes = part.bytes_in(leaf);
+      if (bytes == 0 || to[i] == nullptr) continue;
+      std::byte* place = static_cast<std::byte*>(to[i]) + std::exchange(done[i], done[i] + bytes);
+      if (!leaf.on_device) {
+        on_host.add(place, leaf.block->data() + part.offset_in(leaf), bytes);
+        continue;
+      }
+      if (!scope) scope.emplace(slot->gpu());
+      if (!use) use.emplace(operation, slot, stream);
+      slot->gpu().copy_on_device(reinterpret_cast<DeviceAddress>(place),
+                                 slot->address() + part.offset_in(leaf), bytes, stream);
     }
-    Gpu& gpu = parcel.slot->gpu();
-    if (!use) {
-      scope.emplace(gpu);
-      use.emplace(operation, parcel.slot, stream);
-    }
-    gpu.copy_on_device(reinterpret_cast<DeviceAddress>(to[i]), parcel.slot->address() + leaf.offset,
-                       leaf.bytes, stream);
+    if (use) use->finish();
   }
-  if (use) use->finish();
   on_host.run(threads);
 }
 

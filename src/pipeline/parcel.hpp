@@ -48,10 +48,30 @@ struct Parcel {
   [[nodiscard]] void* data(const Leaf& leaf) const;
 };
 
-// Copies each leaf that has a destination, in order, into the consumer's own memory: on the host
+// Rows [begin, end) of a parcel whose leaves all have `rows` of them. By default, all of it.
+struct Part {
+  std::shared_ptr<const Parcel> parcel;
+  std::size_t rows = 1;
+  std::size_t begin = 0;
+  std::size_t end = rows;
+
+  [[nodiscard]] std::size_t size() const { return end - begin; }
+  [[nodiscard]] std::size_t bytes_in(const Leaf& leaf) const { return leaf.bytes / rows * size(); }
+  [[nodiscard]] std::size_t offset_in(const Leaf& leaf) const {
+    return leaf.offset + leaf.bytes / rows * begin;
+  }
+};
+
+// Joins the parts, for each leaf that has a destination, in the consumer's own memory: on the host
 // at once, on the device in the order of `stream`. May be repeated.
-void hand_over(std::string_view operation, const Parcel& parcel, std::span<void* const> to,
+void hand_over(std::string_view operation, std::span<const Part> parts, std::span<void* const> to,
                Stream stream, ThreadPool& threads);
+
+inline void hand_over(std::string_view operation, std::shared_ptr<const Parcel> parcel,
+                      std::span<void* const> to, Stream stream, ThreadPool& threads) {
+  const Part whole{std::move(parcel)};
+  hand_over(operation, {&whole, 1}, to, stream, threads);
+}
 
 // Lends the leaves where they are.
 Batch lend(std::string_view operation, std::shared_ptr<const Parcel> parcel, Stream stream);

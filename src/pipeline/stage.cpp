@@ -87,14 +87,13 @@ void stage(Lane& lane, Ticket ticket, std::span<const Input> inputs) {
   std::size_t leading = 0;
   for (const Transfer& transfer : parcel->transfers) leading += transfer.bytes;
   parcel->transfers.insert(parcel->transfers.end(), trailing.begin(), trailing.end());
-  parcel->filled = leading;
   Uploader& uploader = lane.uploader();
-  const CopyJob::Progress report = [&](std::size_t bytes) {
+  bool committed = false;
+  last.run(lane.runtime().threads(), [&](std::size_t bytes) {
     parcel->filled = leading + bytes;
-    uploader.wake();
-  };
-  lane.commit(ticket, parcel);
-  last.run(lane.runtime().threads(), report);
+    if (std::exchange(committed, true)) return uploader.wake();
+    lane.commit(ticket, parcel);
+  });
 }
 
 }  // namespace forebay::detail

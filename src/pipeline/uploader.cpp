@@ -29,6 +29,7 @@ class Uploader::Channel {
   std::deque<Job> queued;
   std::uint64_t first = 0;
   std::size_t window = 0;
+  bool stalled = false;  // its current parcel failed, and waits for another try
   bool closed = false;
 
   // The uploader's thread alone uses these.
@@ -72,6 +73,7 @@ void Uploader::set_window(Channel& channel, std::uint64_t first, std::size_t cou
     const Lock lock(mutex_);
     channel.first = first;
     channel.window = count;
+    channel.stalled = false;
   }
   wake();
 }
@@ -151,6 +153,7 @@ Uploader::Step Uploader::visit(const std::shared_ptr<Channel>& channel) {
     job.reset();
     return Step::kAdvanced;
   }
+  if (channel->stalled) return Step::kIdle;
   if (!job) {
     auto& queued = channel->queued;
     if (queued.empty() || queued.front().ticket >= channel->first + channel->window) {
@@ -176,7 +179,13 @@ Uploader::Step Uploader::visit(const std::shared_ptr<Channel>& channel) {
   }
 
   const std::uint64_t ticket = job->ticket;
-  job.reset();
+  if (error && channel->client.retries) {
+    lock.lock();
+    channel->stalled = true;
+    lock.unlock();
+  } else {
+    job.reset();
+  }
   if (!error && channel->client.settle) {
     in_flight_.back().settles = channel;
     in_flight_.back().ticket = ticket;
@@ -205,7 +214,8 @@ Uploader::Step Uploader::take_slot(Channel& channel, Job& job) {
 
   // On a nearly full device, make do with the slots that there are, the last epoch's included.
   if (slots_.has_spare()) return Step::kNeedsSlot;
-  if (ahead > 0) return Step::kIdle;
+  // A producer may be waiting for a settled parcel, so that one cannot wait for the consumer.
+  if (ahead > 0 && !channel.client.settle) return Step::kIdle;
   throw OutOfMemory(
       channel.client.operation,
       concat(gpu_.name(), " has no room for a batch of ", format_size(bytes),

@@ -39,7 +39,10 @@ class Uploader {
     std::shared_ptr<Counters> counters;
     bool settle = false;  // answer when the copy has finished, not when it is enqueued
 
-    // Called once for each parcel, on the uploader's thread, with no lock held.
+    // A parcel that fails keeps its place, and is tried again at the next set_window.
+    bool retries = false;
+
+    // Called for each parcel, or each try, on the uploader's thread, with no lock held.
     std::function<void(std::uint64_t ticket, std::exception_ptr error)> answer;
   };
   class Channel;
