@@ -1,7 +1,11 @@
+import gc
 import os
+import weakref
 
 import pytest
 from hypothesis import HealthCheck, settings
+
+import forebay as fb
 
 os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1", DO_NOT_TRACK="1")
 
@@ -29,3 +33,49 @@ def pytest_runtest_makereport():
 @pytest.hookimpl(wrapper=True)
 def pytest_make_collect_report():
     return _fail_if_skipped((yield))
+
+
+ON_STANDIN = "standin" in os.environ.get("LD_PRELOAD", "")
+
+
+@pytest.fixture(autouse=True)
+def no_race(request):
+    """With the stand-in driver preloaded, any race that it finds fails the test."""
+    if not ON_STANDIN:
+        assert request.path.parent.name != "device", "run these with `make test-standin`"
+        yield
+        return
+    import standin
+
+    limit = fb.memory_stats()["pinned_limit"]
+    standin.reset()
+    yield
+    gc.collect(1)
+    standin.hold_uploads(False)
+    standin.drain()
+    found = standin.violations()
+    standin.reset()
+    fb.set_pinned_limit(limit)
+    assert found == []
+
+
+@pytest.fixture(params=["cuda", "resident"] if ON_STANDIN else ["cpu"])
+def new_queue(request):
+    """Makes queues on the CPU or, over the stand-in, on the GPU in both modes."""
+    made = []
+
+    def make(capacity, **options):
+        if ON_STANDIN:
+            import standin
+
+            standin.schedule_random(len(made))
+            options = {"device": "cuda", "framework": "torch", **options}
+        queue = fb.Queue(
+            capacity, **{"device": "cpu", **options}, resident=request.param == "resident"
+        )
+        made.append(weakref.ref(queue))
+        return queue
+
+    yield make
+    for queue in filter(None, (held() for held in made)):
+        queue.close(cancel=True)

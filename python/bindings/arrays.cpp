@@ -31,8 +31,8 @@ Shape integers(nb::handle tuple, std::int64_t scale) {
 
 int export_memory(PyObject* self, Py_buffer* buffer, int flags) {
   const Memory& memory = *nb::inst_ptr<Memory>(self);
-  return PyBuffer_FillInfo(buffer, self, memory.data, static_cast<Py_ssize_t>(memory.bytes), 0,
-                           flags);
+  return PyBuffer_FillInfo(buffer, self, memory.data, static_cast<Py_ssize_t>(memory.bytes),
+                           memory.read_only ? 1 : 0, flags);
 }
 
 }  // namespace
@@ -69,7 +69,8 @@ void* destination_of(nb::handle target) {
 void bind_memory(nb::module_& module) {
   static std::array<PyType_Slot, 2> slots{
       {{Py_bf_getbuffer, reinterpret_cast<void*>(export_memory)}, {0, nullptr}}};
-  const nb::class_<Memory> type(module, "Memory", nb::type_slots(slots.data()));
+  nb::class_<Memory>(module, "Memory", nb::type_slots(slots.data()))
+      .def_rw("read_only", &Memory::read_only);
 }
 
 }  // namespace forebay::python

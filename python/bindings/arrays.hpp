@@ -23,6 +23,7 @@ struct Memory {
   detail::Lease block;
   std::byte* data;
   std::size_t bytes;
+  bool read_only = false;
 };
 
 void bind_memory(nb::module_& module);

@@ -23,22 +23,28 @@ constinit std::atomic<unsigned long> main_thread{0};
 
 }  // namespace
 
-WithoutGil::WithoutGil(bool wanted) : state_(wanted ? PyEval_SaveThread() : nullptr) {}
+WithoutGil::WithoutGil(bool now) : state_(now ? PyEval_SaveThread() : nullptr) {}
 
 WithoutGil::~WithoutGil() {
   if (state_ != nullptr) take_gil(state_);
 }
 
-detail::Wait WithoutGil::wait(std::optional<double> timeout) const {
-  const auto limit = timeout ? std::optional(detail::Seconds(*timeout)) : std::nullopt;
-  if (state_ == nullptr || PyThread_get_thread_ident() != main_thread) return detail::Wait(limit);
-  return detail::Wait(limit, [state = state_] {
-    take_gil(state);
-    struct Release {
-      ~Release() { PyEval_SaveThread(); }
-    } const release;
-    if (PyErr_CheckSignals() != 0) throw nanobind::python_error();
-  });
+detail::Wait WithoutGil::wait(std::optional<double> timeout) {
+  return detail::Wait(timeout ? std::optional(detail::Seconds(*timeout)) : std::nullopt, this);
+}
+
+void WithoutGil::slow_work_begins() {
+  if (state_ == nullptr) state_ = PyEval_SaveThread();
+}
+
+bool WithoutGil::wants_checks() const { return PyThread_get_thread_ident() == main_thread; }
+
+void WithoutGil::check() {
+  take_gil(state_);
+  struct Release {
+    ~Release() { PyEval_SaveThread(); }
+  } const release;
+  if (PyErr_CheckSignals() != 0) throw nanobind::python_error();
 }
 
 void set_main_thread(unsigned long identifier) { main_thread = identifier; }

@@ -8,21 +8,27 @@
 
 namespace forebay::python {
 
-// Lets go of the GIL for one scope, if `wanted`. Work that takes microseconds should keep it:
-// getting it back from a busy thread takes milliseconds.
+// Lets go of the GIL until the scope's end: at once, or when the call turns out to be slow. Work
+// that takes microseconds keeps it, since getting it back from a busy thread takes milliseconds.
 //
 // A daemon thread that comes back while the interpreter exits sleeps for good. Python would unwind
 // it, and that aborts the process at the first destructor.
-class WithoutGil {
+class WithoutGil final : detail::Attendant {
  public:
-  explicit WithoutGil(bool wanted = true);
+  static constexpr bool kWhenSlow = false;
+
+  explicit WithoutGil(bool now = true);
   WithoutGil(const WithoutGil&) = delete;
-  ~WithoutGil();
+  ~WithoutGil() override;
 
   // A wait for use in this scope. On the main thread, a signal handler's exception ends it.
-  [[nodiscard]] detail::Wait wait(std::optional<double> timeout = std::nullopt) const;
+  [[nodiscard]] detail::Wait wait(std::optional<double> timeout = std::nullopt);
 
  private:
+  void slow_work_begins() override;
+  [[nodiscard]] bool wants_checks() const override;
+  void check() override;
+
   PyThreadState* state_ = nullptr;
 };
 

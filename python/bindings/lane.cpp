@@ -12,6 +12,7 @@
 #include "gil.hpp"
 #include "pipeline/lane.hpp"
 #include "pipeline/stage.hpp"
+#include "stats.hpp"
 
 namespace forebay::python {
 namespace {
@@ -24,17 +25,7 @@ struct PyCounters {
 
   [[nodiscard]] nb::dict read() const {
     birthplace.check(operation);
-    const Stats stats = counters->read();
-    nb::dict result;
-    result["batches"] = stats.batches;
-    result["bytes"] = stats.bytes;
-    result["pageable_bytes"] = stats.pageable_bytes;
-    result["consumer_wait_s"] = stats.consumer_wait_s;
-    result["producer_wait_s"] = stats.producer_wait_s;
-    result["source_s"] = stats.source_s;
-    result["copy_s"] = stats.copy_s;
-    result["elapsed_s"] = stats.elapsed_s;
-    return result;
+    return to_dict(counters->read());
   }
 
   std::string operation;
@@ -72,11 +63,10 @@ class PyLane {
   }
 
   Ticket claim() {
-    const bool has_room = lane_->can_claim();
     if (!turn_) {
       Ticket ticket = 0;
       {
-        const WithoutGil released(!has_room);
+        WithoutGil released(WithoutGil::kWhenSlow);
         ticket = lane_->claim(released.wait());
       }
       turn_ = std::make_unique<Turn>(ticket);
@@ -132,10 +122,9 @@ class PyLane {
   [[nodiscard]] bool needs_batch() const { return lane_->can_claim() || turn_; }
 
   std::optional<Ticket> front() {
-    const bool known = lane_->has_front();
     borrowed_.drop_returned();
     try {
-      const WithoutGil released(!known);
+      WithoutGil released(WithoutGil::kWhenSlow);
       const auto first = lane_->front(released.wait());
       return first ? std::optional(first->ticket) : std::nullopt;
     } catch (const PythonFailure& failure) {
@@ -158,7 +147,7 @@ class PyLane {
       if (to[i] != nullptr) bytes += parcel->leaves[i].bytes;
     }
     const WithoutGil released(parcel->slot || bytes >= detail::kBigLeafBytes);
-    detail::hand_over(lane_->operation(), *parcel, to, reinterpret_cast<Stream>(stream),
+    detail::hand_over(lane_->operation(), parcel, to, reinterpret_cast<Stream>(stream),
                       lane_->runtime().threads());
   }
 

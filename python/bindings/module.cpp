@@ -9,6 +9,8 @@
 #include "lane.hpp"
 #include "ops/kernels.hpp"
 #include "pipeline/lane.hpp"
+#include "queue.hpp"
+#include "stats.hpp"
 
 namespace forebay::python {
 namespace {
@@ -30,30 +32,19 @@ void translate_errors(nb::module_& module) {
   closed.attr("__doc__") = "The pipeline was closed before or during the call.";
 }
 
-nb::dict read_memory_stats() {
-  const MemoryStats stats = memory_stats();
-  nb::dict result;
-  result["host_bytes"] = stats.host_bytes;
-  result["idle_host_bytes"] = stats.idle_host_bytes;
-  result["pinned_bytes"] = stats.pinned_bytes;
-  result["pinned_limit"] = stats.pinned_limit;
-  result["device_bytes"] = stats.device_bytes;
-  result["host_allocations"] = stats.host_allocations;
-  return result;
-}
-
 void bind(nb::module_& module) {
   nb::set_leak_warnings(false);  // daemon threads and forked children leak on purpose
   translate_errors(module);
   bind_memory(module);
   bind_lane(module);
+  bind_queue(module);
 
   module.attr("BIG_LEAF_BYTES") = detail::kBigLeafBytes;
   module.attr("MOST_DEPTH") = detail::Lane::kMostDepth;
   module.attr("KERNELS") = detail::best_kernels().name;
 
   module.def("set_main_thread", &set_main_thread);
-  module.def("memory_stats", &read_memory_stats);
+  module.def("memory_stats", [] { return to_dict(memory_stats()); });
   module.def("set_pinned_limit", [](std::size_t bytes) {
     const WithoutGil released;
     set_pinned_limit(bytes);

@@ -1,6 +1,7 @@
 """Takes the arrays out of a nest of containers, and puts others in their places."""
 
 import functools
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -26,6 +27,12 @@ def flatten(operation: str, nest: Any) -> tuple[list[Any], Spec]:
     if _handler_for(type(nest)) is _ARRAY:  # type: ignore[arg-type]
         return [nest], None
     walk = _Walk(operation)
+    return walk.arrays, walk.visit(nest)
+
+
+def flatten_values(operation: str, nest: Any) -> tuple[list[Any], Spec]:
+    """Takes out every leaf, not only arrays. A list of plain values, nested or not, is one leaf."""
+    walk = _ValueWalk(operation)
     return walk.arrays, walk.visit(nest)
 
 
@@ -70,6 +77,30 @@ class _Walk:
         if self.budget < 0:
             return f"the batch has over {MOST_NODES:,} items. Stack them into arrays."
         return f"the batch is nested more than {MOST_LEVELS} levels deep. Flatten it."
+
+
+class _ValueWalk(_Walk):
+    __slots__ = ()
+
+    def visit(self, node: Any) -> Spec:
+        if _handler_for(type(node)) is None or self._holds_only_values(node):  # type: ignore[arg-type]
+            self.arrays.append(node)
+            return None
+        return super().visit(node)
+
+    def _holds_only_values(self, node: Any) -> bool:
+        lists = [node] if type(node) is list else []
+        for _ in range(MOST_LEVELS if lists else 0):
+            if len(lists) > MOST_NODES:
+                raise ValueError(f"{self.operation}: the sample has over {MOST_NODES:,} lists.")
+            kinds = set(map(type, itertools.chain.from_iterable(lists)))
+            if any(_handler_for(kind) for kind in kinds - {list}):
+                return False
+            if list not in kinds:
+                return True
+            inner = (item for items in lists for item in items if type(item) is list)
+            lists = list(itertools.islice(inner, MOST_NODES + 1))
+        return False
 
 
 def unflatten(spec: Spec, arrays: Iterator[Any]) -> Any:

@@ -3,6 +3,7 @@
 import os
 import re
 import sys
+import warnings
 from numbers import Integral
 from typing import Any
 
@@ -52,6 +53,12 @@ class Placement:
         self.device = _name(self.gpu if self.named_gpu or self._torch() else None)
         if framework is not None:
             self.choose(framework == "torch")
+
+    def issue_warning(self, stacklevel: int) -> None:
+        """Called on the user's thread, so that a warning points at the user's code."""
+        message, self.warning = self.warning, None
+        if message:
+            warnings.warn(message, stacklevel=stacklevel + 1)
 
     def _torch(self) -> Any:
         """torch's adapter, if batches could become tensors and the program has imported torch."""

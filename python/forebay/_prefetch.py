@@ -2,7 +2,6 @@
 
 import copy
 import threading
-import warnings
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from numbers import Integral
@@ -91,7 +90,7 @@ class Prefetcher:
         self._held: _Iterator | None = (
             None  # the pass that a bare next(), or a later loop, continues
         )
-        _warn(self._shared.placement)
+        self._shared.placement.issue_warning(3)
 
     @property
     def device(self) -> str:
@@ -229,7 +228,7 @@ class _Iterator:
                 ) from None
             raise
         if running.shared.placement.warning:
-            _warn(running.shared.placement)
+            running.shared.placement.issue_warning(2)
         return batch
 
     def close(self) -> None:
@@ -239,12 +238,6 @@ class _Iterator:
 def _end(running: Pass) -> None:
     running.stop()
     running.join(CLOSE_PATIENCE_S)
-
-
-def _warn(placement: Placement) -> None:
-    message, placement.warning = placement.warning, None
-    if message:
-        warnings.warn(message, stacklevel=3)
 
 
 def _check_depth(depth: Any) -> int | None:

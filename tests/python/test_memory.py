@@ -97,3 +97,23 @@ def test_a_bad_limit_in_the_environment_is_named():
     """
     output = run_script(script, FOREBAY_PINNED_LIMIT="plenty")
     assert output.startswith('FOREBAY_PINNED_LIMIT: "plenty" is not a size')
+
+
+@pytest.mark.parametrize("producers", [1, 4])
+def test_a_queue_holds_its_capacity_plus_three_batches_and_faults_in_nothing(producers):
+    run_script(f"""{PRELUDE}
+        import threading
+        faults = lambda: resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+        batch = np.ones((8, MB // 2), np.uint8), np.ones((8, 30), np.float32)
+        queue = fb.Queue(32, "cpu", batch_size=8)
+        def produce():
+            for _ in range(500 // {producers}): queue.put_many(batch)
+        for _ in range({producers}): threading.Thread(target=produce).start()
+        for i in range(500):
+            taken = queue.get_many(8)
+            while i < 10 and len(queue) < 32: time.sleep(0.001)
+            assert stat("host_bytes") <= (4 + 3) * (4 * MB + 65536)
+            if i == 10: blocks, before = stat("host_allocations"), faults()
+        assert stat("host_allocations") - blocks <= 2  # the last of those batches, with its labels
+        assert faults() - before < 1500
+    """)

@@ -1,0 +1,160 @@
+#include "queue.hpp"
+
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/unique_ptr.h>
+#include <nanobind/stl/vector.h>
+
+#include <tuple>
+#include <utility>
+#include <vector>
+
+#include "arrays.hpp"
+#include "core/layout.hpp"
+#include "gil.hpp"
+#include "pattern.hpp"
+#include "pipeline/queue/claim.hpp"
+#include "stats.hpp"
+
+namespace forebay::python {
+namespace {
+
+using namespace nb::literals;
+using detail::Claim;
+using detail::Filling;
+using Timeout = std::optional<double>;
+using PyField = std::tuple<std::size_t, Shape, std::string, bool>;
+
+// Python compares dtypes, since it alone knows them all. Here they are only sizes.
+class PyQueue {
+ public:
+  PyQueue(std::int64_t capacity, std::optional<int> gpu, std::size_t batch_size, bool resident) {
+    const WithoutGil released(gpu.has_value());
+    rows_ = detail::RowQueue::open(detail::Runtime::get(), capacity,
+                                   {.device = gpu ? Device::cuda(*gpu) : Device::cpu(),
+                                    .batch_size = batch_size,
+                                    .resident = resident});
+  }
+  PyQueue(const PyQueue&) = delete;
+  ~PyQueue() { close(true); }
+
+  void define(const std::string& operation, const std::vector<PyField>& fields) {
+    std::vector<Field> native;
+    native.reserve(fields.size());
+    for (const auto& [item, shape, name, to_device] : fields) {
+      native.push_back({{.bytes = item}, shape, name, !to_device});
+    }
+    const WithoutGil released;
+    rows_->define(operation, native);
+  }
+
+  void set_pattern(nb::handle spec) {
+    if (!spec.is_none()) pattern_ = Pattern(spec);
+  }
+
+  bool try_put(nb::handle sample, Timeout timeout) {
+    Pattern::Match found;
+    if (!pattern_ || !pattern_->match(sample, found)) return false;
+    std::size_t stored = 0;
+    WithoutGil released(WithoutGil::kWhenSlow);
+    rows_->put("Queue.put", found.arrays, false, released.wait(timeout), stored);
+    return true;
+  }
+
+  void put(const nb::list& leaves, bool batched, Timeout timeout, nb::list& stored) {
+    std::vector<ArrayView> arrays;
+    arrays.reserve(leaves.size());
+    for (const nb::handle leaf : leaves) {
+      arrays.push_back(view_of(leaf[0], nb::cast<std::size_t>(leaf[1])));
+    }
+    std::size_t count = 0;
+    try {
+      WithoutGil released(WithoutGil::kWhenSlow);
+      rows_->put(batched ? "Queue.put_many" : "Queue.put", arrays, batched, released.wait(timeout),
+                 count);
+    } catch (...) {
+      stored.append(count);
+      throw;
+    }
+    stored.append(count);
+  }
+
+  std::unique_ptr<Filling> reserve(std::size_t count, Timeout timeout) {
+    WithoutGil released(WithoutGil::kWhenSlow);
+    return rows_->reserve(count, released.wait(timeout));
+  }
+
+  Claim claim(const std::string& operation, std::size_t most, std::size_t least, bool takes_rest,
+              Timeout timeout) {
+    WithoutGil released(WithoutGil::kWhenSlow);
+    return rows_->claim(operation, {most, least, takes_rest}, released.wait(timeout));
+  }
+
+  void close(bool cancel) { rows_->close({.cancel = cancel}); }
+
+  [[nodiscard]] const detail::RowQueue& rows() const { return *rows_; }
+
+ private:
+  std::shared_ptr<detail::RowQueue> rows_;
+  std::optional<Pattern> pattern_;
+};
+
+std::vector<Memory> memories_of(const Filling& filling) {
+  std::vector<Memory> memories;
+  for (const Array& array : filling.arrays()) {
+    memories.push_back(
+        {filling.block(memories.size()), static_cast<std::byte*>(array.data), array.bytes});
+  }
+  return memories;
+}
+
+std::tuple<Memory, bool> host_block(const Claim& claim, std::size_t column) {
+  const auto [block, is_filled] = claim.host_block(column);
+  const std::size_t bytes = claim.rows() * claim.schema().columns.at(column).row_bytes;
+  return {Memory{block, block->data(), bytes}, is_filled};
+}
+
+void hand_over(const Claim& claim, const nb::list& targets, std::uintptr_t stream) {
+  const detail::Schema& schema = claim.schema();
+  std::vector<void*> to(schema.columns.size());
+  std::size_t bytes = 0;
+  for (std::size_t i = 0; i < to.size(); ++i) {
+    to[i] = destination_of(targets[i]);
+    if (to[i] != nullptr) bytes += claim.rows() * schema.columns[i].row_bytes;
+  }
+  const WithoutGil released(schema.on_device || bytes >= detail::kBigLeafBytes);
+  claim.hand_over(to, reinterpret_cast<Stream>(stream));
+}
+
+}  // namespace
+
+void bind_queue(nb::module_& module) {
+  nb::class_<Filling>(module, "Filling")
+      .def("memories", &memories_of)
+      .def("commit", &Filling::commit)
+      .def("abandon", &Filling::abandon);
+
+  nb::class_<Claim>(module, "Claim")
+      .def_prop_ro("rows", &Claim::rows)
+      .def("host_block", &host_block)
+      .def("hand_over", &hand_over)
+      .def("commit", &Claim::commit)
+      .def("give_back", &Claim::give_back);
+
+  nb::class_<PyQueue>(module, "Queue")
+      .def(nb::init<std::int64_t, std::optional<int>, std::size_t, bool>(), "capacity"_a,
+           "gpu"_a.none(), "batch_size"_a, "resident"_a)
+      .def("define", &PyQueue::define)
+      .def("set_pattern", &PyQueue::set_pattern, "spec"_a.none())
+      .def("try_put", &PyQueue::try_put, "sample"_a.none(), "timeout"_a.none())
+      .def("put", &PyQueue::put, "leaves"_a, "batched"_a, "timeout"_a.none(), "stored"_a)
+      .def("reserve", &PyQueue::reserve, "count"_a, "timeout"_a.none())
+      .def("claim", &PyQueue::claim, "operation"_a, "most"_a, "least"_a, "takes_rest"_a,
+           "timeout"_a.none())
+      .def("close", &PyQueue::close)
+      .def("size", [](const PyQueue& self) { return self.rows().size(); })
+      .def("stats", [](const PyQueue& self) { return to_dict(self.rows().lane().stats()); });
+}
+
+}  // namespace forebay::python

@@ -1,0 +1,231 @@
+"""The structure, shapes and dtypes of a queue's samples, and how a sample is held against them."""
+
+import itertools
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from . import _containers
+from ._frameworks import Unsupported, load, owner_of
+from ._keep import KeepOnHost
+from ._nest import Spec, array_paths, describe, flatten, flatten_values, unflatten
+from ._numbers import as_numbers, fit_numbers, plain_array
+from ._placement import Placement
+
+_PLACEHOLDER = np.empty(0)
+
+
+class Mismatch(TypeError, ValueError):  # noqa: N818
+    """A sample is not like the queue's. Callers may expect either type."""
+
+
+@dataclass(frozen=True, slots=True)
+class Column:
+    """A leaf that is stored as an array."""
+
+    leaf: int
+    path: str
+    shape: tuple[int, ...]
+    dtype_name: str
+    dtype: Any  # as the receiving framework has it
+    gpu: int | None
+    row_bytes: int
+
+
+class Objects:
+    """The leaves of stored samples that are no arrays, by a key that travels with each sample."""
+
+    def __init__(self) -> None:
+        self.rows: dict[int, tuple[Any, ...]] = {}
+        self._calls = itertools.count()
+
+    def add(self, rows: list[tuple[Any, ...]]) -> range:
+        first = (next(self._calls) % 2**31) << 32 if rows else 0
+        keys = range(first, first + len(rows))
+        self.rows.update(zip(keys, rows, strict=True))
+        return keys
+
+    def discard(self, keys: Iterable[int]) -> None:
+        for key in keys:
+            self.rows.pop(key, None)
+
+
+class Schema:
+    """Made from one sample or, if `batched`, one batch. Holds on to neither."""
+
+    def __init__(
+        self, operation: str, nest: Any, batched: bool, placement: Placement, keep: KeepOnHost
+    ) -> None:
+        values, spec = flatten_values(operation, nest)
+        if not values:
+            raise Mismatch(f"{operation}: the sample is empty. Give at least one array or value.")
+        self.paths = array_paths(spec)
+        kept = keep.select(spec)
+        owners = {owner_of(type(value)) for value in values}  # type: ignore[arg-type]
+        self.target, self.gpu = placement.choose("torch" in owners)
+        self.columns: list[Column] = []
+        self.object_leaves: list[int] = []
+        shapes = []
+        for leaf, (path, value) in enumerate(zip(self.paths, values, strict=True)):
+            try:
+                array = plain_array(value) if hasattr(value, "__dlpack__") else as_numbers(value)
+                if array is None:
+                    self.object_leaves.append(leaf)
+                    continue
+                if batched and not array.shape:
+                    raise Unsupported("has no first axis to split. Use put for one sample.")
+                name = load(owner_of(type(array))).dtype_name(array.dtype)  # type: ignore[arg-type]
+                dtype = self.target.dtype_named(name)
+            except Unsupported as problem:
+                raise self._mismatch(operation, path, problem) from None
+            shapes.append(tuple(array.shape))
+            shape = shapes[-1][batched:]
+            gpu = None if kept[leaf] else self.gpu
+            size = math.prod(shape) * dtype.itemsize
+            self.columns.append(Column(leaf, path, shape, name, dtype, gpu, size))
+
+        if batched:  # a batch that will be refused must not fix anything
+            self._check_lengths(operation, values, shapes)
+
+        self._template = unflatten(spec, iter([_PLACEHOLDER] * len(values)))
+        self._spec = flatten(operation, self._template)[1]
+        self._is_built_in = _is_built_in(self._spec)
+
+    def _check_lengths(self, operation: str, values: list[Any], shapes: list[Any]) -> None:
+        for column, shape in zip(self.columns, shapes, strict=True):
+            if shape[0] != shapes[0][0]:
+                problem = (
+                    f"has shape {shape}, but {describe(self.columns[0].path)} has shape "
+                    f"{shapes[0]}. Give each the same number of samples."
+                )
+                raise self._mismatch(operation, column.path, problem)
+        lists = [values[leaf] for leaf in self.object_leaves]
+        self.rows_of(operation, lists, shapes[0][0] if shapes else None)
+
+    def fields(self) -> list[tuple[int, tuple[int, ...], str, bool]]:
+        """For the native queue. Objects stay in Python, and a last column holds a key to them."""
+        fields = [(c.dtype.itemsize, c.shape, c.path, c.gpu is not None) for c in self.columns]
+        if self.object_leaves:
+            fields.append((8, (), self.paths[self.object_leaves[0]], False))
+        return fields
+
+    def pattern(self) -> Any:
+        """The dtypes in their nest, if the native queue can recognise such samples by itself."""
+        if self.object_leaves or not self._is_built_in:
+            return None
+        try:
+            dtypes = [load("numpy").dtype_named(column.dtype_name) for column in self.columns]
+        except Unsupported:
+            return None
+        return _with_tuples(unflatten(self._spec, iter(dtypes)))
+
+    def build(self, leaves: list[Any]) -> Any:
+        # Other containers are filled in place, so each batch needs its own copy.
+        spec = self._spec if self._is_built_in else flatten("Queue", self._template)[1]
+        return unflatten(spec, iter(leaves))
+
+    def split(
+        self, operation: str, nest: Any, batched: bool
+    ) -> tuple[list[tuple[Any, int]], list[tuple[Any, ...]]]:
+        """Returns the arrays for the native queue, and each sample's objects. Raises Mismatch."""
+        values: list[Any] = []
+        self._collect(operation, self._spec, nest, "", values)
+        arrays = []
+        for column in self.columns:
+            try:
+                arrays.append(_expose(values[column.leaf], column, batched))
+            except Unsupported as problem:
+                raise self._mismatch(operation, column.path, problem) from None
+        objects = [_snapshot(values[leaf]) for leaf in self.object_leaves]
+        if batched:
+            return arrays, self.rows_of(operation, objects)
+        return arrays, [tuple(objects)] if objects else []
+
+    def rows_of(
+        self, operation: str, lists: list[Any], count: int | None = None
+    ) -> list[tuple[Any, ...]]:
+        """Turns a list for each object leaf into a tuple for each sample."""
+        for leaf, items in zip(self.object_leaves, lists, strict=True):
+            is_array = isinstance(items, np.ndarray) and items.ndim > 0
+            if not (is_array or isinstance(items, list | tuple)):
+                problem = f"is a {type(items).__name__}. Give a list, with one item a sample."
+                raise self._mismatch(operation, self.paths[leaf], problem)
+            count = len(items) if count is None else count
+            if len(items) != count:
+                problem = f"has {len(items)} items, but there are {count} samples."
+                raise self._mismatch(operation, self.paths[leaf], problem)
+        return list(zip(*lists, strict=True))
+
+    def _collect(self, operation: str, spec: Spec, node: Any, path: str, values: list[Any]) -> None:
+        if spec is None:
+            values.append(node)
+            return
+        build, state, keys, specs = spec
+        children = None
+        if isinstance(node, tuple | list):
+            by_position = isinstance(keys, range) or _containers.namedtuple_type(build, state)
+            names = getattr(node, "_fields", keys)
+            if by_position and len(node) == len(keys) and (type(keys) is range or names == keys):
+                children = list(node)
+        elif opener := _containers.opener_for(type(node)):
+            given = node if isinstance(node, Mapping) else dict(zip(*opener(node)[2:], strict=True))
+            if not isinstance(keys, range) and set(given) == set(keys):
+                children = [given[key] for key in keys]
+        if children is None:
+            wanted = f"{len(keys)} items" if isinstance(keys, range) else f"the keys {list(keys)}"
+            where = f'"{path}"' if path else "the sample"
+            raise Mismatch(
+                f"{operation}: {where} is {_outline(node)}, but this queue's samples have {wanted} "
+                "there. Nothing was stored."
+            )
+        for key, child_spec, child in zip(keys, specs, children, strict=True):
+            self._collect(
+                operation, child_spec, child, f"{path}.{key}" if path else str(key), values
+            )
+
+    @staticmethod
+    def _mismatch(operation: str, path: str, problem: object) -> Mismatch:
+        return Mismatch(f"{operation}: {describe(path)} {problem} Nothing was stored.")
+
+
+def _expose(value: Any, column: Column, batched: bool) -> tuple[Any, int]:
+    if hasattr(value, "__dlpack__"):
+        array = plain_array(value)
+        name = getattr(value, "dtype", "unknown")
+        if array is not None:
+            source = load(owner_of(type(array)))  # type: ignore[arg-type]
+            name = source.dtype_name(array.dtype)
+            if name == column.dtype_name:
+                return source.expose(array, False)[:2]
+        raise Unsupported(
+            f"is a {type(value).__name__} of {name} and shape {tuple(getattr(value, 'shape', ()))}, "
+            f"but this queue holds plain {column.dtype_name} samples of shape {column.shape}. "
+            "Convert it first."
+        )
+    array = fit_numbers(value, load("numpy").dtype_named(column.dtype_name))
+    return array.reshape(0, *column.shape) if batched and array.shape == (0,) else array, 0
+
+
+def _snapshot(value: Any) -> Any:
+    """The producer may refill a list or an array of strings, as it may any other buffer."""
+    return value.copy() if type(value) is list or isinstance(value, np.ndarray) else value
+
+
+def _outline(node: Any) -> str:
+    kind = type(node).__name__
+    if isinstance(node, Mapping) or hasattr(node, "_fields"):
+        return f"a {kind} with the keys {list(getattr(node, '_fields', node))[:20]}"
+    return f"a {kind} of {len(node)} items" if isinstance(node, tuple | list) else f"a {kind}"
+
+
+def _is_built_in(spec: Spec) -> bool:
+    return spec is None or (spec[1] is None and bool(spec[3]) and all(map(_is_built_in, spec[3])))
+
+
+def _with_tuples(nest: Any) -> Any:
+    if isinstance(nest, dict):
+        return {key: _with_tuples(child) for key, child in nest.items()}
+    return tuple(map(_with_tuples, nest)) if isinstance(nest, tuple | list) else nest
