@@ -44,10 +44,11 @@ test-cpp: build
 	$(CTEST) --test-dir build/dev
 
 test-python: build $(VENV)/.group-test
-	CUDA_VISIBLE_DEVICES= $(BIN)/pytest tests/python
+	CUDA_VISIBLE_DEVICES= $(BIN)/pytest tests/python tests/queue
 
 test-standin: build $(VENV)/.group-test
-	LD_PRELOAD=$(CURDIR)/build/dev/standin/libcuda.so.1 $(BIN)/pytest tests/standin tests/device
+	LD_PRELOAD=$(CURDIR)/build/dev/standin/libcuda.so.1 $(BIN)/pytest tests/standin tests/device \
+		tests/queue
 
 test-install: build
 	PATH=$(BIN):$$PATH tools/check-install $(PYTHON)

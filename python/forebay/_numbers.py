@@ -47,8 +47,8 @@ def fit_numbers(value: Any, dtype: Any) -> Any:
         if same.all():
             return fitted
     raise Unsupported(
-        f"is {reprlib.repr(value)}, which does not fit this queue's {dtype.name}. Convert it first, "
-        "or give the queue an example of a wider dtype."
+        f"is {reprlib.repr(value)}, which does not fit this queue's {dtype.name}. Convert it "
+        "first, or give the queue an example of a wider dtype."
     )
 
 

@@ -285,7 +285,7 @@ class _Batches:
 
 
 def _count(operation: str, name: str, value: Any, least: int) -> int:
-    is_integer = type(value) is int or (isinstance(value, Integral) and type(value) is not bool)
+    is_integer = type(value) is int or (isinstance(value, Integral) and not isinstance(value, bool))
     if is_integer and least <= value <= MOST_SAMPLES:
         return int(value)
     raise (ValueError if is_integer else TypeError)(

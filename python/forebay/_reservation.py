@@ -35,7 +35,7 @@ class Reservation:
 
     def _lend(self) -> Any:
         schema = self._schema
-        self._memories = self._filling.memories()
+        self._memories = [*self._filling.memories()]
         self._leaves = [None] * len(schema.paths)
         for column, memory in zip(schema.columns, self._memories, strict=False):
             try:

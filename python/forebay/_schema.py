@@ -200,10 +200,10 @@ def _expose(value: Any, column: Column, batched: bool) -> tuple[Any, int]:
             name = source.dtype_name(array.dtype)
             if name == column.dtype_name:
                 return source.expose(array, False)[:2]
+        shape = tuple(getattr(value, "shape", ()))
         raise Unsupported(
-            f"is a {type(value).__name__} of {name} and shape {tuple(getattr(value, 'shape', ()))}, "
-            f"but this queue holds plain {column.dtype_name} samples of shape {column.shape}. "
-            "Convert it first."
+            f"is a {type(value).__name__} of {name} and shape {shape}, but this queue holds plain "
+            f"{column.dtype_name} samples of shape {column.shape}. Convert it first."
         )
     array = fit_numbers(value, load("numpy").dtype_named(column.dtype_name))
     return array.reshape(0, *column.shape) if batched and array.shape == (0,) else array, 0

@@ -163,6 +163,7 @@ void BlockPool::set_pinned_limit(std::size_t bytes) {
   if (std::exchange(stats_.pinned_limit, bytes) == bytes) return;
   ring_.shed(0, {}, unwanted_);  // the chunks' size follows the limit
   destroy(std::exchange(unwanted_, {}), lock);
+  destroyed_.wait(lock, [&] { return destroyers_ == 0; });
   pinned_.shed(minus(pinned_.bytes(), excess_pinned(0)), {}, unwanted_);
   destroy(std::exchange(unwanted_, {}), lock);
 }
@@ -195,6 +196,7 @@ void BlockPool::take_back(std::unique_ptr<Block> block) {
 
 void BlockPool::destroy(const Blocks& blocks, Lock& lock) {
   using enum Block::State;
+  ++destroyers_;
   for (const auto& block : blocks) {
     const auto state = block->state_;
     {
@@ -209,6 +211,7 @@ void BlockPool::destroy(const Blocks& blocks, Lock& lock) {
     if (state == kPinned || state == kRing) stats_.pinned_bytes -= block->size_;
     if (state == kRing) ring_bytes_ -= block->size_;
   }
+  if (--destroyers_ == 0) destroyed_.notify_all();
 }
 
 // Pinned blocks cost the most to make again, so they are the last to go.

@@ -96,6 +96,8 @@ class BlockPool {
   Shelf<std::unique_ptr<Block>> pinned_;
   Shelf<std::unique_ptr<Block>> ring_;
   Blocks unwanted_;  // for the janitor: unpinning may stall the device, so no caller does it
+  std::size_t destroyers_ = 0;  // threads whose blocks are off the shelves, but still counted
+  std::condition_variable destroyed_;
 
   std::condition_variable janitor_needed_;
   bool janitor_asleep_ = false;

@@ -45,19 +45,21 @@ void Lane::throw_if_closed() const {
 
 Ticket Lane::claim(const Wait& wait) {
   Lock lock = enter();
-  if (!closed_ && !has_room()) {
+  if (running_ && !has_room()) {
     const Stopwatch::Interval waiting(counters().producer_wait);
-    if (!wait.until(room_, lock, [&] { return closed_ || has_room(); })) {
+    if (!wait.until(room_, lock, [&] { return !running_ || has_room(); })) {
       throw Timeout(options_.operation, "timed out waiting for the consumer to take a batch.");
     }
   }
   throw_if_closed();
+  if (!running_) throw Closed(options_.operation, "the stream has ended.");
   entries_.emplace_back();
   return popped_ + entries_.size() - 1;
 }
 
 void Lane::commit(Ticket ticket, std::shared_ptr<Parcel> parcel) {
   if (parcel->transfers.empty()) return resolve(ticket, {Entry::State::kReady, std::move(parcel)});
+  if (const Lock lock = enter(); !running_) return;
   Uploader& device = uploader();
   if (const Lock lock = enter(); running_ && !channel_) {
     uploader_ = &device;
@@ -230,12 +232,12 @@ void Lane::close() {
   const Lock lock = enter();
   closed_ = true;
   shut_down();
-  room_.notify_all();
   arrival_.notify_all();
 }
 
 void Lane::shut_down() {
   running_.reset();
+  room_.notify_all();
   if (channel_) uploader_->close(*std::exchange(channel_, nullptr));
   for (Entry& entry : entries_) entry = {};
   announce_depth();

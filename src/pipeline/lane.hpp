@@ -52,7 +52,7 @@ class Lane : public std::enable_shared_from_this<Lane> {
   // Throws DeviceError if the device cannot be had. Starts no GPU until a parcel needs it.
   static std::shared_ptr<Lane> open(Runtime& runtime, LaneOptions options);
 
-  // Waits for room. Throws Closed or Timeout.
+  // Waits for room. Throws Timeout, or Closed, which is also the answer past the end.
   [[nodiscard]] Ticket claim(const Wait& wait = {});
   // On a closed lane, these three do nothing.
   void commit(Ticket ticket, std::shared_ptr<Parcel> parcel);

@@ -130,10 +130,17 @@ TEST(Wait, AnInterruptRunsUnlockedAndLeavesTheLockHeld) {
   std::mutex mutex;
   std::condition_variable changed;
   Lock lock(mutex);
-  const Wait wait(std::nullopt, [&] {
-    EXPECT_FALSE(lock.owns_lock());
-    throw Error("test", "interrupted");
-  });
+  struct Interrupter : Attendant {
+    void slow_work_begins() override {}
+    [[nodiscard]] bool wants_checks() const override { return true; }
+    void check() override {
+      EXPECT_FALSE(held->owns_lock());
+      throw Error("test", "interrupted");
+    }
+    Lock* held = nullptr;
+  } interrupter;
+  interrupter.held = &lock;
+  const Wait wait(std::nullopt, &interrupter);
   EXPECT_THROW(std::ignore = wait.until(changed, lock, [] { return false; }), Error);
   EXPECT_TRUE(lock.owns_lock());
 }

@@ -35,7 +35,7 @@ TEST_F(Uploads, TheConsumersStreamWaitsForTheCopyAndTheHostDoesNot) {
     if (lent) {
       step(stream, take(*lane, stream), {noise(lent, kBig)});
     } else {
-      hand_over("test", *front_of(*lane).parcel, {&own, 1}, stream, runtime->threads());
+      hand_over("test", front_of(*lane).parcel, {&own, 1}, stream, runtime->threads());
       step(stream, own, noise(lent, kBig));
     }
     standin_hold_uploads(0);
@@ -78,7 +78,7 @@ TEST_F(Uploads, TheBytesAreRightUnderEveryScheduleStreamAndDevice) {
         continue;
       }
       const auto front = front_of(*lane);
-      hand_over("test", *front.parcel, own, stream, runtime->threads());
+      hand_over("test", front.parcel, own, stream, runtime->threads());
       lane->pop(front.ticket);
       for (const std::size_t i : {0, 1, 3}) step(stream, own[i], batch[i]);
     }
@@ -109,7 +109,7 @@ TEST_F(Uploads, HostLeavesStayBehindAndSmallLeavesTravelTogether) {
   stage(*lane, lane->claim(), inputs);
   Bytes copied(20);
   void* const to[] = {nullptr, nullptr, copied.data(), nullptr};
-  hand_over("test", *front_of(*lane).parcel, to, nullptr, runtime->threads());
+  hand_over("test", front_of(*lane).parcel, to, nullptr, runtime->threads());
   EXPECT_TRUE(copied == leaves[2]);
 
   const Batch batch = take(*lane);

@@ -78,7 +78,8 @@ def test_a_forked_child_frees_what_it_inherits_without_a_cuda_call():
 
 def test_a_device_fault_reaches_the_consumer_and_the_process_exits_cleanly():
     output = run_script(f"""{PRELUDE}
-        batches = fb.prefetch(itertools.repeat(np.ones(1 << 18)), "cuda", framework="torch", depth=0)
+        source = itertools.repeat(np.ones(1 << 18))
+        batches = fb.prefetch(source, "cuda", framework="torch", depth=0)
         kept = next(batches)
         standin.fail("cuMemcpyHtoDAsync", 700)
         for _ in range(2):
@@ -90,7 +91,8 @@ def test_a_device_fault_reaches_the_consumer_and_the_process_exits_cleanly():
 
 def test_python_exits_cleanly_in_the_middle_of_uploads():
     run_script(f"""{PRELUDE}
-        batches = fb.prefetch(itertools.repeat(np.ones(1 << 22)), "cuda", framework="torch", depth=9)
+        source = itertools.repeat(np.ones(1 << 22))
+        batches = fb.prefetch(source, "cuda", framework="torch", depth=9)
         next(batches)
     """)
 

@@ -4,12 +4,12 @@ import time
 
 import numpy as np
 import pytest
-import standin
 import torch
 from steps import noise, saw, step
-from support import eventually, run_script
 
 import forebay as fb
+import standin
+from support import eventually, run_script
 
 MB = 1 << 20
 

@@ -102,7 +102,7 @@ def test_channels_last_tensors_stay_channels_last(layout, side):
 def test_tensors_arrive_detached_and_independent_of_each_other():
     weight = torch.ones(3, requires_grad=True)
     first, second, big = through([weight * 2, weight, torch.ones(BIG)])
-    assert not (first.requires_grad or second.requires_grad)
+    assert (first.requires_grad, second.requires_grad) == (False, False)
     loss = (weight * first).sum()
     second.add_(1)  # would spoil `first` for autograd if they shared a version counter
     loss.backward()

@@ -6,6 +6,7 @@ from concurrent.futures import Future
 
 import numpy as np
 import torch
+
 from support import eventually
 
 

@@ -5,9 +5,9 @@ import logging
 import numpy as np
 import pytest
 from calls import blocked, start, values
-from support import assert_idle, eventually, interrupted, run_script
 
 import forebay as fb
+from support import assert_idle, eventually, interrupted, run_script
 
 WAIT = 30
 
@@ -260,7 +260,7 @@ def test_a_put_many_that_times_out_says_how_many_it_stored(new_queue):
 
 def test_a_put_many_that_is_interrupted_says_how_many_it_stored(new_queue):
     queue, stored = new_queue(3, example=0), []
-    with interrupted():  # noqa: PT012
+    with interrupted():
         try:
             queue.put_many(np.arange(5))
         except KeyboardInterrupt as error:

@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 from calls import blocked, on_host, start, values
-from support import BIG, eventually
 
 import forebay as fb
+from support import BIG, eventually
 
 WAIT = 30
 

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 import torch
 from calls import on_host, values
-from support import BIG
 
 import forebay as fb
+from support import BIG
 
 Pair = collections.namedtuple("Pair", "x y")
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.utils.dlpack
 
 from . import Unsupported
 
@@ -106,7 +107,7 @@ def adopt(array: Any) -> Any:
 
 
 def from_dlpack(array: Any) -> Any:
-    return torch.from_dlpack(array)
+    return torch.utils.dlpack.from_dlpack(array)
 
 
 def wrap(memory: Any, shape: Any, dtype: Any, channels_last: bool) -> Any:
