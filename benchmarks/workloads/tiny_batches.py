@@ -5,7 +5,8 @@ import numpy as np
 from .. import peers
 from ..model import Case, Inputs, within
 
-DEPTH = 8  # what depth="auto" chooses for batches of this size
+DEPTH = 16  # what depth="auto" chooses for batches of this size
+USUAL, DEEP = (f"{peers.BARE_THREAD}({depth})" for depth in (4, DEPTH))
 
 
 def make_inputs() -> Inputs:
@@ -17,7 +18,8 @@ CASES = [
         "float32 [8, 16], taken as fast as they come",
         make_inputs,
         [
-            peers.bare_thread(peers.in_turn, DEPTH),
+            peers.bare_thread(peers.in_turn, 4, USUAL),
+            peers.bare_thread(peers.in_turn, DEPTH, DEEP),
             peers.forebay(peers.in_turn),
             peers.data_loader(peers.in_turn, DEPTH, workers=0),
             peers.data_loader(peers.in_turn, DEPTH, workers=1),
@@ -28,6 +30,6 @@ CASES = [
         ],
         batches=3000,
         warm_up=100,
-        targets=[within(2, peers.BARE_THREAD)],
+        targets=[within(2, USUAL), within(2, DEEP)],
     )
 ]

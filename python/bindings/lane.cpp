@@ -9,6 +9,7 @@
 #include "arrays.hpp"
 #include "borrowed.hpp"
 #include "core/layout.hpp"
+#include "core/system.hpp"
 #include "gil.hpp"
 #include "pipeline/lane.hpp"
 #include "pipeline/stage.hpp"
@@ -42,7 +43,7 @@ struct PythonFailure {
 class PyLane {
  public:
   PyLane(const PyCounters& counters, std::optional<int> gpu, std::size_t depth, bool inline_source)
-      : inline_source_(inline_source) {
+      : inline_source_(inline_source), on_demand_(depth == 0) {
     counters.birthplace.check(counters.operation);
     const WithoutGil released(gpu.has_value());
     lane_ = detail::Lane::open(detail::Runtime::get(),
@@ -56,7 +57,10 @@ class PyLane {
 
   ~PyLane() {
     if (lane_->inherited()) {
-      std::ignore = turn_.release();  // NOLINT(bugprone-unused-return-value): the parent's clocks
+      // NOLINTBEGIN(bugprone-unused-return-value): the parent's clocks, and its thread
+      std::ignore = turn_.release();
+      std::ignore = producer_tether_.release();
+      // NOLINTEND(bugprone-unused-return-value)
     } else {
       close();
     }
@@ -66,6 +70,7 @@ class PyLane {
     if (!turn_) {
       Ticket ticket = 0;
       {
+        const Parked parked(*this);
         WithoutGil released(WithoutGil::kWhenSlow);
         ticket = lane_->claim(released.wait());
       }
@@ -123,6 +128,14 @@ class PyLane {
 
   std::optional<Ticket> front() {
     borrowed_.drop_returned();
+    // On demand the two threads only ever take turns. Sharing a core spares them waking an idle
+    // one twice a step, with cold caches. Neither runs the user's code while tethered.
+    std::optional<detail::CpuTether> own_tether;
+    if (on_demand_ && parked_ && !producer_tether_ && !lane_->has_front()) {
+      const int cpu = sched_getcpu();
+      own_tether.emplace(pthread_self(), cpu);
+      producer_tether_ = std::make_unique<detail::CpuTether>(*parked_, cpu);
+    }
     try {
       WithoutGil released(WithoutGil::kWhenSlow);
       const auto first = lane_->front(released.wait());
@@ -151,6 +164,11 @@ class PyLane {
                       lane_->runtime().threads());
   }
 
+  void set_depth(std::size_t depth) {
+    lane_->set_depth(depth);
+    on_demand_ = depth == 0;
+  }
+
   void close() {
     lane_->close();
     borrowed_.await_all(std::chrono::seconds(1));
@@ -167,6 +185,20 @@ class PyLane {
     std::optional<detail::Stopwatch::Interval> waiting;
   };
 
+  // Marks the producer as asleep in claim(). Begins and ends under the GIL.
+  class Parked {
+   public:
+    explicit Parked(PyLane& owner) : owner_(owner) { owner_.parked_ = pthread_self(); }
+    Parked(const Parked&) = delete;
+    ~Parked() {
+      owner_.parked_.reset();
+      owner_.producer_tether_.reset();
+    }
+
+   private:
+    PyLane& owner_;
+  };
+
   [[nodiscard]] Ticket held() const {
     if (!turn_) throw nb::value_error("no ticket is claimed");
     return turn_->ticket;
@@ -180,7 +212,10 @@ class PyLane {
 
   std::shared_ptr<detail::Lane> lane_;
   bool inline_source_;
+  bool on_demand_;
   bool gpu_started_ = false;
+  std::optional<pthread_t> parked_;
+  std::unique_ptr<detail::CpuTether> producer_tether_;
   std::unique_ptr<Turn> turn_;
   Borrowed borrowed_;
 };
@@ -207,7 +242,7 @@ void bind_lane(nb::module_& module) {
       .def("pop", [](PyLane& self, Ticket ticket) { self.lane().pop(ticket); })
       .def("popped", [](PyLane& self) { return self.lane().popped(); })
       .def("needs_batch", &PyLane::needs_batch)
-      .def("set_depth", [](PyLane& self, std::size_t depth) { self.lane().set_depth(depth); });
+      .def("set_depth", &PyLane::set_depth);
 }
 
 }  // namespace forebay::python

@@ -1,5 +1,6 @@
 """Puts a batch into a lane, and takes it out again as the framework's own arrays."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -12,6 +13,13 @@ from ._placement import Placement
 
 # A leaf that travels in the lane: shape, dtype, GPU, channels last?, delivered in its own block?
 _Staged = tuple[Any, Any, int | None, bool, bool]
+
+_NO_ARRAYS = load("numpy"), None
+
+
+@functools.lru_cache(maxsize=256)
+def _convert_dtype(dtype: Any, source: Any, target: Any) -> Any:
+    return target.dtype_named(source.dtype_name(dtype))
 
 
 class Packed:
@@ -27,18 +35,17 @@ class Packed:
         self.inputs: list[tuple[Any, int, bool]] = []
         self.plans: list[_Staged | Callable[[], Any]] = []
         self.bytes = self.unstaged_bytes = 0
-        owners = [owner_of(type(array)) for array in arrays]  # type: ignore[arg-type]
-        self.target, self.gpu = (
-            placement.choose("torch" in owners) if arrays else (load("numpy"), None)
-        )
-        kept = keep.select(self.spec) if keep.paths or self.gpu is not None else None
+        owners = list(map(owner_of, map(type, arrays)))
+        self.target, self.gpu = placement.choose("torch" in owners) if arrays else _NO_ARRAYS
+        gpu = self.gpu
+        kept = keep.select(self.spec) if keep.paths or gpu is not None else None
         try:
             for index, array in enumerate(arrays):
-                gpu = None if kept and kept[index] else self.gpu
+                place = None if kept and kept[index] else gpu
                 if owners[index] == "dlpack":
-                    self._add_foreign(array, gpu, borrow, placement)
+                    self._add_foreign(array, place, borrow, placement)
                 else:
-                    self._add(array, owners[index], gpu, borrow)
+                    self._add(array, owners[index], place, borrow)
         except Unsupported as problem:
             raise TypeError(self._about(len(self.plans), problem)) from None
 
@@ -61,7 +68,7 @@ class Packed:
                 return
             array = source.to_plain(array)
 
-        dtype = target.dtype_named(source.dtype_name(array.dtype))
+        dtype = _convert_dtype(array.dtype, source, target)
         size = array.nbytes
         self.bytes += size
         if borrow and gpu is None and (same := target.adopt(array)) is not None:
@@ -94,7 +101,7 @@ class Packed:
         arrays: list[Any] = []
         destinations: list[Any] = []
         for plan in self.plans:
-            if not isinstance(plan, tuple):
+            if callable(plan):
                 try:
                     arrays.append(plan())
                 except Unsupported as problem:

@@ -3,26 +3,28 @@
 import resource
 import time
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Sequence
 
 USUAL_DEPTH = 2
-MOST_DEPTH = 8  # small batches go deeper, so that the two threads change places less often
+MOST_DEPTH = 16  # small batches go deeper, so that the two threads change places less often
 SMALL_BATCHES_BYTES = 1 << 20
 
 SAMPLE_STEPS = 5
+QUICK_STEPS = 2  # enough to see a fight, or that a trial is lost
+CLEAR_LOSS = 1.3
 SHORTEST_STEP_S = 300e-6  # for shorter steps, handing over on demand costs as much as a fight
 CONTENDED_SWITCHES = 20  # voluntary context switches of the consumer in one step
 REQUIRED_GAIN = 0.9  # reading ahead also hides hiccups, so it wins a near tie
-FIRST_RETRIAL_STEPS = 250
-LAST_RETRIAL_STEPS = 8000
+TRIALS_SHARE = 0.01  # of the time that may go to trying the slower mode again
+RETRIAL_STEPS = 20, 5000  # the fewest and the most steps between trials
 
 
 def _count_switches() -> int:
     return resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw
 
 
-def _median(values: Iterable[float]) -> float:
-    return sorted(values)[SAMPLE_STEPS // 2]
+def _median(values: Sequence[float]) -> float:
+    return sorted(values)[(len(values) - 1) // 2]
 
 
 class Pacer:
@@ -31,7 +33,7 @@ class Pacer:
     Two threads of many small NumPy or torch calls pass the GIL back and forth at each one, which
     costs more than their overlap gains. The fight shows as context switches on the consumer. The
     pacer then times a few steps with the source running only while the consumer waits, and keeps
-    the faster mode. It tries the other one again at growing intervals, since programs change.
+    the faster mode. It tries the other one again now and then, since programs change.
     """
 
     def __init__(self) -> None:
@@ -43,7 +45,6 @@ class Pacer:
         self._steps: deque[tuple[float, int]] = deque(maxlen=SAMPLE_STEPS)
         self._to_beat: float | None = None  # during a trial, the kept mode's step time
         self._until_trial = 0
-        self._interval = FIRST_RETRIAL_STEPS
         self.restart()
 
     def restart(self) -> None:
@@ -64,30 +65,34 @@ class Pacer:
             return self.depth
         switches, self._switches = self._switches, _count_switches()
         if switches is not None:
-            self.observe(seconds, self._switches - switches)
+            self._observe(seconds, self._switches - switches)
         return self.depth
 
-    def observe(self, seconds: float, switches: int) -> None:
+    def _observe(self, seconds: float, switches: int) -> None:
         self._until_trial -= 1
         if self._until_trial >= (0 if self._to_beat is not None else SAMPLE_STEPS):
             return  # in a trial, the other mode's backlog is still being used up
         self._steps.append((seconds, switches))
-        if len(self._steps) < SAMPLE_STEPS:
+        if len(self._steps) < QUICK_STEPS:
             return
-        typical = _median(step[0] for step in self._steps)
+        times, counts = zip(*self._steps, strict=True)
+        full = len(times) == SAMPLE_STEPS
         if self._to_beat is not None:
-            self._conclude(typical, self._to_beat)
-        elif self.on_demand or _median(step[1] for step in self._steps) >= CONTENDED_SWITCHES:
+            if full or min(times) > CLEAR_LOSS * self._to_beat:
+                self._conclude(_median(times), self._to_beat)
+        elif full if self.on_demand else min(counts[-QUICK_STEPS:]) >= CONTENDED_SWITCHES:
             self.contended = True
-            self._to_beat = typical
+            self._to_beat = _median(times)
             self._enter(not self.on_demand, 1 if self.on_demand else self._ahead)
 
     def _conclude(self, tried: float, kept: float) -> None:
         ahead, on_demand = (tried, kept) if self.on_demand else (kept, tried)
         self.on_demand = on_demand < REQUIRED_GAIN * ahead
         self._to_beat = None
-        self._enter(self.on_demand, self._interval)
-        self._interval = min(2 * self._interval, LAST_RETRIAL_STEPS)
+        # A near tie is cheap to try again, and the likeliest to have been decided by noise.
+        lost_steps = (QUICK_STEPS + 1) * abs(ahead - on_demand) / max(min(ahead, on_demand), 1e-9)
+        fewest, most = RETRIAL_STEPS
+        self._enter(self.on_demand, min(max(int(lost_steps / TRIALS_SHARE), fewest), most))
 
     def _enter(self, on_demand: bool, unmeasured_steps: int) -> None:
         self.depth = 0 if on_demand else self._ahead

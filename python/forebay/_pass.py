@@ -168,7 +168,9 @@ class Pass:
                 raise note.take()
 
             arrays = note.receive(lane)
-            self._pace(note)
+            if (pacer := self.shared.pacer) and (depth := pacer.step(note.bytes)) != self._depth:
+                lane.set_depth(depth)
+                self._depth = depth
             try:
                 batch = unflatten(note.spec, iter(arrays))
             except Exception:  # a container's own code, which would fail again
@@ -182,12 +184,6 @@ class Pass:
         self._lane.pop(ticket)
         self._notes.pop(ticket, None)
         self._states.pop(ticket, None)
-
-    def _pace(self, note: Packed) -> None:
-        pacer = self.shared.pacer
-        if pacer is not None and (depth := pacer.step(note.bytes)) != self._depth:
-            self._lane.set_depth(depth)
-            self._depth = depth
 
     def state(self) -> Any:
         """The source's state just after it made the last delivered batch."""

@@ -91,6 +91,8 @@ class Placement:
     def choose(self, has_tensors: bool) -> tuple[Framework, int | None]:
         """The framework and the GPU for a batch, by whether it holds any torch tensor."""
         choice = self._choices.get(has_tensors)
+        if choice is not None and len(self._choices) == 1:
+            return choice
         if choice is None:
             choice = self._choices[has_tensors] = self._decide(has_tensors)
         self.framework, self.device = choice[0].NAME, _name(choice[1])

@@ -1,5 +1,8 @@
 #pragma once
 
+#include <pthread.h>
+#include <sched.h>
+
 #include <cstddef>
 #include <filesystem>
 #include <functional>
@@ -15,6 +18,19 @@ struct Allowance {
 
   // `root` is where /proc and /sys are found.
   static Allowance detect(const std::filesystem::path& root = "/");
+};
+
+// Confines a thread to one CPU for one scope, if it may run there. The thread must outlive this.
+class CpuTether {
+ public:
+  CpuTether(pthread_t thread, int cpu);
+  CpuTether(const CpuTether&) = delete;
+  ~CpuTether();
+
+ private:
+  pthread_t thread_;
+  cpu_set_t allowed_{};
+  bool tethered_ = false;
 };
 
 // Starts a named thread that leaves asynchronous signals to the program's own threads.

@@ -5,6 +5,7 @@
 #include <condition_variable>
 #include <mutex>
 #include <optional>
+#include <utility>
 
 namespace forebay::detail {
 
@@ -28,7 +29,7 @@ class Attendant {
  public:
   virtual ~Attendant() = default;
 
-  // The call is about to sleep, copy a lot or use the driver. May come again, and under a lock.
+  // The call is about to sleep, copy a lot or use the driver. May come again.
   virtual void slow_work_begins() = 0;
 
   // If so, check() runs every kCheckPeriod of a wait, with no lock held, and may throw to end it.
@@ -68,10 +69,14 @@ class Wait {
   template <class Predicate>
   [[nodiscard]] bool until(std::condition_variable& changed, Lock& lock, Predicate ready) const {
     const bool checks = attendant_ != nullptr && attendant_->wants_checks();
-    while (!ready()) {
+    for (bool announced = attendant_ == nullptr; !ready();) {
       const auto now = Clock::now();
       if (now >= deadline_) return false;
-      slow_work_begins();
+      if (!std::exchange(announced, true)) {
+        const Unlocked unlocked(lock);  // the thread that this lets run may want the lock next
+        slow_work_begins();
+        continue;
+      }
       if (!checks && !has_deadline()) {
         changed.wait(lock);
         continue;

@@ -123,7 +123,11 @@ std::optional<Lane::Front> Lane::front(const Wait& wait) {
       ~Waiter() { --count; }
     } const waiter{++waiting_consumers_};
     const Stopwatch::Interval waiting(counters().consumer_wait);
-    if (options_.depth == 0) room_.notify_one();
+    if (options_.depth == 0) {
+      const Unlocked unlocked(lock);
+      wait.slow_work_begins();
+      room_.notify_one();
+    }
     if (!wait.until(arrival_, lock, [&] { return front_is_known(); })) {
       throw Timeout(options_.operation, "timed out waiting for a batch. No batch was lost.");
     }

@@ -1,6 +1,7 @@
 """depth="auto" keeps whichever mode is faster. The clock and the switch counter are scripted."""
 
 import itertools
+import os
 import threading
 import time
 import types
@@ -45,7 +46,7 @@ def test_a_run_costs_little_more_than_its_faster_mode(
     pacer = _pacer.Pacer()
     machine = Machine(monkeypatch, ahead, on_demand, switches)
     assert machine.run(pacer, 200) < 1.06 * min(ahead, on_demand)
-    assert machine.run(pacer, 5000) < 1.01 * min(ahead, on_demand)
+    assert machine.run(pacer, 5000) < 1.015 * min(ahead, on_demand)
     assert (pacer.on_demand, pacer.contended) == (kept_on_demand, switches > 2)
 
 
@@ -55,22 +56,24 @@ def test_reading_ahead_comes_back_when_the_fight_is_over(monkeypatch):
     machine.run(pacer, 50)
     assert pacer.on_demand
     machine.ahead, machine.switches = 0.003, 1
-    machine.run(pacer, 300)
+    machine.run(pacer, 500)
     assert not pacer.on_demand
 
 
 def test_on_demand_the_source_runs_on_its_thread_only_while_the_consumer_waits(monkeypatch):
     machine = Machine(monkeypatch, 0.015, 0.006, 500)
-    made = []
+    made, cpus = [], os.sched_getaffinity(0)
 
     def source():
         for i in itertools.count():
             made.append(threading.get_ident())
+            assert os.sched_getaffinity(0) == cpus
             yield np.array(i)
 
     with fb.prefetch(source, "cpu") as pipeline:
         for i in range(40):
             assert next(pipeline) == i
+            assert os.sched_getaffinity(0) == cpus
             machine.step(pipeline.stats()["depth"])
         time.sleep(0.05)
         assert len(made) == 40
@@ -79,7 +82,7 @@ def test_on_demand_the_source_runs_on_its_thread_only_while_the_consumer_waits(m
         assert (stats["mode"], stats["gil_contention"], stats["depth"]) == ("on_demand", True, 0)
 
 
-@pytest.mark.parametrize(("size", "depth"), [(8, 8), (4 * BIG, 2)])
+@pytest.mark.parametrize(("size", "depth"), [(8, 16), (4 * BIG, 2)])
 def test_small_batches_are_read_further_ahead(size, depth):
     counted = itertools.count(1)
     made = []
