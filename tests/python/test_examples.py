@@ -17,3 +17,7 @@ def test_training_on_digits_gives_the_same_losses_as_without_forebay():
     first, last = map(float, re.search(r"loss: (\S+) at first, (\S+) at last", output).groups())
     assert last < first / 2
     assert output.endswith("same losses as without Forebay: True")
+
+
+def test_training_from_a_queue_sees_every_sample_with_its_label():
+    assert run_example("train_from_queue.py") == "400 steps on cpu, last loss 0.000000"
