@@ -81,22 +81,22 @@ class PyLane {
     return turn_->ticket;
   }
 
-  void put(const nb::list& leaves, bool borrow) {
+  void put(const nb::list& arrays, const nb::list& modes, bool borrow) {
     const Ticket ticket = held();
     turn_->making.reset();
     std::vector<detail::Input> inputs;
-    inputs.reserve(leaves.size());
+    inputs.reserve(arrays.size());
     std::size_t bytes = 0;
     bool to_device = false;
-    for (const nb::handle item : leaves) {
-      const auto leaf = nb::borrow<nb::tuple>(item);
-      inputs.push_back({view_of(leaf[0], nb::cast<std::size_t>(leaf[1])), nb::cast<bool>(leaf[2])});
+    for (const nb::handle array : arrays) {
+      const auto mode = nb::borrow<nb::tuple>(modes[inputs.size()]);
+      inputs.push_back({view_of(array, nb::cast<std::size_t>(mode[0])), nb::cast<bool>(mode[1])});
       bytes += detail::dense_bytes(lane_->operation(), inputs.back().view);
       to_device |= inputs.back().to_device;
     }
     const bool big = bytes >= detail::kBigLeafBytes;
     if (borrow && to_device && big) {
-      const auto token = borrowed_.hold(leaves);
+      const auto token = borrowed_.hold(arrays);
       for (auto& input : inputs) input.borrowed = token;
     }
     {

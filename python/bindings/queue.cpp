@@ -3,7 +3,6 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
-#include <nanobind/stl/unique_ptr.h>
 #include <nanobind/stl/vector.h>
 
 #include <tuple>
@@ -12,6 +11,7 @@
 
 #include "arrays.hpp"
 #include "core/layout.hpp"
+#include "forebay/error.hpp"
 #include "gil.hpp"
 #include "pattern.hpp"
 #include "pipeline/queue/claim.hpp"
@@ -25,6 +25,46 @@ using detail::Claim;
 using detail::Filling;
 using Timeout = std::optional<double>;
 using PyField = std::tuple<std::size_t, Shape, std::string, bool>;
+
+// The context manager is native so that no Ctrl-C can get between a failure and the abandoning.
+class PyFilling {
+ public:
+  PyFilling(std::unique_ptr<Filling> filling, nb::object lender)
+      : filling_(std::move(filling)), lender_(std::move(lender)) {}
+
+  nb::object enter() {
+    if (std::exchange(entered_, true)) {
+      throw Error("Queue.reserve", "a reservation serves one `with` block.");
+    }
+    auto filling = std::move(filling_);  // abandons, unless it is put back
+    std::vector<Memory> memories;
+    for (const Array& array : filling->arrays()) {
+      memories.push_back(
+          {filling->block(memories.size()), static_cast<std::byte*>(array.data), array.bytes});
+    }
+    nb::object rows = lender_.attr("lend")(memories);
+    filling_ = std::move(filling);
+    return rows;
+  }
+
+  void exit(const nb::args& details) {
+    const auto filling = std::move(filling_);
+    if (!filling) return;
+    const bool succeeded = details[0].is_none();
+    lender_.attr("finish")(succeeded);
+    try {
+      if (succeeded) filling->commit();
+    } catch (const Closed&) {
+      lender_.attr("undo")();
+      throw;
+    }
+  }
+
+ private:
+  std::unique_ptr<Filling> filling_;
+  nb::object lender_;
+  bool entered_ = false;
+};
 
 // Python compares dtypes, since it alone knows them all. Here they are only sizes.
 class PyQueue {
@@ -80,9 +120,12 @@ class PyQueue {
     stored.append(count);
   }
 
-  std::unique_ptr<Filling> reserve(std::size_t count, Timeout timeout) {
-    WithoutGil released(WithoutGil::kWhenSlow);
-    return rows_->reserve(count, released.wait(timeout));
+  PyFilling reserve(std::size_t count, Timeout timeout, nb::object lender) {
+    auto filling = [&] {
+      WithoutGil released(WithoutGil::kWhenSlow);
+      return rows_->reserve(count, released.wait(timeout));
+    }();
+    return {std::move(filling), std::move(lender)};
   }
 
   Claim claim(const std::string& operation, std::size_t most, std::size_t least, bool takes_rest,
@@ -99,15 +142,6 @@ class PyQueue {
   std::shared_ptr<detail::RowQueue> rows_;
   std::optional<Pattern> pattern_;
 };
-
-std::vector<Memory> memories_of(const Filling& filling) {
-  std::vector<Memory> memories;
-  for (const Array& array : filling.arrays()) {
-    memories.push_back(
-        {filling.block(memories.size()), static_cast<std::byte*>(array.data), array.bytes});
-  }
-  return memories;
-}
 
 std::tuple<Memory, bool> host_block(const Claim& claim, std::size_t column) {
   const auto [block, is_filled] = claim.host_block(column);
@@ -130,16 +164,17 @@ void hand_over(const Claim& claim, const nb::list& targets, std::uintptr_t strea
 }  // namespace
 
 void bind_queue(nb::module_& module) {
-  nb::class_<Filling>(module, "Filling")
-      .def("memories", &memories_of)
-      .def("commit", &Filling::commit)
-      .def("abandon", &Filling::abandon);
+  nb::class_<PyFilling>(module, "Filling")
+      .def("__enter__", &PyFilling::enter)
+      .def("__exit__", &PyFilling::exit);
 
   nb::class_<Claim>(module, "Claim")
       .def_prop_ro("rows", &Claim::rows)
       .def("host_block", &host_block)
       .def("hand_over", &hand_over)
-      .def("commit", &Claim::commit)
+      .def_prop_rw(
+          "delivered", [](const Claim& /*claim*/) { return false; },
+          [](Claim& claim, bool /*value*/) { claim.commit(); })
       .def("give_back", &Claim::give_back);
 
   nb::class_<PyQueue>(module, "Queue")
@@ -149,7 +184,7 @@ void bind_queue(nb::module_& module) {
       .def("set_pattern", &PyQueue::set_pattern, "spec"_a.none())
       .def("try_put", &PyQueue::try_put, "sample"_a.none(), "timeout"_a.none())
       .def("put", &PyQueue::put, "leaves"_a, "batched"_a, "timeout"_a.none(), "stored"_a)
-      .def("reserve", &PyQueue::reserve, "count"_a, "timeout"_a.none())
+      .def("reserve", &PyQueue::reserve, "count"_a, "timeout"_a.none(), "lender"_a)
       .def("claim", &PyQueue::claim, "operation"_a, "most"_a, "least"_a, "takes_rest"_a,
            "timeout"_a.none())
       .def("close", &PyQueue::close)

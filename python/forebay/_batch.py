@@ -1,74 +1,43 @@
 """Puts a batch into a lane, and takes it out again as the framework's own arrays."""
 
-import functools
 import math
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from . import _native
 from ._frameworks import Unsupported, foreign, load, owner_of
 from ._keep import KeepOnHost
-from ._nest import array_paths, describe, flatten
+from ._nest import Spec, array_paths, describe, flatten
 from ._placement import Placement
 
 # A leaf that travels in the lane: shape, dtype, GPU, channels last?, delivered in its own block?
 _Staged = tuple[Any, Any, int | None, bool, bool]
 
-_NO_ARRAYS = load("numpy"), None
 
+class Route:
+    """How each array of a batch travels, and what it arrives as."""
 
-@functools.lru_cache(maxsize=256)
-def _convert_dtype(dtype: Any, source: Any, target: Any) -> Any:
-    return target.dtype_named(source.dtype_name(dtype))
+    __slots__ = ("bytes", "gpu", "modes", "operation", "plans", "target", "unstaged_bytes")
 
-
-class Packed:
-    """One batch, taken apart: what goes in the lane, and all else that it takes to rebuild it."""
-
-    __slots__ = ("bytes", "gpu", "inputs", "operation", "plans", "spec", "target", "unstaged_bytes")
-
-    def __init__(
-        self, operation: str, batch: Any, placement: Placement, keep: KeepOnHost, borrow: bool
-    ) -> None:
-        self.operation = operation
-        arrays, self.spec = flatten(operation, batch)
-        self.inputs: list[tuple[Any, int, bool]] = []
+    def __init__(self, operation: str, target: Any, gpu: int | None) -> None:
+        self.operation, self.target, self.gpu = operation, target, gpu
         self.plans: list[_Staged | Callable[[], Any]] = []
+        self.modes: list[tuple[int, bool]] = []  # for the lane: swap unit, to the device?
         self.bytes = self.unstaged_bytes = 0
-        owners = list(map(owner_of, map(type, arrays)))
-        self.target, self.gpu = placement.choose("torch" in owners) if arrays else _NO_ARRAYS
-        gpu = self.gpu
-        kept = keep.select(self.spec) if keep.paths or gpu is not None else None
-        try:
-            for index, array in enumerate(arrays):
-                place = None if kept and kept[index] else gpu
-                if owners[index] == "dlpack":
-                    self._add_foreign(array, place, borrow, placement)
-                else:
-                    self._add(array, owners[index], place, borrow)
-        except Unsupported as problem:
-            raise TypeError(self._about(len(self.plans), problem)) from None
 
-    def _about(self, index: int, problem: object) -> str:
-        return f"{self.operation}: {describe(array_paths(self.spec)[index])} {problem}"
-
-    def _add_foreign(self, array: Any, gpu: int | None, borrow: bool, where: Placement) -> None:
-        view = foreign.import_array(array, where.requested, where.named_gpu and gpu is not None)
-        if view is None:
-            self.plans.append(lambda: array)
-        else:
-            self._add(view, owner_of(type(view)), gpu, borrow)  # type: ignore[arg-type]
-
-    def _add(self, array: Any, owner: str, gpu: int | None, borrow: bool) -> None:
-        source: Any = load(owner)
+    def add(self, array: Any, gpu: int | None, borrow: bool, staged: list[Any]) -> None:
+        """Appends to `staged` what the lane is to copy, if anything."""
+        source: Any = load(owner_of(type(array)))  # type: ignore[arg-type]
         target = self.target
         if not source.is_plain(array):
-            if source is target or owner == "numpy":
+            if source is target or source.NAME == "numpy":
                 self.plans.append(source.carry(array, gpu, borrow))
                 return
             array = source.to_plain(array)
 
-        dtype = _convert_dtype(array.dtype, source, target)
+        dtype = target.dtype_named(source.dtype_name(array.dtype))
         size = array.nbytes
         self.bytes += size
         if borrow and gpu is None and (same := target.adopt(array)) is not None:
@@ -76,26 +45,12 @@ class Packed:
             self.plans.append(lambda: same)
             return
         exposed, swap_unit, channels_last = source.expose(array, source is target)
-        self.inputs.append((exposed, swap_unit, gpu is not None))
+        staged.append(exposed)
+        self.modes.append((swap_unit, gpu is not None))
         in_place = gpu is None and size >= _native.BIG_LEAF_BYTES
         self.plans.append((array.shape, dtype, gpu, channels_last, in_place))
 
-    def put(self, lane: _native.Lane, borrow: bool) -> None:
-        """After this, the source may reuse its buffers, unless they are borrowed."""
-        try:
-            lane.put(self.inputs, borrow)
-        except MemoryError as error:
-            sizes = [_size(plan) for plan in self.plans]
-            index = sizes.index(max(sizes))
-            largest = f"{describe(array_paths(self.spec)[index])}, of shape {self._shape(index)}"
-            raise MemoryError(f"{error} The largest part of the batch is {largest}.") from None
-        self.inputs = []
-
-    def _shape(self, index: int) -> tuple[int, ...]:
-        plan: Any = self.plans[index]
-        return tuple(plan[0])
-
-    def receive(self, lane: _native.Lane) -> list[Any]:
+    def receive(self, lane: _native.Lane, spec: Spec) -> list[Any]:
         """The arrays of the batch at the front of the lane. May be repeated after a failure."""
         target = self.target
         arrays: list[Any] = []
@@ -105,7 +60,7 @@ class Packed:
                 try:
                     arrays.append(plan())
                 except Unsupported as problem:
-                    raise RuntimeError(self._about(len(arrays), problem)) from None
+                    raise RuntimeError(self.about(spec, len(arrays), problem)) from None
                 continue
             shape, dtype, gpu, channels_last, in_place = plan
             if in_place:
@@ -118,6 +73,60 @@ class Packed:
         lane.hand_over(destinations, 0 if self.gpu is None else target.current_stream(self.gpu))
         return arrays
 
+    def about(self, spec: Spec, index: int, problem: object) -> str:
+        return f"{self.operation}: {describe(array_paths(spec)[index])} {problem}"
 
-def _size(plan: _Staged | Callable[[], Any]) -> int:
-    return math.prod(plan[0]) * plan[1].itemsize if isinstance(plan, tuple) else 0
+    def blame(self, spec: Spec, error: MemoryError) -> MemoryError:
+        _, path, shape = max(
+            (math.prod(plan[0]) * plan[1].itemsize, path, tuple(plan[0]))
+            for plan, path in zip(self.plans, array_paths(spec), strict=True)
+            if not callable(plan)
+        )
+        return MemoryError(f"{error} The largest part is {describe(path)}, of shape {shape}.")
+
+
+class Packer:
+    """Takes one pipeline's batches apart, for one producer at a time."""
+
+    def __init__(
+        self, operation: str, placement: Placement, keep: KeepOnHost, borrow: bool
+    ) -> None:
+        self.borrow = borrow
+        self._operation, self._placement, self._keep = operation, placement, keep
+        self._latest: tuple[list[Any], list[bool] | None, Route] | None = None
+
+    def pack(self, batch: Any) -> tuple[Route, Spec, list[Any]]:
+        """Returns the batch's route and shape, and the arrays for the lane to copy."""
+        arrays, spec = flatten(self._operation, batch)
+        # Working out a route is most of the cost of a small batch, and the next is usually alike.
+        signature = [(a.dtype, a.shape) if type(a) is np.ndarray else None for a in arrays]
+        if self._latest is not None and self._latest[0] == signature:
+            _, kept, route = self._latest
+            if kept is None or kept == self._keep.select(spec):
+                return route, spec, arrays
+
+        owners = list(map(owner_of, map(type, arrays)))
+        target, gpu = self._placement.choose("torch" in owners) if arrays else (load("numpy"), None)
+        kept = self._keep.select(spec) if self._keep.paths or gpu is not None else None
+        route = Route(self._operation, target, gpu)
+        staged: list[Any] = []
+        try:
+            for index, array in enumerate(arrays):
+                place = None if kept and kept[index] else gpu
+                if owners[index] == "dlpack":
+                    self._add_foreign(route, array, place, staged)
+                else:
+                    route.add(array, place, self.borrow, staged)
+        except Unsupported as problem:
+            raise TypeError(route.about(spec, len(route.plans), problem)) from None
+        reusable = None not in signature and len(staged) == len(arrays) and not self.borrow
+        self._latest = (signature, kept, route) if reusable else None
+        return route, spec, staged
+
+    def _add_foreign(self, route: Route, array: Any, gpu: int | None, staged: list[Any]) -> None:
+        needs_gpu = self._placement.named_gpu and gpu is not None
+        view = foreign.import_array(array, self._placement.requested, needs_gpu)
+        if view is None:
+            route.plans.append(lambda: array)
+        else:
+            route.add(view, gpu, self.borrow, staged)

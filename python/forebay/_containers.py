@@ -3,6 +3,7 @@
 Opening a container takes a snapshot, since the source may refill it before it is delivered.
 """
 
+import contextlib
 import copy
 import dataclasses
 import sys
@@ -131,7 +132,7 @@ def _open_mapping(mapping: Any) -> Opened:
     children = [mapping[key] for key in keys]
     try:
         shell = copy.deepcopy(mapping, {id(child): child for child in children})
-        holds_them = all(shell[key] is child for key, child in zip(keys, children, strict=True))
+        holds_them = _holds(shell, keys, children)
     except Exception:  # it holds a file or a lock
         holds_them = False
     if holds_them:
@@ -139,9 +140,17 @@ def _open_mapping(mapping: Any) -> Opened:
     return _construct_mapping, type(mapping), keys, children
 
 
-def _substitute(state: Any, _keys: Sequence[Any], children: list[Any]) -> Any:
+def _holds(mapping: Any, keys: Sequence[Any], children: Sequence[Any]) -> bool:
+    return all(mapping[key] is child for key, child in zip(keys, children, strict=True))
+
+
+def _substitute(state: Any, keys: Sequence[Any], children: list[Any]) -> Any:
     shell, before = state
-    return copy.deepcopy(shell, {id(old): new for old, new in zip(before, children, strict=True)})
+    result = copy.deepcopy(shell, {id(old): new for old, new in zip(before, children, strict=True)})
+    with contextlib.suppress(Exception):
+        if _holds(result, keys, children):
+            return result
+    return _construct_mapping(type(shell), keys, children)  # one object stood in several places
 
 
 def _open_graph(graph: Any) -> Opened:

@@ -10,14 +10,19 @@ from typing import Protocol
 
 from . import _native
 
-EXIT_PATIENCE_S = 2.0
+# At exit, a source gets this long to finish its batch, and then this long to heed an interrupt.
+EXIT_PATIENCE_S = 0.3, 1.5
 
 
 class Running(Protocol):
     def stop(self) -> None:
         """Closes it without waiting."""
 
-    def join(self, timeout: float | None) -> None: ...
+    def join(self, timeout: float) -> bool:
+        """Waits for its thread to leave the user's code, and says whether it has."""
+
+    def interrupt(self) -> None:
+        """Makes its thread leave the user's code, if that is running."""
 
     def disown(self) -> None:
         """This is a forked child, where it must never run, wait or free anything."""
@@ -53,9 +58,11 @@ def _stop_all() -> None:
     pipelines = running()
     for pipeline in pipelines:
         pipeline.stop()
-    deadline = time.monotonic() + EXIT_PATIENCE_S
-    for pipeline in pipelines:
-        pipeline.join(max(0.0, deadline - time.monotonic()))
+    for patience in EXIT_PATIENCE_S:
+        deadline = time.monotonic() + patience
+        pipelines = [p for p in pipelines if not p.join(max(0.0, deadline - time.monotonic()))]
+        for pipeline in pipelines:
+            pipeline.interrupt()
 
 
 def _after_fork() -> None:

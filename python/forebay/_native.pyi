@@ -24,8 +24,8 @@ class Lane:
     def claim(self) -> int:
         """Waits for room, and returns the same ticket until `put`, `fail` or `finish` ends it."""
 
-    def put(self, leaves: list[tuple[Any, int, bool]], borrow: bool, /) -> None:
-        """Copies (array, swap unit, to the device?) leaves. If it raises, the ticket stays open."""
+    def put(self, arrays: list[Any], modes: list[tuple[int, bool]], borrow: bool, /) -> None:
+        """A mode is (swap unit, to the device?). If it raises, the ticket stays open."""
 
     def fail(self) -> None: ...
     def finish(self) -> None: ...
@@ -46,14 +46,19 @@ class Lane:
     def close(self) -> None: ...
 
 class Filling:
-    """Reserved rows. Dropping it abandons them."""
+    """Reserved rows, for one `with` block. Unless that ends well, they are abandoned.
 
-    def memories(self) -> list[Memory]: ...
-    def commit(self) -> None: ...
-    def abandon(self) -> None: ...
+    Entering returns the lender's `lend(memories)`. Leaving calls its `finish(succeeded)` and, if
+    the commit is then refused, its `undo()`.
+    """
+
+    def __enter__(self) -> Any: ...
+    def __exit__(self, kind: object, error: object, traceback: object, /) -> None: ...
 
 class Claim:
     """Rows that a get has taken. Dropping it gives them back."""
+
+    delivered: bool  # set it to commit
 
     @property
     def rows(self) -> int: ...
@@ -61,7 +66,6 @@ class Claim:
         """A block for the column, and whether the rows are in it already."""
 
     def hand_over(self, targets: list[Any], stream: int, /) -> None: ...
-    def commit(self) -> None: ...
     def give_back(self) -> None: ...
 
 class Queue:
@@ -80,7 +84,7 @@ class Queue:
     ) -> None:
         """Appends to `stored` how many samples went in, however it ends."""
 
-    def reserve(self, count: int, timeout: float | None) -> Filling: ...
+    def reserve(self, count: int, timeout: float | None, lender: object) -> Filling: ...
     def claim(
         self, operation: str, most: int, least: int, takes_rest: bool, timeout: float | None
     ) -> Claim: ...

@@ -5,6 +5,8 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
+
 from ._containers import Build, Opener, opener_for
 
 MOST_LEVELS = 100
@@ -30,9 +32,13 @@ def flatten(operation: str, nest: Any) -> tuple[list[Any], Spec]:
     return walk.arrays, walk.visit(nest)
 
 
-def flatten_values(operation: str, nest: Any) -> tuple[list[Any], Spec]:
-    """Takes out every leaf, not only arrays. A list of plain values, nested or not, is one leaf."""
+def flatten_values(operation: str, nest: Any, batched: bool) -> tuple[list[Any], Spec]:
+    """Takes out every leaf, not only arrays. A list of plain values, nested or not, is one leaf.
+
+    In a batch, so is a tuple of them, which is how torch collates strings.
+    """
     walk = _ValueWalk(operation)
+    walk.rows_types = (list, tuple) if batched else (list,)
     return walk.arrays, walk.visit(nest)
 
 
@@ -51,7 +57,8 @@ class _Walk:
             self.arrays.append(node)
             return None
         if handler is None:
-            return None, node, (), []
+            # A row of a structured array is a view of it.
+            return None, node.copy() if type(node) is np.void else node, (), []
         if type(node) is list and len(node) > 8 and _ATOMS.issuperset(map(type, node)):
             self.budget -= len(node) >> 8  # token ids and names, copied at C speed
             return None, node.copy(), (), []
@@ -80,7 +87,8 @@ class _Walk:
 
 
 class _ValueWalk(_Walk):
-    __slots__ = ()
+    __slots__ = ("rows_types",)
+    rows_types: tuple[type, ...]
 
     def visit(self, node: Any) -> Spec:
         if _handler_for(type(node)) is None or self._holds_only_values(node):  # type: ignore[arg-type]
@@ -89,13 +97,15 @@ class _ValueWalk(_Walk):
         return super().visit(node)
 
     def _holds_only_values(self, node: Any) -> bool:
-        lists = [node] if type(node) is list else []
+        lists = [node] if type(node) in self.rows_types and (node or type(node) is list) else []
         for _ in range(MOST_LEVELS if lists else 0):
             if len(lists) > MOST_NODES:
                 raise ValueError(f"{self.operation}: the sample has over {MOST_NODES:,} lists.")
             kinds = set(map(type, itertools.chain.from_iterable(lists)))
             if any(_handler_for(kind) for kind in kinds - {list}):
                 return False
+            if list in kinds and type(node) is tuple:
+                return False  # a batch, whose leaves are those lists
             if list not in kinds:
                 return True
             inner = (item for items in lists for item in items if type(item) is list)

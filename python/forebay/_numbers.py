@@ -1,6 +1,7 @@
 """Turns what producers put into a queue into plain arrays, without changing its meaning."""
 
 import reprlib
+from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -28,6 +29,10 @@ def as_numbers(value: Any) -> Any:
         array = np.asarray(value)
     except (TypeError, ValueError):
         return None
+    if array.dtype == np.float64 and array.ndim and (np.abs(array) >= 2**63).any():
+        exact = np.array(value, object)  # NumPy makes floats of integers on both sides of 2**63
+        if all(isinstance(number, Integral) for number in exact.flat):
+            return exact.astype(np.uint64) if exact.min() >= 0 else None
     return array if array.size and load("numpy").is_plain(array) else None
 
 

@@ -1,21 +1,18 @@
-"""One pass over a prefetched source: the thread that reads it, and the lane that it fills."""
+"""One pass over a prefetched source: what goes into its lane, and what comes out."""
 
 import contextlib
-import contextvars
 import copy
-import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from . import _lifetime, _native
-from ._batch import Packed
-from ._frameworks import load
-from ._keep import KeepOnHost
-from ._nest import unflatten
+from ._batch import Packer, Route
+from ._nest import Spec, unflatten
 from ._pacer import Pacer
 from ._placement import Placement
+from ._reader import Reader
 
 OPERATION = "prefetch"
 LIVE: Any = object()  # in place of a state: nothing is read ahead, so ask the source
@@ -28,8 +25,7 @@ class Shared:
 
     source: Any
     placement: Placement
-    keep: KeepOnHost
-    borrow: bool
+    packer: Packer
     depth: int
     pacer: Pacer | None
     counters: _native.Counters
@@ -65,66 +61,62 @@ class Pass:
         self._lane = _native.Lane(shared.counters, shared.placement.gpu, self._depth, self.inline)
         self._batches: Iterator[Any] | None = batches
         self._taken: tuple[int, Any] | None = None  # read from the source, not yet in the lane
-        self._notes: dict[int, Packed | Failure] = {}
+        self._notes: dict[int, tuple[Route, Spec] | Failure] = {}
         self._get_state = None if self.inline else getattr(shared.source, "state_dict", None)
         self._states = {0: self._snapshot()}  # by the number of tickets delivered
         self._lock = threading.RLock()
-        self._thread: threading.Thread | None = None
-        self._finished = threading.Event()
-        self._disowned = False
+        self._undelivered: list[tuple[int, Any]] = []  # popped just as Ctrl-C came
+        self._reader = None if self.inline else Reader()
         _lifetime.register(self)
         if shared.pacer:
             shared.pacer.restart()
-        if not self.inline:
-            torch: Any = load("torch") if "torch" in sys.modules else None
-            self._thread = threading.Thread(
-                target=contextvars.copy_context().run,
-                args=(self._read, torch and torch.thread_state()),
-                name="forebay-prefetch",
-                daemon=True,
-            )
-            self._thread.start()
 
     # The producer's side
 
-    def _read(self, inherit: Callable[[], None] | None) -> None:
+    def start(self) -> None:
+        if self._reader and not self._reader.started and not self.stopped:
+            self._reader.start(self._read)
+
+    def _read(self, settings: contextlib.AbstractContextManager[None]) -> None:
         try:
-            with contextlib.suppress(_native.Closed):
-                while self._produce(BaseException, inherit):
-                    inherit = None
+            with contextlib.ExitStack() as stack, contextlib.suppress(_native.Closed):
+                try:
+                    stack.enter_context(settings)
+                except Exception as error:  # such as a failed GPU: the consumer must hear
+                    self._batches = _raise(error)
+                while self._produce(BaseException):
+                    pass
         finally:
             self._lane.stop_clocks()
             self._taken = self._batches = None  # a generator's clean-up runs on its own thread
             if self.stopped:
                 self._notes.clear()
-            self._finished.set()
 
-    def _produce(
-        self, catching: type[BaseException], prepare: Callable[[], None] | None = None
-    ) -> bool:
+    def _produce(self, catching: type[BaseException]) -> bool:
         """Fills one ticket with a batch or an error. False at the source's end."""
-        lane, shared = self._lane, self.shared
+        lane, packer = self._lane, self.shared.packer
         ticket = lane.claim()
         batches = self._batches
         try:
-            if prepare:
-                prepare()
             if self._taken is None or self._taken[0] != ticket:
                 self._taken = ticket, _END if batches is None else next(batches, _END)
             batch = self._taken[1]
             if batch is _END:
                 lane.finish()
                 return False
-            packed = Packed(OPERATION, batch, shared.placement, shared.keep, shared.borrow)
-            self._note(ticket, packed)
-            packed.put(lane, shared.borrow)
+            route, spec, staged = packer.pack(batch)
+            self._note(ticket, (route, spec))
+            try:
+                lane.put(staged, route.modes, packer.borrow)
+            except MemoryError as error:
+                raise route.blame(spec, error) from None
         except catching as error:
             self._note(ticket, Failure(error))
             lane.fail()
         self._taken = None
         return True
 
-    def _note(self, ticket: int, note: Packed | Failure) -> None:
+    def _note(self, ticket: int, note: tuple[Route, Spec] | Failure) -> None:
         self._notes[ticket] = note
         if self._get_state is not None:
             self._states[ticket + 1] = self._snapshot()
@@ -140,54 +132,70 @@ class Pass:
     # The consumer's side
 
     def take(self) -> Any:
-        """The next batch. Whatever else ends the call, it stays at the front."""
-        lane = self._lane
-        with self._lock:
-            if self.exhausted:
-                raise StopIteration
-            if self.inline and lane.needs_batch():
-                try:
+        """The next batch. Whatever else ends the call, it is kept for the next."""
+        built = None
+        try:
+            with self._lock:
+                built = self._undelivered[-1] if self._undelivered else self._build()
+                self._undelivered.clear()
+                self._lane.pop(built[0])
+                self._notes.pop(built[0], None)
+        except BaseException:
+            if built:
+                self._undelivered[:] = [built]
+            raise
+        return built[1]
+
+    def _build(self) -> tuple[int, Any]:
+        """Waits for the front ticket, and rebuilds its batch without popping it."""
+        lane, shared = self._lane, self.shared
+        if self.exhausted:
+            raise StopIteration
+        if self._reader is None:
+            try:
+                if lane.needs_batch():
                     self._produce(Exception)
-                finally:
-                    lane.stop_clocks()
-            try:
-                ticket = lane.front()
-            except MemoryError:  # the device had no room for this batch
-                self._forget(lane.popped() - 1)
-                raise
-            if ticket is None:
-                self.exhausted = True
-                self._states.clear()
-                self._batches = None
-                raise StopIteration
-            note = self._notes.get(ticket)
-            if note is None:
-                raise closed_error()
-            if isinstance(note, Failure):
-                self._forget(ticket)
-                raise note.take()
+            finally:
+                lane.stop_clocks()
+        elif not self._reader.started:
+            self.start()
+        try:
+            ticket = lane.front()
+        except MemoryError:  # the device had no room for this batch
+            self._notes.pop(lane.popped() - 1, None)
+            raise
+        if ticket is None:
+            self.exhausted = True
+            self._states.clear()
+            self._batches = None
+            raise StopIteration
+        if self._get_state is not None:
+            self._states.pop(ticket - 1, None)
+        note = self._notes.get(ticket)
+        if note is None:
+            raise closed_error()
+        if isinstance(note, Failure):
+            self._notes.pop(ticket, None)
+            raise note.take()
 
-            arrays = note.receive(lane)
-            if (pacer := self.shared.pacer) and (depth := pacer.step(note.bytes)) != self._depth:
-                lane.set_depth(depth)
-                self._depth = depth
-            try:
-                batch = unflatten(note.spec, iter(arrays))
-            except Exception:  # a container's own code, which would fail again
-                self._forget(ticket)
-                raise
-            self.shared.unstaged_bytes += note.unstaged_bytes
-            self._forget(ticket)
-            return batch
-
-    def _forget(self, ticket: int) -> None:
-        self._lane.pop(ticket)
-        self._notes.pop(ticket, None)
-        self._states.pop(ticket, None)
+        route, spec = note
+        arrays = route.receive(lane, spec)
+        if shared.pacer and (depth := shared.pacer.step(route.bytes)) != self._depth:
+            lane.set_depth(depth)
+            self._depth = depth
+        try:
+            batch = unflatten(spec, iter(arrays))
+        except Exception:  # a container's own code, which would fail again
+            lane.pop(ticket)
+            self._notes.pop(ticket, None)
+            raise
+        shared.unstaged_bytes += route.unstaged_bytes
+        return ticket, batch
 
     def state(self) -> Any:
         """The source's state just after it made the last delivered batch."""
-        return self._states.get(self._lane.popped(), LIVE)
+        delivered = self._undelivered[0][0] if self._undelivered else self._lane.popped()
+        return self._states.get(delivered, LIVE)
 
     # The end
 
@@ -197,17 +205,24 @@ class Pass:
         self.stopped = True
         self._lane.close()
         self._notes.clear()
+        self._undelivered.clear()
         if self.inline:
             self._taken = self._batches = None
 
-    def join(self, timeout: float | None) -> None:
-        """Waits for the thread to leave the source. Ctrl-C ends the wait."""
-        thread = self._thread
-        if thread is None or self._disowned or thread is threading.current_thread():
-            return
-        if thread.ident is not None and self._finished.wait(timeout):
-            thread.join()
+    def join(self, timeout: float) -> bool:
+        return self._reader is None or self._reader.join(timeout)
+
+    def interrupt(self) -> None:
+        if self._reader:
+            self._reader.interrupt()
 
     def disown(self) -> None:
-        self.stopped = self._disowned = True
+        self.stopped = True
+        self._reader = None
+        self._undelivered.clear()
         self._lock = threading.RLock()
+
+
+def _raise(error: Exception) -> Iterator[Any]:
+    yield from ()
+    raise error

@@ -1,13 +1,14 @@
 """`prefetch`: any iterable, brought to the device ahead of need."""
 
 import copy
+import sys
 import threading
-import weakref
 from collections.abc import Callable, Iterable, Iterator
 from numbers import Integral
 from typing import Any, Literal, TypeVar
 
 from . import _lifetime, _native
+from ._batch import Packer
 from ._keep import KeepOnHost
 from ._pacer import USUAL_DEPTH, Pacer
 from ._pass import LIVE, OPERATION, Failure, Pass, Shared, closed_error
@@ -76,11 +77,12 @@ class Prefetcher:
         fixed = _check_depth(depth)
         if _is_prepared_by_accelerate(source):
             fixed = 0  # it flags its last batch when it yields it, and metrics rely on the timing
+        placement = Placement(OPERATION, device, framework)
+        borrow = bool(borrow) or type(source) in (Prefetcher, _Iterator)
         self._shared = Shared(
             source=source,
-            placement=Placement(OPERATION, device, framework),
-            keep=KeepOnHost(OPERATION, keep_on_host),
-            borrow=bool(borrow) or type(source) in (Prefetcher, _Iterator),
+            placement=placement,
+            packer=Packer(OPERATION, placement, KeepOnHost(OPERATION, keep_on_host), borrow),
             depth=USUAL_DEPTH if fixed is None else fixed,
             pacer=Pacer() if fixed is None else None,
             counters=_native.Counters(OPERATION),
@@ -134,12 +136,13 @@ class Prefetcher:
             return self._held
         self._settle()
         batches = iter(source if _is_iterable(source) else source())
-        self._pass = Pass(self._shared, batches)
-        if self._closed:  # by another thread, meanwhile
-            self._pass.stop()
-        iterator = _Iterator(self._pass)
+        iterator = _Iterator(Pass(self._shared, batches))
+        self._pass = iterator._pass
         if _is_one_shot(source):
             self._held = iterator
+        if self._closed:  # by another thread, meanwhile
+            self._pass.stop()
+        self._pass.start()  # last, so that Ctrl-C cannot orphan what it reads
         return iterator
 
     def __next__(self) -> Any:
@@ -156,7 +159,9 @@ class Prefetcher:
         source = self._shared.source
         for other in _lifetime.running():
             if isinstance(other, Pass) and other.stopped and other.shared.source is source:
-                other.join(None)
+                while not other.join(0.05):
+                    if self._closed:
+                        raise closed_error()
 
     def __len__(self) -> int:
         return len(self._shared.source)
@@ -199,11 +204,14 @@ class Prefetcher:
 class _Iterator:
     """One pass, as the user holds it. Dropping it ends the pass."""
 
-    __slots__ = ("__weakref__", "_pass")
+    __slots__ = ("_pass",)
 
     def __init__(self, running: Pass) -> None:
         self._pass = running
-        weakref.finalize(self, _end, running).atexit = False
+
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        if not is_finalizing() and hasattr(self, "_pass"):
+            self.close()
 
     def __iter__(self) -> "_Iterator":
         return self

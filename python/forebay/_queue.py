@@ -11,7 +11,7 @@ import numpy as np
 from . import _native
 from ._keep import KeepOnHost
 from ._placement import Placement
-from ._reservation import Reservation
+from ._reservation import Lender
 from ._schema import Objects, Schema
 
 MOST_SAMPLES = 1 << 40
@@ -126,8 +126,10 @@ class Queue:
         """
         operation = "Queue.reserve"
         n = _count(operation, "n", n, 0)
-        filling = self._rows.reserve(n, _seconds(operation, timeout))
-        return Reservation(self._defined(), self._objects, filling, n)
+        # Returned at once: in a local variable, a traceback could keep the room taken.
+        return self._rows.reserve(
+            n, _seconds(operation, timeout), Lender(self._defined, self._objects, n)
+        )
 
     def _define(self, operation: str, nest: Any, batched: bool) -> Schema:
         len(self)  # raises in a forked child, where the lock may be held
@@ -187,15 +189,21 @@ class Queue:
             claim = None
         if claim is None:
             raise self._error  # type: ignore[misc]
+        objects: dict[int, tuple[Any, ...]] = {}
         try:
-            batch, keys = self._receive(claim, () if n is None else (claim.rows,))
-            claim.commit()
-        finally:
-            claim.give_back()  # unless committed
-        self._objects.discard(keys)
+            batch = self._receive(claim, () if n is None else (claim.rows,), objects)
+            self._objects.discard(objects)
+            claim.delivered = True  # not a call, after which Python would act on a Ctrl-C
+        except BaseException:
+            self._objects.rows.update(objects)
+            claim.give_back()
+            raise
         return batch
 
-    def _receive(self, claim: _native.Claim, leading: tuple[int, ...]) -> tuple[Any, list[int]]:
+    def _receive(
+        self, claim: _native.Claim, leading: tuple[int, ...], objects: dict[int, Any]
+    ) -> Any:
+        """Builds the batch, and notes in `objects` the entries that it used."""
         schema = self._defined()
         target, rows = schema.target, claim.rows
         leaves: list[Any] = [None] * len(schema.paths)
@@ -216,11 +224,12 @@ class Queue:
             destinations, 0 if schema.gpu is None else target.current_stream(schema.gpu)
         )
 
-        keys = destinations[-1].tolist() if schema.object_leaves else []
+        if schema.object_leaves:
+            objects.update((key, self._objects.rows[key]) for key in destinations[-1].tolist())
         for index, leaf in enumerate(schema.object_leaves):
-            items = [self._objects.rows[key][index] for key in keys]
+            items = [row[index] for row in objects.values()]
             leaves[leaf] = items if leading else items[0]
-        return schema.build(leaves), keys
+        return schema.build(leaves)
 
     # The end
 

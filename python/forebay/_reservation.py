@@ -1,43 +1,32 @@
 """Room in a queue, lent to a producer as NumPy arrays."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from . import _native
 from ._frameworks import Unsupported, load
 from ._nest import describe
-from ._schema import Objects, Schema
+from ._schema import Mismatch, Objects, Schema
 
 OPERATION = "Queue.reserve"
 
 
-class Reservation:
-    """A context manager for one use. Dropping it unused abandons the room."""
+class Lender:
+    """The Python half of a reservation, which the native context manager calls."""
 
-    def __init__(
-        self, schema: Schema, objects: Objects, filling: _native.Filling, rows: int
-    ) -> None:
-        self._schema, self._objects, self._filling, self._rows = schema, objects, filling, rows
+    def __init__(self, schema: Callable[[], Schema], objects: Objects, rows: int) -> None:
+        self._schema, self._objects, self._rows = schema, objects, rows
         self._memories: list[Any] = []
         self._leaves: list[Any] = []
-        self._entered = False
+        self._nest: Any = None
+        self._keys = range(0)
 
-    def __enter__(self) -> Any:
-        if self._entered:
-            raise RuntimeError(f"{OPERATION}: a reservation serves one `with` block.")
-        self._entered = True
-        try:
-            return self._lend()
-        except BaseException:
-            self._filling.abandon()
-            raise
-
-    def _lend(self) -> Any:
-        schema = self._schema
-        self._memories = [*self._filling.memories()]
+    def lend(self, memories: list[Any]) -> Any:
+        schema = self._schema()
+        self._memories = memories
         self._leaves = [None] * len(schema.paths)
-        for column, memory in zip(schema.columns, self._memories, strict=False):
+        for column, memory in zip(schema.columns, memories, strict=False):
             try:
                 dtype = load("numpy").dtype_named(column.dtype_name)
             except Unsupported as problem:
@@ -45,26 +34,28 @@ class Reservation:
             self._leaves[column.leaf] = np.ndarray((self._rows, *column.shape), dtype, memory)
         for leaf in schema.object_leaves:
             self._leaves[leaf] = [None] * self._rows
-        return schema.build(self._leaves)
+        self._nest = schema.build(self._leaves)
+        return self._nest
 
-    def __exit__(self, kind: type[BaseException] | None, *_details: object) -> None:
-        try:
-            for column, memory in zip(self._schema.columns, self._memories, strict=False):
-                memory.read_only = True  # or NumPy would let the flag be set again
-                self._leaves[column.leaf].flags.writeable = False
-            if kind is None:
-                self._commit()
-        finally:
-            self._filling.abandon()  # unless committed
-            self._memories, self._leaves = [], []
+    def finish(self, succeeded: bool) -> None:
+        schema, memories, lent, nest = self._schema(), self._memories, self._leaves, self._nest
+        self._memories, self._leaves, self._nest = [], [], None
+        for column, memory in zip(schema.columns, memories, strict=False):
+            memory.read_only = True  # or NumPy would let the flag be set again
+            lent[column.leaf].flags.writeable = False
+        if not succeeded:
+            return
+        leaves = schema.leaves_of(OPERATION, nest)
+        for column in schema.columns:
+            if leaves[column.leaf] is not lent[column.leaf]:
+                raise Mismatch(
+                    f"{OPERATION}: {describe(column.path)} was replaced, not filled. Assign to "
+                    "its elements, with [:]. Nothing was stored."
+                )
+        lists = [leaves[leaf] for leaf in schema.object_leaves]
+        self._keys = self._objects.add(schema.rows_of(OPERATION, lists, self._rows))
+        if self._keys:
+            np.ndarray(self._rows, np.int64, memories[-1])[:] = self._keys
 
-    def _commit(self) -> None:
-        lists = [self._leaves[leaf] for leaf in self._schema.object_leaves]
-        keys = self._objects.add(self._schema.rows_of(OPERATION, lists, self._rows))
-        if keys:
-            np.ndarray(self._rows, np.int64, self._memories[-1])[:] = keys
-        try:
-            self._filling.commit()
-        except _native.Closed:
-            self._objects.discard(keys)
-            raise
+    def undo(self) -> None:
+        self._objects.discard(self._keys)

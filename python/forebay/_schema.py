@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections import UserDict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -14,8 +15,6 @@ from ._keep import KeepOnHost
 from ._nest import Spec, array_paths, describe, flatten, flatten_values, unflatten
 from ._numbers import as_numbers, fit_numbers, plain_array
 from ._placement import Placement
-
-_PLACEHOLDER = np.empty(0)
 
 
 class Mismatch(TypeError, ValueError):  # noqa: N818
@@ -59,7 +58,7 @@ class Schema:
     def __init__(
         self, operation: str, nest: Any, batched: bool, placement: Placement, keep: KeepOnHost
     ) -> None:
-        values, spec = flatten_values(operation, nest)
+        values, spec = flatten_values(operation, nest, batched)
         if not values:
             raise Mismatch(f"{operation}: the sample is empty. Give at least one array or value.")
         self.paths = array_paths(spec)
@@ -90,7 +89,8 @@ class Schema:
         if batched:  # a batch that will be refused must not fix anything
             self._check_lengths(operation, values, shapes)
 
-        self._template = unflatten(spec, iter([_PLACEHOLDER] * len(values)))
+        _drop_encodings(spec)
+        self._template = unflatten(spec, (np.empty(0) for _ in values))
         self._spec = flatten(operation, self._template)[1]
         self._is_built_in = _is_built_in(self._spec)
 
@@ -131,18 +131,22 @@ class Schema:
         self, operation: str, nest: Any, batched: bool
     ) -> tuple[list[tuple[Any, int]], list[tuple[Any, ...]]]:
         """Returns the arrays for the native queue, and each sample's objects. Raises Mismatch."""
-        values: list[Any] = []
-        self._collect(operation, self._spec, nest, "", values)
+        values = self.leaves_of(operation, nest)
         arrays = []
         for column in self.columns:
             try:
                 arrays.append(_expose(values[column.leaf], column, batched))
             except Unsupported as problem:
                 raise self._mismatch(operation, column.path, problem) from None
-        objects = [_snapshot(values[leaf]) for leaf in self.object_leaves]
+        objects = [_snapshot(operation, values[leaf]) for leaf in self.object_leaves]
         if batched:
             return arrays, self.rows_of(operation, objects)
         return arrays, [tuple(objects)] if objects else []
+
+    def leaves_of(self, operation: str, nest: Any) -> list[Any]:
+        values: list[Any] = []
+        self._collect(operation, self._spec, nest, "", values)
+        return values
 
     def rows_of(
         self, operation: str, lists: list[Any], count: int | None = None
@@ -209,9 +213,25 @@ def _expose(value: Any, column: Column, batched: bool) -> tuple[Any, int]:
     return array.reshape(0, *column.shape) if batched and array.shape == (0,) else array, 0
 
 
-def _snapshot(value: Any) -> Any:
-    """The producer may refill a list or an array of strings, as it may any other buffer."""
-    return value.copy() if type(value) is list or isinstance(value, np.ndarray) else value
+def _snapshot(operation: str, value: Any) -> Any:
+    """The producer may refill the containers and arrays in an object leaf, as it may any other."""
+    arrays, spec = flatten(operation, value)
+    return unflatten(spec, map(_copy_array, arrays))
+
+
+def _copy_array(array: Any) -> Any:
+    if isinstance(array, np.ndarray):
+        return array.copy()
+    return array.detach().clone() if owner_of(type(array)) == "torch" else array  # type: ignore[arg-type]
+
+
+def _drop_encodings(spec: Spec) -> None:
+    """A BatchEncoding's tokens describe one sample, and must not come back with every other."""
+    if spec is not None:
+        if isinstance(spec[1], UserDict) and "_encodings" in vars(spec[1]):
+            vars(spec[1])["_encodings"] = None
+        for child in spec[3]:
+            _drop_encodings(child)
 
 
 def _outline(node: Any) -> str:

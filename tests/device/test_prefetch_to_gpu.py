@@ -276,3 +276,9 @@ def test_auto_warns_when_a_rank_lands_on_gpu_zero(monkeypatch, rank, device):
     expected = (rank, device) == ("1", "auto")
     with pytest.warns(match="LOCAL_RANK is 1") if expected else contextlib.nullcontext():
         assert next(fb.prefetch([torch.ones(1)], device)).is_cuda
+
+
+def test_keep_on_host_follows_the_path_when_batches_look_alike():
+    batches = [{"a": np.ones(2), "b": np.ones(2)}, {"b": np.ones(2), "a": np.ones(2)}]
+    for batch in fb.prefetch(batches, "cuda", keep_on_host=["a"]):
+        assert (batch["a"].is_cuda, batch["b"].is_cuda) == (False, True)

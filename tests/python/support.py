@@ -13,6 +13,8 @@ import warnings
 import pytest
 import torch
 
+import forebay as fb
+
 BIG = 1 << 16  # float32 elements in a leaf that gets a block of its own
 DEPTHS = [0, 1, 3, "auto"]
 
@@ -67,6 +69,29 @@ def interrupted(after=0.1):
         timer.cancel()
         timer.join()
         signal.signal(signal.SIGINT, previous)
+
+
+def take_under_interrupts(take, count):
+    """Calls `take` until it has given `count` results, while Ctrl-C lands all over Forebay."""
+
+    def interrupt(_signal, frame):
+        nonlocal interrupts
+        if frame.f_code.co_filename.startswith(os.path.dirname(fb.__file__)):
+            interrupts += 1
+            raise KeyboardInterrupt
+
+    results, interrupts = [], 0
+    previous = signal.signal(signal.SIGVTALRM, interrupt)
+    signal.setitimer(signal.ITIMER_VIRTUAL, 0.001, 0.001)
+    try:
+        while len(results) < count:
+            with contextlib.suppress(KeyboardInterrupt):
+                results.append(int(take()))
+    finally:
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+        signal.signal(signal.SIGVTALRM, previous)
+    assert interrupts > 0
+    return results
 
 
 def reader_threads():

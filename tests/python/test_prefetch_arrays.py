@@ -1,5 +1,7 @@
 """Arrays arrive with the right values, whatever their dtype and layout."""
 
+import types
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -199,6 +201,13 @@ def test_kept_batches_and_views_never_change(depth):
     ]
 
 
+def test_batches_that_look_alike_keep_their_own_structure_and_byte_order():
+    little, big = np.arange(3, dtype="<i4"), np.arange(3, dtype=">i4")
+    batches = [(little, "a"), {"x": little[::-1], "n": "b"}, [big, "c"], [little, "d"]]
+    expected = [(little, "a"), {"x": little[::-1], "n": "b"}, [little, "c"], [little, "d"]]
+    assert repr(list(fb.prefetch(batches, "cpu"))) == repr(expected)
+
+
 def test_shapes_dtypes_and_structure_may_change_from_batch_to_batch():
     batches = [np.ones(3), {"a": np.ones((BIG, 2), np.int8)}, None, (), [np.ones(1, bool), "text"]]
     results = list(fb.prefetch(batches, "cpu"))
@@ -234,3 +243,19 @@ def test_a_batch_over_two_gibibytes_arrives_whole():
     result = through(sent)
     assert result.nbytes > 2**31
     assert all(np.array_equal(got, wanted) for got, wanted in zip(result, sent, strict=True))
+
+
+def test_a_row_of_a_refilled_structured_array_is_captured():
+    table = np.zeros(1, [("id", "i4")])
+    rows = fb.prefetch((table["id"].fill(i) or table[0] for i in range(3)), "cpu")
+    assert [row["id"] for row in list(rows)] == [0, 1, 2]
+
+
+def test_tensorflows_strings_are_never_asked_for_a_capsule():
+    class Strings:  # the real one aborts the process
+        __module__ = "tensorflow.python.framework.ops"
+        dtype = types.SimpleNamespace(is_floating=0, is_integer=0, is_complex=0, is_bool=0)
+        __dlpack__ = __dlpack_device__ = pytest.fail
+
+    strings = Strings()
+    assert through(strings, framework="numpy") is strings

@@ -98,6 +98,13 @@ def test_the_source_sees_the_callers_context_and_grad_mode():
         assert list(fb.prefetch(source, "cpu")) == [("mine", False)]
 
 
+def test_the_source_sees_the_callers_inference_mode_and_autocast():
+    with torch.inference_mode(), torch.autocast("cpu", torch.bfloat16):
+        buffer = torch.ones(2, 2)
+        (batch,) = fb.prefetch((buffer.add_(1) @ buffer for _ in range(1)), "cpu")
+    assert (batch.dtype, batch[0, 0]) == (torch.bfloat16, 8)
+
+
 @pytest.mark.parametrize("source", [range(4), lambda: (i for i in range(4))])
 def test_it_is_re_iterable_when_the_source_is(source):
     pipeline = fb.prefetch(source, "cpu")

@@ -10,7 +10,15 @@ import numpy as np
 import pytest
 
 import forebay as fb
-from support import BIG, assert_idle, eventually, interrupted, reader_threads, run_script
+from support import (
+    BIG,
+    assert_idle,
+    eventually,
+    interrupted,
+    reader_threads,
+    run_script,
+    take_under_interrupts,
+)
 
 
 @pytest.fixture(autouse=True)
@@ -68,6 +76,38 @@ def test_closing_wakes_a_waiting_consumer_though_the_source_is_stuck(gate):
     with pytest.raises(fb.Closed):
         iter(pipeline)
     pipeline.close()
+
+
+@pytest.mark.parametrize("depth", [0, 2])
+def test_ctrl_c_at_any_moment_loses_nothing(depth):
+    batches = fb.prefetch(list(map(np.array, range(20_000))), "cpu", depth=depth).__iter__()
+    assert take_under_interrupts(batches.__next__, 20_000) == list(range(20_000))
+
+
+def test_an_object_that_owns_its_closed_pipeline_is_collected():
+    class Owner:
+        def __init__(self):
+            self.batches = fb.prefetch(self.source, "cpu")
+
+        def source(self):
+            yield from range(99)
+
+    owner = Owner()
+    next(owner.batches)
+    owner.batches.close()
+    owner = weakref.ref(owner)
+    eventually(lambda: gc.collect() >= 0 and owner() is None)
+
+
+def test_closing_wakes_a_new_pass_that_waits_for_a_stuck_source(gate):
+    entered = threading.Event()
+    pipeline = fb.prefetch(lambda: (entered.set() or gate.wait() for _ in "a"), "cpu")
+    first = iter(pipeline)
+    entered.wait()
+    threading.Timer(0.1, pipeline.close).start()
+    with pytest.raises(fb.Closed):
+        iter(pipeline)
+    del first
 
 
 @pytest.mark.parametrize("ending", ["close", "drop", "break"])
@@ -168,13 +208,15 @@ def test_a_daemon_thread_that_wakes_during_shutdown_does_not_abort():
     """)
 
 
-def test_python_exits_cleanly_while_the_source_is_inside_torch():
-    run_script("""
+@pytest.mark.parametrize("calls", [50, 10**9], ids=["short batches", "an endless batch"])
+def test_python_exits_cleanly_while_the_source_is_inside_torch(calls):
+    run_script(f"""
         import torch, forebay as fb
         def source():
             x = torch.rand(300, 300)
+            yield x
             while True:
-                for _ in range(50): y = x @ x
+                for _ in range({calls}): y = x @ x
                 yield y
         batches = iter(fb.prefetch(source, "cpu", depth=1000))
         next(batches)

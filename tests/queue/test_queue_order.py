@@ -7,7 +7,7 @@ import pytest
 from calls import blocked, start, values
 
 import forebay as fb
-from support import assert_idle, eventually, interrupted, run_script
+from support import assert_idle, eventually, interrupted, run_script, take_under_interrupts
 
 WAIT = 30
 
@@ -247,6 +247,12 @@ def test_a_get_that_fails_while_delivering_takes_nothing(new_queue, monkeypatch)
     assert (values(numbers), names) == ([0, 1, 2, 3], list("abcd"))
     assert queue.stats()["batches"] == 1
     assert queue.stats()["bytes"] == 32
+
+
+def test_ctrl_c_at_any_moment_of_a_get_loses_nothing():
+    queue = fb.Queue(-1, "cpu")
+    queue.put_many((np.arange(20_000), list(map(str, range(20_000)))))
+    assert take_under_interrupts(lambda: queue.get(0.0)[1], 20_000) == list(range(20_000))
 
 
 def test_a_put_many_that_times_out_says_how_many_it_stored(new_queue):

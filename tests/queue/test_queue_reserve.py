@@ -133,3 +133,25 @@ def test_after_an_odd_get_or_an_abandon_gets_match_blocks_again(batch_size):
                 addresses.append(row.ctypes.data)
         in_place.append(queue.get_many(4).ctypes.data == addresses[0])
     assert in_place[-3:] == [True] * 3
+
+
+def test_replacing_a_lent_array_is_refused_but_a_list_may_be_replaced(new_queue):
+    queue = new_queue(2, example={"x": 0, "name": ""})
+    with pytest.raises(ValueError, match='"x" was replaced, not filled'), queue.reserve(2) as rows:
+        rows["x"] = np.arange(2)
+    with queue.reserve(2, timeout=0) as rows:
+        rows["x"][:], rows["name"] = 1, ["a", "b"]
+    assert queue.get_many(2)["name"] == ["a", "b"]
+
+
+@pytest.mark.parametrize("moment", ["lend", "finish"])
+def test_ctrl_c_frees_a_reservation_even_while_its_traceback_lives(new_queue, monkeypatch, moment):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    queue = new_queue(1, example=0)
+    monkeypatch.setattr(f"forebay._reservation.Lender.{moment}", interrupt)
+    with pytest.raises(KeyboardInterrupt) as _kept, queue.reserve(1):
+        pass
+    queue.put(1, timeout=0)
+    assert values(queue.get(timeout=0)) == 1

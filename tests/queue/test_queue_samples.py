@@ -195,3 +195,53 @@ def test_a_cyclic_sample_is_refused(new_queue):
     cycle.append(cycle)
     with pytest.raises(ValueError, match="cyclic"):
         new_queue(9).put(cycle)
+
+
+def test_a_custom_mapping_keeps_each_value_under_its_own_key(new_queue):
+    class Custom(collections.abc.Mapping):
+        def __init__(self, items):
+            self.inner = items
+
+        def __getitem__(self, key):
+            return self.inner[key]
+
+        def __iter__(self):
+            return iter(self.inner)
+
+        def __len__(self):
+            return len(self.inner)
+
+    queue = new_queue(9, example=Custom({"x": 0, "y": 0, "z": np.zeros(1, int)}))
+    queue.put(Custom({"x": 1, "y": 2, "z": [3]}))
+    result = queue.get()
+    assert type(result) is Custom
+    assert {key: values(value) for key, value in result.items()} == {"x": 1, "y": 2, "z": [3]}
+
+
+def test_arrays_inside_an_object_leaf_are_captured_too(new_queue):
+    queue, buffer = new_queue(9, example=(0, None)), torch.zeros(1)
+    for i in range(3):
+        queue.put((i, {"last": buffer.fill_(i)}))
+    assert [info["last"].item() for info in queue.get_many(3)[1]] == [0, 1, 2]
+
+
+def test_large_unsigned_ids_in_a_list_stay_exact(new_queue):
+    queue = new_queue(9)
+    queue.put_many([2**63 + 1, 5])
+    queue.put_many([7, 2**64 - 1])
+    assert values(queue.get_many(4)) == [2**63 + 1, 5, 7, 2**64 - 1]
+
+
+def test_a_dataloaders_batch_with_strings_can_come_first(new_queue):
+    queue = new_queue(9)
+    queue.put_many(torch.utils.data.default_collate([(1, "a"), (2, "b")]))
+    numbers, names = queue.get_many(2)
+    assert (values(numbers), names) == ([1, 2], ["a", "b"])
+
+
+def test_one_samples_encodings_do_not_come_back_with_another(new_queue):
+    first = collections.UserDict(ids=[1])
+    first._encodings = ["a"]  # as in Hugging Face's BatchEncoding
+    queue = new_queue(9, example=first)
+    queue.put({"ids": [2]})
+    assert (queue.get()._encodings, first._encodings) == (None, ["a"])

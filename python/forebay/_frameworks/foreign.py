@@ -15,6 +15,8 @@ def import_array(array: Any, framework: str | None, needs_gpu: bool) -> Any:
     library = type(array).__module__.partition(".")[0]
     if framework is None and library in _IMMUTABLE and not needs_gpu:
         return None
+    if library == "tensorflow" and not _holds_numbers(array.dtype):
+        return None  # asking it for a capsule would abort the process
     try:
         on_host = array.__dlpack_device__()[0] in _ON_HOST
     except (BufferError, TypeError):  # such as Arrow's strings
@@ -32,3 +34,7 @@ def import_array(array: Any, framework: str | None, needs_gpu: bool) -> Any:
                 return None
     adapter: Any = load("torch")
     return adapter.from_dlpack(array)
+
+
+def _holds_numbers(dtype: Any) -> bool:
+    return bool(dtype.is_floating or dtype.is_integer or dtype.is_complex or dtype.is_bool)

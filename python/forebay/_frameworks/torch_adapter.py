@@ -1,7 +1,8 @@
 """PyTorch, on the CPU and on CUDA."""
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -138,20 +139,35 @@ def gpu_count() -> int:
     return torch.cuda.device_count() if torch.version.cuda and torch.cuda.is_available() else 0
 
 
+def _cuda_has_started() -> bool:
+    return bool(torch.cuda.is_initialized())  # type: ignore[no-untyped-call]
+
+
 def current_gpu() -> int:
-    return torch.cuda.current_device() if torch.cuda.is_initialized() else 0  # type: ignore[no-untyped-call]
+    return torch.cuda.current_device() if _cuda_has_started() else 0
 
 
-def thread_state() -> Callable[[], None]:
-    """Notes this thread's grad mode, device and stream. The result gives them to another."""
-    grad = torch.is_grad_enabled()
-    stream = torch.cuda.current_stream() if torch.cuda.is_initialized() else None  # type: ignore[no-untyped-call]
+def thread_state() -> Callable[[], contextlib.AbstractContextManager[None]]:
+    """Notes this thread's modes, device and stream. The result gives them to another."""
+    grad, inference = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
+    casts = [
+        (kind, torch.get_autocast_dtype(kind))
+        for kind in ("cpu", "cuda")
+        if hasattr(torch, "get_autocast_dtype") and torch.is_autocast_enabled(kind)
+    ]
+    stream = torch.cuda.current_stream() if _cuda_has_started() else None
 
-    def restore() -> None:
-        torch.set_grad_enabled(grad)
+    @contextlib.contextmanager
+    def restore() -> Iterator[None]:
         # Selecting a device makes a context on it, so leave the defaults alone.
         if stream is not None and (stream.device.index != 0 or stream.cuda_stream != 0):
             torch.cuda.set_device(stream.device)
             torch.cuda.set_stream(stream)
+        with contextlib.ExitStack() as modes:
+            modes.enter_context(torch.inference_mode(inference))
+            modes.enter_context(torch.set_grad_enabled(grad))
+            for kind, dtype in casts:  # with no cache of weights, which would last the whole pass
+                modes.enter_context(torch.autocast(kind, dtype, cache_enabled=False))
+            yield
 
     return restore

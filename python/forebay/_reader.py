@@ -1,0 +1,55 @@
+"""The thread that runs a user's source."""
+
+import contextlib
+import contextvars
+import ctypes
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from ._frameworks import load
+
+
+class Reader:
+    """Runs `body` once, with the thread-local settings of the thread that made this."""
+
+    def __init__(self) -> None:
+        torch: Any = load("torch") if "torch" in sys.modules else None
+        self._settings = torch.thread_state() if torch else contextlib.nullcontext
+        self._context = contextvars.copy_context()
+        self._once = threading.Lock()
+        self._finished = threading.Event()
+        self._thread: threading.Thread | None = None
+        self.started = False
+
+    def start(self, body: Callable[[Any], None]) -> None:
+        """May be repeated if Ctrl-C cut it short. `body` gets the settings, to enter."""
+        threading.Thread(
+            target=self._run, args=(body,), name="forebay-prefetch", daemon=True
+        ).start()
+        self.started = True
+
+    def _run(self, body: Callable[[Any], None]) -> None:
+        if not self._once.acquire(blocking=False):
+            return
+        self._thread = threading.current_thread()
+        try:
+            self._context.run(body, self._settings())
+        finally:
+            self._finished.set()
+
+    def join(self, timeout: float) -> bool:
+        """Whether it is out of the source. Ctrl-C ends the wait."""
+        if not (self.started or self._thread) or self._thread is threading.current_thread():
+            return True
+        finished = self._finished.wait(timeout)
+        if finished and self._thread:
+            self._thread.join()
+        return finished
+
+    def interrupt(self) -> None:
+        """Raises SystemExit in the thread, when it next runs Python code."""
+        if self._thread and not self._finished.is_set():
+            identifier = ctypes.c_ulong(self._thread.ident or 0)
+            ctypes.pythonapi.PyThreadState_SetAsyncExc(identifier, ctypes.py_object(SystemExit))
