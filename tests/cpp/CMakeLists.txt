@@ -7,7 +7,10 @@ add_executable(forebay_tests
   uploader_test.cpp
   uploader_failure_test.cpp
   device_test.cpp
-  prefetcher_test.cpp)
+  prefetcher_test.cpp
+  queue_test.cpp
+  queue_failure_test.cpp
+  queue_stress_test.cpp)
 target_link_libraries(forebay_tests
   PRIVATE forebay_internals forebay_cuda_headers standin GTest::gtest_main Threads::Threads)
 gtest_discover_tests(forebay_tests DISCOVERY_TIMEOUT 60)

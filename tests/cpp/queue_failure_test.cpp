@@ -1,0 +1,85 @@
+// A queue under faults, full memory, stalled uploads and awkward callers.
+#include <algorithm>
+#include <array>
+#include <atomic>
+#include <thread>
+#include <tuple>
+
+#include "queue_support.hpp"
+
+namespace forebay::detail {
+namespace {
+
+constexpr std::size_t kBig = kBigLeafBytes;
+
+// A resident queue uploads each sample of this size by itself.
+constexpr std::size_t kParcel = 4 * kMiB;
+
+class QueueTrouble : public WithRuntime {
+ protected:
+  void TearDown() override {
+    queue.reset();
+    WithRuntime::TearDown();
+  }
+
+  void make(std::int64_t capacity, std::size_t payload_bytes, QueueOptions options = {}) {
+    width = payload_bytes;
+    options.example = Samples::fields(width);
+    queue = RowQueue::open(*runtime, capacity, options);
+  }
+
+  void put(std::uint64_t first, std::size_t count, const Wait& wait = Wait(kPatience)) const {
+    std::size_t stored = 0;
+    queue->put("put", Samples(ids_from(first, count), width).all(), true, wait, stored);
+  }
+
+  [[nodiscard]] Batch get(std::size_t count) const {
+    return queue->claim("get", {count}, Wait(kPatience)).deliver(nullptr, true);
+  }
+
+  void expect_next(std::uint64_t first, std::size_t count) {
+    const Batch batch = get(count);
+    EXPECT_EQ(ids_in(batch), ids_from(first, count));
+    step(nullptr, batch[1].data, Samples(ids_from(first, count), width).payloads);
+  }
+
+  [[nodiscard]] bool a_put_waits() const {
+    return eventually([&] { return queue->lane().stats().producer_wait_s > 0; });
+  }
+
+  std::shared_ptr<RowQueue> queue;
+  std::size_t width = 0;
+};
+
+TEST_F(QueueTrouble, ClaimsGivenBackInAnyOrderReturnToTheirPlaces) {
+  make(8, kBig, {.device = Device::cuda(0), .batch_size = 3});
+  put(0, 7);
+  queue->close({});
+  Claim first = queue->claim("get", {2}, {});
+  Claim second = queue->claim("get", {3}, {});
+  Claim third = queue->claim("get", {2}, {});
+  EXPECT_THROW(std::ignore = queue->claim("get", {1}, Wait(kAtOnce)), Timeout) << "and not Closed";
+  second.give_back();
+  first.give_back();
+  third.give_back();
+  expect_next(0, 7);
+}
+
+TEST_F(QueueTrouble, AnUploadRefusedForLackOfMemoryIsTriedAgain) {
+  for (const bool resident : {false, true}) {
+    queue.reset();
+    restart();
+    standin_set_device_memory(1);
+    make(8, kBig, {.device = Device::cuda(0), .batch_size = 2, .resident = resident});
+    put(0, 4);
+    for (int i = 0; i < 3; ++i) EXPECT_THROW(std::ignore = get(2), OutOfMemory);
+    EXPECT_EQ(queue->size(), 4U);
+    standin_set_device_memory(kGiB);
+    expect_next(0, 2);
+    expect_next(2, 2);
+    check_steps();
+  }
+}
+
+}  // namespace
+}  // namespace forebay::detail
