@@ -7,6 +7,20 @@
 #include "forebay/error.hpp"
 
 namespace forebay::detail {
+namespace {
+
+bool is_refusal(const std::exception_ptr& error) {
+  try {
+    if (error) std::rethrow_exception(error);
+  } catch (const OutOfMemory&) {
+    return true;
+  } catch (...) {
+    return false;
+  }
+  return false;
+}
+
+}  // namespace
 
 std::shared_ptr<Lane> Lane::open(Runtime& runtime, LaneOptions options) {
   if (options.depth > kMostDepth) {
@@ -187,10 +201,11 @@ bool Lane::await_uploads(std::size_t most, const Wait& wait) {
   return true;
 }
 
-// Uploads go in order, so only the first that is outstanding can have failed.
+// Uploads go in order, so only the first that is outstanding can have been refused. A fault is
+// final, and the uploader may no longer have the parcel.
 void Lane::retry_refused() {
   const std::size_t first = std::max(answered_, popped_) - popped_;
-  if (!options_.stores || first >= entries_.size() || !entries_[first].error) return;
+  if (!options_.stores || first >= entries_.size() || !is_refusal(entries_[first].error)) return;
   entries_[first].state = Entry::State::kUploading;
   entries_[first].error = nullptr;
   announce_depth();

@@ -28,7 +28,7 @@ struct LaneOptions {
   bool settle = false;    // deliver only after the upload has finished
 
   // For a lane that stores data, and not just reads ahead. Tickets are unlimited, `depth` bounds
-  // only what is on the device, a failed upload can be tried again, and the owner counts batches.
+  // only what is on the device, a refused upload can be tried again, and the owner counts batches.
   bool stores = false;
 
   std::shared_ptr<Counters> counters = std::make_shared<Counters>();

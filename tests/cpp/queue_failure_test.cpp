@@ -81,5 +81,13 @@ TEST_F(QueueTrouble, AnUploadRefusedForLackOfMemoryIsTriedAgain) {
   }
 }
 
+TEST_F(QueueTrouble, AFaultWhileAResidentUploadSettlesFailsEveryGet) {
+  make(8, kBig, {.device = Device::cuda(0), .resident = true});
+  put(0, 1);
+  standin_fail("cuEventSynchronize", CUDA_ERROR_ILLEGAL_ADDRESS, 0, 1);
+  for (int i = 0; i < 3; ++i) EXPECT_THROW(std::ignore = get(1), DeviceError);
+  standin_reset();
+}
+
 }  // namespace
 }  // namespace forebay::detail
