@@ -192,13 +192,21 @@ bool Lane::has_front() const {
 bool Lane::await_uploads(std::size_t most, const Wait& wait) {
   Lock lock = enter();
   const auto first = [&] { return std::max(answered_, popped_) - popped_; };
-  const auto few = [&] { return !running_ || !channel_ || entries_.size() <= first() + most; };
+  const auto few = [&] {
+    return !awaits_uploads_ || !channel_ || entries_.size() <= first() + most;
+  };
   if (few()) return true;
   retry_refused();
   const Stopwatch::Interval waiting(counters().producer_wait);
   if (!wait.until(arrival_, lock, [&] { return few() || entries_[first()].error; })) return false;
   if (!few()) std::rethrow_exception(entries_[first()].error);
   return true;
+}
+
+void Lane::stop_awaiting_uploads() {
+  const Lock lock = enter();
+  awaits_uploads_ = false;
+  arrival_.notify_all();
 }
 
 // Uploads go in order, so only the first that is outstanding can have been refused. A fault is

@@ -67,6 +67,7 @@ class Lane : public std::enable_shared_from_this<Lane> {
   // In a lane that stores and settles: waits until at most `most` parcels are still on the host.
   // False at the deadline. Rethrows the failure that holds them up.
   [[nodiscard]] bool await_uploads(std::size_t most, const Wait& wait);
+  void stop_awaiting_uploads();  // those calls return true from now on
 
   // Whether the call would return without waiting.
   [[nodiscard]] bool can_claim() const;
@@ -121,6 +122,7 @@ class Lane : public std::enable_shared_from_this<Lane> {
   Ticket answered_ = 0;   // one past the latest parcel that it has brought to the device
   std::optional<Ticket> end_;
   std::size_t waiting_consumers_ = 0;
+  bool awaits_uploads_ = true;
   bool closed_ = false;
 
   std::optional<Stopwatch::Interval> running_;

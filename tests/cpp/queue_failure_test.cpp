@@ -89,5 +89,16 @@ TEST_F(QueueTrouble, AFaultWhileAResidentUploadSettlesFailsEveryGet) {
   standin_reset();
 }
 
+TEST_F(QueueTrouble, ACancelWakesAPutThatWaitsForUploads) {
+  make(Queue::kUnbounded, kParcel, {.device = Device::cuda(0), .resident = true});
+  standin_hold_uploads(1);
+  const Background producer(
+      [&] { EXPECT_THROW(for (int id = 0; id < 5; ++id) put(id, 1, {}), Closed); });
+  EXPECT_TRUE(a_put_waits());
+  queue->close({.cancel = true});
+  EXPECT_TRUE(eventually([&] { return !producer.is_running(); }));
+  standin_hold_uploads(0);
+}
+
 }  // namespace
 }  // namespace forebay::detail

@@ -347,6 +347,7 @@ void RowQueue::close(const CloseOptions& options) {
   if (options.cancel) {
     cancelled_ = true;
     store_.abandon_reservations();
+    lane_->stop_awaiting_uploads();
   }
   wake();
 }
