@@ -100,5 +100,26 @@ TEST_F(QueueTrouble, ACancelWakesAPutThatWaitsForUploads) {
   standin_hold_uploads(0);
 }
 
+TEST_F(QueueTrouble, APutThrowsOnceOnlyItsOwnReservationCanMakeRoom) {
+  struct Sleeper : Attendant {
+    void slow_work_begins() override { is_waiting = true; }
+    [[nodiscard]] bool wants_checks() const override { return false; }
+    void check() override {}
+    std::atomic<bool> is_waiting = false;
+  } sleeper;
+
+  make(4, 8);
+  put(0, 2);
+  const auto reservation = queue->reserve(2, {});
+  const Background rival([&] { put(2, 2); });
+  EXPECT_TRUE(a_put_waits());
+  const Background consumer([&] {
+    EXPECT_TRUE(eventually([&] { return sleeper.is_waiting.load(); }));
+    std::ignore = get(2);
+  });
+  EXPECT_TRUE(mentions(message_of<Error>([&] { put(4, 1, Wait(kPatience, &sleeper)); }),
+                       "own reservation"));
+}
+
 }  // namespace
 }  // namespace forebay::detail

@@ -148,8 +148,7 @@ bool RowQueue::can_get(const Waiter& waiter) const {
 
 void RowQueue::wake() {
   for (Waiter* putter : putters_) {
-    if (!can_put(*putter)) break;
-    putter->turn.notify_one();
+    if (putter->has_reservation || can_put(*putter)) putter->turn.notify_one();
   }
   for (Waiter* getter : getters_) {
     if (getter->has_reservation || can_get(*getter)) getter->turn.notify_one();
@@ -188,7 +187,7 @@ void RowQueue::put_rows(std::string_view operation, std::span<const ArrayView> a
   const Schema& schema = *schema_;
   if (count * schema.row_bytes >= kBigLeafBytes) wait.slow_work_begins();
   Lock lock = enter(operation);
-  check_put(operation, count);
+  check_open(operation);
   Waiter self(*this, putters_, {.most = count, .least = 1}, wait);
   std::vector<std::shared_ptr<Run>> runs;
   while (self.want.most > 0) {
@@ -223,37 +222,48 @@ std::unique_ptr<Filling> RowQueue::reserve(std::size_t count, const Wait& wait) 
   const Schema& fields = schema(kOperation);
   if (count == 0) return std::make_unique<Filling>(shared_from_this(), nullptr, Run{});
   Lock lock = enter(kOperation);
-  check_put(kOperation, count);
+  check_open(kOperation);
   Waiter self(*this, putters_, {count}, wait);
   await_room(kOperation, self, lock, wait);
   const auto run = store_.admit(kOperation, fields, count, count, true);
   return std::make_unique<Filling>(shared_from_this(), run, *run);
 }
 
-// Gets can free only the rows before the caller's reservation. Those from it on, and the puts in
-// line that will never give up, must leave room for this one.
-void RowQueue::check_put(std::string_view operation, std::size_t count) const {
+void RowQueue::check_open(std::string_view operation) const {
   if (closed_) throw Closed(operation, "the queue is closed. Nothing was stored.");
+}
+
+// Gets can free only the rows before the caller's reservation. Those from it on, and the puts
+// ahead that will never give up, must leave room for this one.
+void RowQueue::check_own_room(std::string_view operation, const Waiter& self) const {
   const auto before = store_.rows_before_own_reservation();
   if (!before) return;
-  std::size_t needed = store_.admitted() - *before + count;
-  for (const Waiter* putter : putters_) needed += putter->patient ? putter->want.most : 0;
+  std::size_t needed = store_.admitted() - *before + self.want.most;
+  for (const Waiter* putter : putters_) {
+    if (putter == &self) break;
+    needed += putter->patient ? putter->want.most : 0;
+  }
   if (needed > capacity_) {
-    throw Error(operation, concat("there can be no room for ", count,
+    throw Error(operation, concat("there can be no room for ", self.want.most,
                                   " more until this thread's own reservation ends. Finish it "
                                   "first, or raise the capacity. Nothing was stored."));
   }
 }
 
 void RowQueue::await_room(std::string_view operation, Waiter& self, Lock& lock, const Wait& wait) {
+  self.has_reservation = store_.rows_before_own_reservation().has_value();
+  const auto has_turn = [&] {
+    if (self.has_reservation) check_own_room(operation, self);
+    return can_put(self);
+  };
   bool in_time = true;
   if (resident_) {
     const Unlocked unlocked(lock);
     in_time = lane_->await_uploads(kResidentBacklog, wait.with_grace(kUploadGrace));
   }
-  if (in_time && !can_put(self)) {
+  if (in_time && !has_turn()) {
     const Stopwatch::Interval waiting(lane_->counters().producer_wait);
-    in_time = wait.until(self.turn, lock, [&] { return can_put(self); });
+    in_time = wait.until(self.turn, lock, has_turn);
   }
   if (cancelled_) throw Closed(operation, "the queue is closed. Nothing was stored.");
   if (!in_time) throw Timeout(operation, "timed out waiting for room. Nothing was stored.");

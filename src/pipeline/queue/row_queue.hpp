@@ -68,7 +68,8 @@ class RowQueue : public std::enable_shared_from_this<RowQueue> {
   [[nodiscard]] Lock enter(std::string_view operation) const;
   void put_rows(std::string_view operation, std::span<const ArrayView> arrays, bool batched,
                 std::size_t count, const Wait& wait, std::size_t& stored);
-  void check_put(std::string_view operation, std::size_t count) const;
+  void check_open(std::string_view operation) const;
+  void check_own_room(std::string_view operation, const Waiter& self) const;
   void await_room(std::string_view operation, Waiter& self, Lock& lock, const Wait& wait);
   void check_own_reservation(std::string_view operation, const Waiter& self) const;
   [[nodiscard]] bool finish(Run& run, Run::State state);
