@@ -121,5 +121,15 @@ TEST_F(QueueTrouble, APutThrowsOnceOnlyItsOwnReservationCanMakeRoom) {
                        "own reservation"));
 }
 
+TEST_F(QueueTrouble, AnImpossibleReservationFailsWithoutWaiting) {
+  make(1, 8);
+  put(0, 1);
+  for (const std::size_t count : {std::size_t{1} << 40U, SIZE_MAX / 2, SIZE_MAX}) {
+    EXPECT_THROW(std::ignore = queue->reserve(count, Wait(kAtOnce)), OutOfMemory);
+  }
+  make(1, 8, {.batch_size = SIZE_MAX});
+  EXPECT_THROW(put(0, 1), OutOfMemory);
+}
+
 }  // namespace
 }  // namespace forebay::detail

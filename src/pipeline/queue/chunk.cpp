@@ -88,8 +88,6 @@ std::size_t Schema::check(std::string_view operation, std::span<const ArrayView>
 
 Chunk::Chunk(std::string_view operation, const Schema& schema, std::size_t rows, BlockPool& pool)
     : schema_(schema), rows_(rows), places_(schema.columns.size()) {
-  const Shape extents{static_cast<std::int64_t>(rows)};
-  pool.check_size(operation, dense_bytes(operation, {.bytes = schema.row_bytes}, extents));
   for (const Bound bound : {Bound::kHost, Bound::kDevice}) {
     std::vector<Place*> small;
     std::size_t packed = 0;
@@ -107,6 +105,13 @@ Chunk::Chunk(std::string_view operation, const Schema& schema, std::size_t rows,
     const Lease shared = small.empty() ? nullptr : pool.acquire(operation, packed, bound);
     for (Place* place : small) place->block = shared;
   }
+}
+
+void Chunk::check_size(std::string_view operation, const Schema& schema, std::size_t rows,
+                       const BlockPool& pool) {
+  const Shape extents{static_cast<std::int64_t>(std::min<std::size_t>(rows, INT64_MAX))};
+  dense_bytes(operation, {.bytes = std::max<std::size_t>(1, schema.row_bytes)}, extents);
+  pool.check_size(operation, rows * schema.row_bytes);
 }
 
 std::byte* Chunk::data(std::size_t column, std::size_t row) const {

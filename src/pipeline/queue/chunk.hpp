@@ -47,7 +47,12 @@ class Schema {
 // written once and never reused, so a view of it can be given away.
 class Chunk {
  public:
+  // `rows` must have passed check_size.
   Chunk(std::string_view operation, const Schema& schema, std::size_t rows, BlockPool& pool);
+
+  // Throws OutOfMemory if no chunk can have this many rows.
+  static void check_size(std::string_view operation, const Schema& schema, std::size_t rows,
+                         const BlockPool& pool);
 
   [[nodiscard]] std::size_t rows() const { return rows_; }
   [[nodiscard]] const Lease& block(std::size_t column) const { return places_[column].block; }

@@ -221,6 +221,7 @@ std::unique_ptr<Filling> RowQueue::reserve(std::size_t count, const Wait& wait) 
   constexpr std::string_view kOperation = "Queue.reserve";
   const Schema& fields = schema(kOperation);
   if (count == 0) return std::make_unique<Filling>(shared_from_this(), nullptr, Run{});
+  Chunk::check_size(kOperation, fields, count, lane_->runtime().blocks());
   Lock lock = enter(kOperation);
   check_open(kOperation);
   Waiter self(*this, putters_, {count}, wait);

@@ -39,6 +39,7 @@ std::shared_ptr<Run> Store::admit(std::string_view operation, const Schema& sche
   resident_ &= schema.on_device;  // on the host, every queue is resident
   if (!filling_ || filling_->rows() - filled_ < (whole ? count : 1)) {
     const std::size_t rows = std::max(rows_for_next_chunk(pending), whole ? count : 1);
+    Chunk::check_size(operation, schema, rows, lane_.runtime().blocks());
     // Besides the queue's own, a loop holds its last batch until it has the next.
     const std::size_t in_use = resident_ ? 6 * rows : admitted() + 3 * rows;
     set_demand(std::max(demand_, in_use * row_bytes_));
