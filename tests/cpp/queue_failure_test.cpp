@@ -131,5 +131,12 @@ TEST_F(QueueTrouble, AnImpossibleReservationFailsWithoutWaiting) {
   EXPECT_THROW(put(0, 1), OutOfMemory);
 }
 
+TEST_F(QueueTrouble, ReservationsAbandonedBehindAnOpenOneHoldNoMemory) {
+  make(2, kBig);
+  const auto open = queue->reserve(1, {});
+  for (int i = 0; i < 50; ++i) queue->reserve(1, {})->abandon();
+  EXPECT_LE(runtime->memory_stats().host_allocations, 4U);
+}
+
 }  // namespace
 }  // namespace forebay::detail

@@ -64,7 +64,10 @@ void Store::end(Run& run, Run::State state) {
   run.state = state;
   writing_rows_ -= run.size();
   if (run.reserver != std::thread::id()) --reservations_;
-  if (state == Run::State::kAbandoned) open_rows_ -= run.size();
+  if (state == Run::State::kAbandoned) {
+    open_rows_ -= run.size();
+    std::erase_if(open_, [&](const auto& open) { return open.get() == &run; });
+  }
   advance();
 }
 
@@ -80,7 +83,6 @@ void Store::advance() {
   for (; !open_.empty() && open_.front()->state != Run::State::kWriting; open_.pop_front()) {
     Run& run = *open_.front();
     const auto chunk = std::move(run.chunk);
-    if (run.state == Run::State::kAbandoned) continue;
     if (tail_.chunk != chunk || tail_.end != run.begin) {
       seal();
       tail_ = {chunk, run.begin, run.begin};
@@ -155,7 +157,6 @@ std::optional<std::size_t> Store::rows_before_own_reservation() const {
   if (reservations_ == 0) return std::nullopt;
   std::size_t rows = ready_;
   for (const auto& run : open_) {
-    if (run->state == Run::State::kAbandoned) continue;
     const bool own = run->reserver == std::this_thread::get_id();
     if (own && run->state == Run::State::kWriting) return rows;
     rows += run->size();

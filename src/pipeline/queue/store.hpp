@@ -90,7 +90,7 @@ class Store {
   std::size_t filled_ = 0;
 
   std::deque<std::shared_ptr<Run>> open_;  // from the first that is still being written
-  std::size_t open_rows_ = 0;              // abandoned ones don't count
+  std::size_t open_rows_ = 0;
   std::size_t writing_rows_ = 0;
   std::size_t reservations_ = 0;
 
