@@ -138,5 +138,17 @@ TEST_F(QueueTrouble, ReservationsAbandonedBehindAnOpenOneHoldNoMemory) {
   EXPECT_LE(runtime->memory_stats().host_allocations, 4U);
 }
 
+TEST_F(QueueTrouble, ABatchFromTheMiddleOfAChunkIsAligned) {
+  make(1, 3);
+  for (std::uint64_t id = 0; id < 3; ++id) {
+    put(id, 1);
+    const Batch batch = get(1);
+    EXPECT_TRUE(holds(batch[1], Samples({id}, width).payloads));
+    for (const Array& array : batch) {
+      EXPECT_EQ(reinterpret_cast<std::uintptr_t>(array.data) % kLeafAlignment, 0U);
+    }
+  }
+}
+
 }  // namespace
 }  // namespace forebay::detail

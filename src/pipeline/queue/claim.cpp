@@ -80,8 +80,10 @@ Batch Claim::deliver(Stream stream, bool batched) {
     Leaf& leaf = batch->leaves.emplace_back(Leaf{column.dtype,
                                                  batched ? column.shape_of(rows_) : column.shape,
                                                  rows_ * column.row_bytes, column.on_device});
-    bool is_filled = is_parcel || leaf.bytes == 0;
-    if (is_parcel) {
+    const bool in_place =
+        is_parcel && arrivals_[0].part.parcel->leaves[index].offset % kLeafAlignment == 0;
+    bool is_filled = in_place || leaf.bytes == 0;
+    if (in_place) {
       leaf.offset = arrivals_[0].part.parcel->leaves[index].offset;
       leaf.block = arrivals_[0].part.parcel->leaves[index].block;
     } else if (leaf.on_device) {
