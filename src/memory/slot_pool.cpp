@@ -86,9 +86,14 @@ void SlotPool::reclaim() {
   Lock lock(mutex_);
   auto dropped = std::exchange(draining_, {});
   lock.unlock();
-  // If the driver throws, these slots are never reused, which is the safe outcome.
-  for (auto& [slot, account] : dropped) {
-    std::erase_if(slot->pending_, [&](const Event& event) { return gpu_.has_passed(event); });
+  try {
+    for (auto& [slot, account] : dropped) {
+      std::erase_if(slot->pending_, [&](const Event& event) { return gpu_.has_passed(event); });
+    }
+  } catch (...) {
+    // These slots are never reused, which is the safe outcome. No lane may wait for them.
+    for (const auto& entry : dropped) --*entry.account;
+    throw;
   }
   lock.lock();
   for (auto& entry : dropped) {

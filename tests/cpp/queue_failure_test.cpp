@@ -150,5 +150,15 @@ TEST_F(QueueTrouble, ABatchFromTheMiddleOfAChunkIsAligned) {
   }
 }
 
+TEST_F(QueueTrouble, NoLaneWaitsForSlotsThatAFailedReclaimHasLost) {
+  SlotPool slots(gpu(), [] {});
+  const auto account = std::make_shared<std::atomic<std::size_t>>(0);
+  SlotUse("test", slots.acquire(kBig, account), nullptr).finish();
+  EXPECT_EQ(*account, 1U);
+  standin_fail("cuEventQuery", CUDA_ERROR_UNKNOWN, 0, 1);
+  EXPECT_THROW(slots.reclaim(), DeviceError);
+  EXPECT_EQ(*account, 0U);
+}
+
 }  // namespace
 }  // namespace forebay::detail
