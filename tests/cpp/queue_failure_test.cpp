@@ -160,5 +160,52 @@ TEST_F(QueueTrouble, NoLaneWaitsForSlotsThatAFailedReclaimHasLost) {
   EXPECT_EQ(*account, 0U);
 }
 
+class QueueFaults : public QueueTrouble,
+                    public testing::WithParamInterface<std::tuple<CUresult, bool>> {
+ protected:
+  // A Timeout here would be a hang.
+  void run() {
+    std::size_t stored = 0;
+    std::size_t taken = 0;
+    for (const std::size_t wanted : {2, 1, 3, 2}) {
+      try {
+        put(stored, 2);
+        stored += 2;
+        const std::size_t count = std::min(wanted, stored - taken);
+        EXPECT_EQ(ids_in(get(count)), ids_from(taken, count));
+        taken += count;
+      } catch (const DeviceError&) {
+        EXPECT_EQ(queue->size(), stored - taken);
+      }
+    }
+  }
+};
+
+TEST_P(QueueFaults, AtAnyDriverCallNeverHangOrLoseASample) {
+  const auto [fault, resident] = GetParam();
+  for (int skip = 0; !HasFailure(); ++skip) {
+    SCOPED_TRACE(skip);
+    standin_reset();
+    restart();
+    make(8, kKiB, {.device = Device::cuda(0), .batch_size = 2, .resident = resident});
+    const std::uint64_t before = standin_count("calls");
+    standin_fail("*", fault, skip, 1);
+    // A thread of its own, since the call that restores a context may be the one to fail.
+    std::thread([&] { EXPECT_NO_THROW(run()); }).join();
+    queue.reset();
+    runtime.reset();
+    EXPECT_EQ(take_violations(), "");
+    if (standin_count("calls") <= before + skip) break;
+  }
+}
+
+constexpr std::array kFaultNames{"Once", "OnceResident", "Sticky", "StickyResident"};
+
+INSTANTIATE_TEST_SUITE_P(Trouble, QueueFaults,
+                         testing::Combine(testing::Values(CUDA_ERROR_UNKNOWN,
+                                                          CUDA_ERROR_ILLEGAL_ADDRESS),
+                                          testing::Bool()),
+                         [](const auto& test) { return kFaultNames.at(test.index); });
+
 }  // namespace
 }  // namespace forebay::detail
