@@ -145,6 +145,39 @@ TEST(Wait, AnInterruptRunsUnlockedAndLeavesTheLockHeld) {
   EXPECT_TRUE(lock.owns_lock());
 }
 
+cpu_set_t allowed_cpus() {
+  cpu_set_t allowed;
+  EXPECT_EQ(sched_getaffinity(0, sizeof allowed, &allowed), 0);
+  return allowed;
+}
+
+bool may_run_on(const cpu_set_t& expected) {
+  const cpu_set_t allowed = allowed_cpus();
+  return CPU_EQUAL(&allowed, &expected);
+}
+
+TEST(CpuTether, ConfinesAThreadForOneScope) {
+  const cpu_set_t before = allowed_cpus();
+  const int cpu = sched_getcpu();
+  {
+    const CpuTether tether(pthread_self(), cpu);
+    const cpu_set_t during = allowed_cpus();
+    EXPECT_EQ(CPU_COUNT(&during), 1);
+    EXPECT_EQ(sched_getcpu(), cpu);
+  }
+  EXPECT_TRUE(may_run_on(before));
+}
+
+TEST(CpuTether, NeverMovesAThreadToWhereItMayNotRun) {
+  const int cpu = sched_getcpu();
+  const CpuTether outer(pthread_self(), cpu);
+  const cpu_set_t before = allowed_cpus();
+  for (const int other : {-1, cpu == 0 ? 1 : 0, CPU_SETSIZE}) {
+    const CpuTether tether(pthread_self(), other);
+    EXPECT_TRUE(may_run_on(before));
+  }
+}
+
 TEST(ThreadPool, EveryTaskOfEveryCallerRunsOnceBeforeItsCallReturns) {
   for (const std::size_t helpers : {0, 1, 64}) {
     ThreadPool pool(helpers);

@@ -138,6 +138,21 @@ TEST_F(Lanes, ClosingWakesEveryWaiterAndDropsWhatIsUndelivered) {
   EXPECT_EQ(stats.idle_host_bytes, stats.host_bytes);
 }
 
+TEST_F(Lanes, TheEndWakesAProducerThatWaitsForRoom) {
+  open(1);
+  const Ticket last = claim();
+  std::atomic<bool> woke = false;
+  const std::jthread producer([&] {
+    EXPECT_THROW(std::ignore = lane->claim(), Closed);
+    woke = true;
+  });
+  EXPECT_TRUE(is_waiting(&Stats::producer_wait_s));
+  lane->finish(last);
+  EXPECT_FALSE(lane->front(Wait(kPatience)));
+  EXPECT_TRUE(eventually([&] { return woke.load(); }));
+  lane->close();
+}
+
 TEST_F(Lanes, ManyProducersLoseAndReorderNothing) {
   constexpr Ticket kBatches = 1500;
   const auto produce = [&] {
