@@ -182,13 +182,21 @@ def test_breaking_out_of_a_persistent_loader_leaves_later_epochs_whole():
 
 
 def test_threads_may_share_an_iterator():
-    batches, taken = iter(fb.prefetch(map(np.array, range(2000)), "cpu")), []
+    class Slow(dict):
+        def __setitem__(self, key, value):
+            time.sleep(1e-5)  # lets another thread in, in the middle of a delivery
+            super().__setitem__(key, value)
+
+        def __int__(self):
+            return int(self["x"])
+
+    batches, taken = iter(fb.prefetch((Slow(x=np.array(i)) for i in range(500)), "cpu")), []
     threads = [threading.Thread(target=lambda: taken.extend(map(int, batches))) for _ in range(4)]
     for thread in threads:
         thread.start()
     for thread in threads:
         thread.join()
-    assert sorted(taken) == list(range(2000))
+    assert sorted(taken) == list(range(500))
 
 
 def test_length_and_attributes_are_the_sources():
