@@ -55,6 +55,30 @@ def test_pinning_takes_within_five_percent_of_the_batch():
     """)
 
 
+def test_steady_state_allocates_registers_and_frees_nothing_over_epochs():
+    run_script(f"""{PRELUDE}
+        import torch
+        source = [(np.ones(3 << 20, np.uint8), np.ones(100, np.uint8))] * 30
+        pipeline = fb.prefetch(source, "cuda", depth=2)
+        made = []
+        for epoch in range(20):
+            for batch in pipeline:
+                for leaf in batch: standin.step(0, leaf.data_ptr(), leaf.nbytes)
+            calls = map(standin.count, ["cuMemAlloc", "cuMemHostRegister", "cudaMalloc"])
+            made.append((*calls, torch.cuda.memory_reserved()))
+
+        # When the working set is first reached depends on timing, but its size does not.
+        slots, blocks, _, _ = made[-1]
+        assert slots <= 7 and blocks <= 12, made
+        assert made[0][2:] == made[-1][2:], made
+        assert any(len(set(made[i : i + 3])) == 1 for i in range(18)), made
+        for never in ["cuMemFree", "cuMemHostUnregister", "cuMemHostAlloc", "pageable_copies"]:
+            assert standin.count(never) == 0, never
+        assert standin.count("h2d_bytes") == 600 * ((3 << 20) + 100)
+        assert standin.violations() == []
+    """)
+
+
 def test_a_forked_child_frees_what_it_inherits_without_a_cuda_call():
     run_script(f"""{PRELUDE}
         source = ((np.full(1 << 18, i), np.full(1 << 18, i)) for i in range(12))

@@ -97,35 +97,6 @@ def test_depth_zero_returns_after_the_copy_and_survives_ctrl_c():
         assert standin.count("h2d_bytes_done") == standin.count("h2d_bytes") == (i + 1) * MB
 
 
-def test_steady_state_allocates_registers_and_frees_nothing_over_epochs():
-    source = [(noise(0, 3 * MB), noise(1, 100))] * 30
-    pipeline = fb.prefetch(source, "cuda", depth=2)
-
-    def epoch(warming_up=False):
-        # Holding each side up in turn makes the warm-up reach the pipeline's full extent.
-        standin.hold_uploads(warming_up)
-        gates = [standin.gate(current_stream())] if warming_up else []
-        for i, (x, y) in enumerate(pipeline):
-            step(x), step(y)
-            if gates and i < 3:
-                time.sleep(0.1)
-                standin.hold_uploads(False)
-            if gates and i == 2:
-                standin.open(gates.pop())
-
-    epoch(warming_up=True)
-    epoch()
-    watched = "cuMemAlloc cuMemFree cuMemHostRegister cuMemHostUnregister cuMemHostAlloc cudaMalloc"
-    before = {name: standin.count(name) for name in watched.split()}
-    reserved, uploaded = torch.cuda.memory_reserved(), standin.count("h2d_bytes")
-    for _ in range(5):
-        epoch()
-    assert {name: standin.count(name) for name in before} == before
-    assert torch.cuda.memory_reserved() == reserved
-    assert standin.count("h2d_bytes") - uploaded == 150 * (3 * MB + 100)
-    assert standin.count("pageable_copies") == pipeline.stats()["pageable_bytes"] == 0
-
-
 @pytest.mark.parametrize("dtype", torch_dtypes(), ids=str)
 def test_every_dtype_arrives_big_small_empty_and_zero_dimensional(dtype):
     big = random_tensor(dtype, 200_000)

@@ -68,9 +68,10 @@ def test_keep_on_host_leaves_stay_on_the_host_and_gpu_samples_are_accepted():
 
 @pytest.mark.parametrize("resident", [False, True])
 def test_a_full_device_raises_and_loses_no_row(resident):
-    rows = noise(0, (6, 41 * MB))  # no idle slot of another test fits these
+    size = (41 if resident else 96) * MB  # which no idle slot of another test fits
+    rows = noise(0, (6, size))
     queue = gpu_queue(6, batch_size=1, resident=resident, example=rows[0])
-    torch.empty(41 * MB, dtype=torch.uint8, device="cuda")  # so that torch has a block at hand
+    torch.empty(size, dtype=torch.uint8, device="cuda")  # so that torch has a block at hand
     standin.fail("cuMemAlloc", 2, times=-1)
     stored = 6
     try:
