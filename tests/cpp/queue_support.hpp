@@ -62,7 +62,8 @@ struct Samples {
 
 inline Ids ids_in(const Batch& batch) {
   const auto* first = static_cast<const std::uint64_t*>(batch[0].data);
-  return {first, first + batch[0].bytes / sizeof *first};
+  const std::size_t count = batch[0].bytes / batch[0].dtype.bytes;
+  return {first, first + count};
 }
 
 // A call on a thread of its own. One that hangs ends the program, since it cannot be joined.
