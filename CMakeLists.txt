@@ -35,10 +35,21 @@ add_library(forebay STATIC
   src/device/driver.cpp
   src/device/gpu.cpp
   src/memory/block_pool.cpp
+  src/memory/pages.cpp
   src/memory/slot_pool.cpp
   src/ops/copy.cpp
+  src/ops/file_rows.cpp
   src/ops/kernels.cpp
+  src/ops/rows.cpp
+  src/ops/shuffle.cpp
   src/pipeline/lane.cpp
+  src/pipeline/loader/crew.cpp
+  src/pipeline/loader/gatherer.cpp
+  src/pipeline/loader/link.cpp
+  src/pipeline/loader/schedule.cpp
+  src/pipeline/loader/stack.cpp
+  src/pipeline/loader/wire.cpp
+  src/pipeline/outlet.cpp
   src/pipeline/parcel.cpp
   src/pipeline/prefetcher.cpp
   src/pipeline/queue/chunk.cpp

@@ -1,8 +1,8 @@
 find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
 
-nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS arrays.cpp gil.cpp lane.cpp module.cpp
-  pattern.cpp queue.cpp)
+nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS arrays.cpp gil.cpp lane.cpp loader.cpp
+  module.cpp outlets.cpp pattern.cpp queue.cpp stacker.cpp)
 target_link_libraries(_native PRIVATE forebay_internals)
 # Keeps the library's symbols apart from those of a program that links it too.
 target_link_options(_native PRIVATE LINKER:--exclude-libs,ALL)

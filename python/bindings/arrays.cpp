@@ -54,9 +54,15 @@ ArrayView view_of(nb::handle array, std::size_t swap_unit) {
     view.dtype.bytes = static_cast<std::size_t>(buffer->itemsize);
   }
   view.byte_swapped = swap_unit != 0;
-  if (view.byte_swapped && swap_unit != view.dtype.bytes) view.dtype.kind = DType::Kind::kComplex;
+  view.dtype = opaque_dtype(view.dtype.bytes, swap_unit);
   return view;
 }
+
+DType opaque_dtype(std::size_t item, std::size_t swap_unit) {
+  return {swap_unit == 0 || swap_unit == item ? DType::Kind::kOpaque : DType::Kind::kComplex, item};
+}
+
+const void* scalar_data(nb::handle scalar) { return Buffer(scalar, PyBUF_SIMPLE)->buf; }
 
 void* destination_of(nb::handle target) {
   if (target.is_none()) return nullptr;

@@ -15,6 +15,12 @@ namespace nb = nanobind;
 // is valid while the object lives. A nonzero `swap_unit` is the size of its byte-swapped numbers.
 ArrayView view_of(nb::handle array, std::size_t swap_unit);
 
+// What the copy needs to know of a dtype.
+DType opaque_dtype(std::size_t item, std::size_t swap_unit);
+
+// The bytes of a NumPy scalar, valid while it lives.
+const void* scalar_data(nb::handle scalar);
+
 // Where to write: in a row-major NumPy array, at an integer address, or nowhere for None.
 void* destination_of(nb::handle target);
 

@@ -11,8 +11,9 @@
 #include "core/layout.hpp"
 #include "core/system.hpp"
 #include "gil.hpp"
+#include "ops/copy.hpp"
+#include "outlets.hpp"
 #include "pipeline/lane.hpp"
-#include "pipeline/stage.hpp"
 #include "stats.hpp"
 
 namespace forebay::python {
@@ -34,99 +35,37 @@ struct PyCounters {
   std::shared_ptr<detail::Counters> counters = std::make_shared<detail::Counters>();
 };
 
-// Stands in the lane for a Python exception, which native threads must not hold.
-struct PythonFailure {
-  Ticket ticket;
-};
-
-// A lane with one producer and one consumer, both in Python.
+// A lane with one consumer, in Python, and one producer of its own.
 class PyLane {
  public:
-  PyLane(const PyCounters& counters, std::optional<int> gpu, std::size_t depth, bool inline_source)
-      : inline_source_(inline_source), on_demand_(depth == 0) {
-    counters.birthplace.check(counters.operation);
-    const WithoutGil released(gpu.has_value());
-    lane_ = detail::Lane::open(detail::Runtime::get(),
-                               {.operation = counters.operation,
-                                .device = gpu ? Device::cuda(*gpu) : Device::cpu(),
-                                .depth = depth,
-                                .settle = inline_source,
-                                .counters = counters.counters});
-  }
+  PyLane(const PyCounters& counters, std::optional<int> gpu, std::size_t depth, bool settle,
+         std::optional<std::size_t> most_on_device)
+      : lane_(open(counters, gpu, depth, settle, most_on_device)),
+        producer_(lane_, settle),
+        on_demand_(depth == 0) {}
   PyLane(const PyLane&) = delete;
 
   ~PyLane() {
     if (lane_->inherited()) {
-      // NOLINTBEGIN(bugprone-unused-return-value): the parent's clocks, and its thread
-      std::ignore = turn_.release();
+      // NOLINTNEXTLINE(bugprone-unused-return-value): it is of the parent's thread
       std::ignore = producer_tether_.release();
-      // NOLINTEND(bugprone-unused-return-value)
     } else {
       close();
     }
   }
 
   Ticket claim() {
-    if (!turn_) {
-      Ticket ticket = 0;
-      {
-        const Parked parked(*this);
-        WithoutGil released(WithoutGil::kWhenSlow);
-        ticket = lane_->claim(released.wait());
-      }
-      turn_ = std::make_unique<Turn>(ticket);
-    }
-    turn_->making.emplace(lane_->counters().source);
-    if (inline_source_) turn_->waiting.emplace(lane_->counters().consumer_wait);
-    return turn_->ticket;
+    const Parked parked(*this);
+    return producer_.claim();
   }
 
   void put(const nb::list& arrays, const nb::list& modes, bool borrow) {
-    const Ticket ticket = held();
-    turn_->making.reset();
-    std::vector<detail::Input> inputs;
-    inputs.reserve(arrays.size());
-    std::size_t bytes = 0;
-    bool to_device = false;
-    for (const nb::handle array : arrays) {
-      const auto mode = nb::borrow<nb::tuple>(modes[inputs.size()]);
-      inputs.push_back({view_of(array, nb::cast<std::size_t>(mode[0])), nb::cast<bool>(mode[1])});
-      bytes += detail::dense_bytes(lane_->operation(), inputs.back().view);
-      to_device |= inputs.back().to_device;
-    }
-    const bool big = bytes >= detail::kBigLeafBytes;
-    if (borrow && to_device && big) {
-      const auto token = borrowed_.hold(arrays);
-      for (auto& input : inputs) input.borrowed = token;
-    }
-    {
-      const bool starts_gpu = to_device && !std::exchange(gpu_started_, true);
-      const WithoutGil released(big || starts_gpu);
-      detail::stage(*lane_, ticket, inputs);
-    }
-    turn_.reset();
+    producer_.put(arrays, modes, borrow ? &borrowed_ : nullptr);
   }
 
-  void fail() {
-    const Ticket ticket = held();
-    lane_->fail(ticket, std::make_exception_ptr(PythonFailure{ticket}));
-    turn_.reset();
-  }
+  [[nodiscard]] bool needs_batch() { return producer_.needs_batch(); }
 
-  void finish() {
-    lane_->finish(held());
-    turn_.reset();
-  }
-
-  void stop_clocks() {
-    if (!turn_) return;
-    turn_->making.reset();
-    turn_->waiting.reset();
-  }
-
-  [[nodiscard]] bool needs_batch() const { return lane_->can_claim() || turn_; }
-
-  std::optional<Ticket> front() {
+  std::optional<Ticket> front(std::optional<double> timeout) {
     borrowed_.drop_returned();
     // On demand the two threads only ever take turns. Sharing a core spares them waking an idle
     // one twice a step, with cold caches. Neither runs the user's code while tethered.
@@ -138,7 +77,7 @@ class PyLane {
     }
     try {
       WithoutGil released(WithoutGil::kWhenSlow);
-      const auto first = lane_->front(released.wait());
+      const auto first = lane_->front(released.wait(timeout));
       return first ? std::optional(first->ticket) : std::nullopt;
     } catch (const PythonFailure& failure) {
       return failure.ticket;
@@ -148,7 +87,23 @@ class PyLane {
   Memory share(std::size_t index) {
     const auto parcel = front_parcel();
     const detail::Leaf& leaf = parcel->leaves.at(index);
-    return {leaf.block, static_cast<std::byte*>(parcel->data(leaf)), leaf.bytes};
+    auto* data = static_cast<std::byte*>(parcel->data(leaf));
+    detail::Runtime& runtime = lane_->runtime();
+    if (leaf.block->shared_id() && runtime.blocks().has_many_shared()) {
+      const WithoutGil released;
+      auto block = runtime.blocks().acquire(lane_->operation(), leaf.bytes, detail::Bound::kHost);
+      detail::CopyJob job;
+      job.add(block->data(), data, leaf.bytes);
+      job.run(runtime.threads());
+      return {block, block->data(), leaf.bytes};
+    }
+    leaf.block->note_delivery();
+    return {leaf.block, data, leaf.bytes};
+  }
+
+  [[nodiscard]] nb::bytes note() const {
+    const auto parcel = front_parcel();
+    return nb::bytes(parcel->note.data(), parcel->note.size());
   }
 
   void hand_over(const nb::list& targets, std::uintptr_t stream) {
@@ -174,16 +129,23 @@ class PyLane {
     borrowed_.await_all(std::chrono::seconds(1));
   }
 
-  [[nodiscard]] detail::Lane& lane() const { return *lane_; }
+  [[nodiscard]] const std::shared_ptr<detail::Lane>& lane() const { return lane_; }
+  [[nodiscard]] Producer& producer() { return producer_; }
 
  private:
-  // The ticket that the producer holds, and the clocks that run meanwhile.
-  struct Turn {
-    explicit Turn(Ticket claimed) : ticket(claimed) {}
-    Ticket ticket;
-    std::optional<detail::Stopwatch::Interval> making;
-    std::optional<detail::Stopwatch::Interval> waiting;
-  };
+  static std::shared_ptr<detail::Lane> open(const PyCounters& counters, std::optional<int> gpu,
+                                            std::size_t depth, bool settle,
+                                            std::optional<std::size_t> most_on_device) {
+    counters.birthplace.check(counters.operation);
+    const WithoutGil released(gpu.has_value());
+    return detail::Lane::open(detail::Runtime::get(),
+                              {.operation = counters.operation,
+                               .device = gpu ? Device::cuda(*gpu) : Device::cpu(),
+                               .depth = depth,
+                               .settle = settle,
+                               .most_on_device = most_on_device.value_or(SIZE_MAX),
+                               .counters = counters.counters});
+  }
 
   // Marks the producer as asleep in claim(). Begins and ends under the GIL.
   class Parked {
@@ -199,11 +161,6 @@ class PyLane {
     PyLane& owner_;
   };
 
-  [[nodiscard]] Ticket held() const {
-    if (!turn_) throw nb::value_error("no ticket is claimed");
-    return turn_->ticket;
-  }
-
   [[nodiscard]] std::shared_ptr<const detail::Parcel> front_parcel() const {
     auto first = lane_->front(detail::Wait(detail::Seconds(0)));
     if (!first) throw nb::index_error("the lane has ended");
@@ -211,38 +168,72 @@ class PyLane {
   }
 
   std::shared_ptr<detail::Lane> lane_;
-  bool inline_source_;
+  Producer producer_;
   bool on_demand_;
-  bool gpu_started_ = false;
   std::optional<pthread_t> parked_;
   std::unique_ptr<detail::CpuTether> producer_tether_;
-  std::unique_ptr<Turn> turn_;
   Borrowed borrowed_;
+};
+
+// Keeps the pool's idle blocks for a pipeline that has no lane open just now.
+class Demand {
+ public:
+  explicit Demand(const detail::Lane& lane)
+      : pool_(lane.runtime().blocks()), bytes_(lane.demand()) {
+    pool_.change_demand(0, bytes_);
+  }
+  Demand(const Demand&) = delete;
+  ~Demand() {
+    if (!birthplace_.inherited()) pool_.change_demand(bytes_, 0);
+  }
+
+  [[nodiscard]] std::size_t bytes() const { return bytes_; }
+
+ private:
+  detail::Birthplace birthplace_;
+  detail::BlockPool& pool_;
+  std::size_t bytes_;
 };
 
 }  // namespace
 
+const std::shared_ptr<detail::Lane>& lane_of(nb::handle lane) {
+  return nb::cast<PyLane&>(lane).lane();
+}
+
 void bind_lane(nb::module_& module) {
   nb::class_<PyCounters>(module, "Counters")
       .def(nb::init<std::string>(), "operation"_a)
-      .def("read", &PyCounters::read);
+      .def("read", &PyCounters::read)
+      .def("copied_bytes",
+           [](const PyCounters& self) { return self.counters->copied_bytes.load(); });
+
+  nb::class_<Demand>(module, "Demand")
+      .def("__init__", [](Demand* self, PyLane& lane) { new (self) Demand(*lane.lane()); })
+      .def_prop_ro("bytes", &Demand::bytes);
 
   nb::class_<PyLane>(module, "Lane")
-      .def(nb::init<const PyCounters&, std::optional<int>, std::size_t, bool>(), "counters"_a,
-           "gpu"_a.none(), "depth"_a, "inline"_a)
+      .def(nb::init<const PyCounters&, std::optional<int>, std::size_t, bool,
+                    std::optional<std::size_t>>(),
+           "counters"_a, "gpu"_a.none(), "depth"_a, "settle"_a,
+           "most_on_device"_a.none() = nb::none())
       .def("claim", &PyLane::claim)
       .def("put", &PyLane::put)
-      .def("fail", &PyLane::fail)
-      .def("finish", &PyLane::finish)
-      .def("stop_clocks", &PyLane::stop_clocks)
-      .def("front", &PyLane::front)
+      .def("fail", [](PyLane& self) { self.producer().fail(); })
+      .def("finish", [](PyLane& self) { self.producer().lane_outlet().finish(); })
+      .def("stop_clocks", [](PyLane& self) { self.producer().lane_outlet().stop_clocks(); })
+      .def("front", &PyLane::front, "timeout"_a.none() = nb::none())
+      .def("note", &PyLane::note)
       .def("share", &PyLane::share)
       .def("hand_over", &PyLane::hand_over)
       .def("close", &PyLane::close)
-      .def("pop", [](PyLane& self, Ticket ticket) { self.lane().pop(ticket); })
-      .def("popped", [](PyLane& self) { return self.lane().popped(); })
+      .def("pop", [](PyLane& self, Ticket ticket) { self.lane()->pop(ticket); })
+      .def("discard", [](PyLane& self, Ticket ticket) { self.lane()->pop(ticket, false); })
+      .def("popped", [](PyLane& self) { return self.lane()->popped(); })
+      .def("has_front", [](PyLane& self) { return self.lane()->has_front(); })
       .def("needs_batch", &PyLane::needs_batch)
-      .def("set_depth", &PyLane::set_depth);
+      .def("set_depth", &PyLane::set_depth)
+      .def("set_limit", [](PyLane& self, Ticket limit) { self.lane()->set_limit(limit); });
 }
 
 }  // namespace forebay::python

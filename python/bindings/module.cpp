@@ -7,9 +7,13 @@
 #include "forebay/error.hpp"
 #include "gil.hpp"
 #include "lane.hpp"
+#include "loader.hpp"
+#include "ops/file_rows.hpp"
 #include "ops/kernels.hpp"
+#include "outlets.hpp"
 #include "pipeline/lane.hpp"
 #include "queue.hpp"
+#include "stacker.hpp"
 #include "stats.hpp"
 
 namespace forebay::python {
@@ -23,6 +27,8 @@ void translate_errors(nb::module_& module) {
       PyErr_SetString(PyExc_ValueError, problem.what());
     } catch (const OutOfMemory& problem) {
       PyErr_SetString(PyExc_MemoryError, problem.what());
+    } catch (const detail::FileError& problem) {
+      PyErr_SetString(PyExc_OSError, problem.what());
     } catch (const Timeout& problem) {
       PyErr_SetString(PyExc_TimeoutError, problem.what());
     }
@@ -38,12 +44,19 @@ void bind(nb::module_& module) {
   bind_memory(module);
   bind_lane(module);
   bind_queue(module);
+  bind_outlets(module);
+  bind_stacker(module);
+  bind_loader(module);
 
   module.attr("BIG_LEAF_BYTES") = detail::kBigLeafBytes;
   module.attr("MOST_DEPTH") = detail::Lane::kMostDepth;
   module.attr("KERNELS") = detail::best_kernels().name;
 
   module.def("set_main_thread", &set_main_thread);
+  module.def("allowance", [] {
+    const auto allowed = detail::Allowance::detect();
+    return nb::make_tuple(allowed.cpus, allowed.memory);
+  });
   module.def("memory_stats", [] { return to_dict(memory_stats()); });
   module.def("set_pinned_limit", [](std::size_t bytes) {
     const WithoutGil released;

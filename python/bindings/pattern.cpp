@@ -100,7 +100,7 @@ bool Pattern::match_leaf(const Node& node, nb::handle value, Match& found) const
   }
   Number& number = found.numbers.emplace_back();
   if (value.type().is(node.scalar_type) && node.code != 'V' && node.bytes <= number.size()) {
-    std::memcpy(number.data(), view_of(value, 0).data, node.bytes);
+    std::memcpy(number.data(), scalar_data(value), node.bytes);
   } else if (!store_number(value, node.code, node.bytes, number)) {
     return false;
   }

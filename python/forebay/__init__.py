@@ -1,9 +1,23 @@
 """Forebay keeps an accelerator fed: it moves batches to the device ahead of need."""
 
+from ._loading.arrays import Arrays
+from ._loading.loader import Loader
+from ._loading.npy import NpyFile, open_npy
 from ._memory import memory_stats, set_pinned_limit
 from ._native import Closed
 from ._prefetch import Prefetcher, prefetch
 from ._queue import Queue
 
 __version__ = "0.1.0"
-__all__ = ["Closed", "Prefetcher", "Queue", "memory_stats", "prefetch", "set_pinned_limit"]
+__all__ = [
+    "Arrays",
+    "Closed",
+    "Loader",
+    "NpyFile",
+    "Prefetcher",
+    "Queue",
+    "memory_stats",
+    "open_npy",
+    "prefetch",
+    "set_pinned_limit",
+]

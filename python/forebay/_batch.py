@@ -1,7 +1,9 @@
 """Puts a batch into a lane, and takes it out again as the framework's own arrays."""
 
 import math
-from collections.abc import Callable
+import pickle
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -9,11 +11,15 @@ import numpy as np
 from . import _native
 from ._frameworks import Unsupported, foreign, load, owner_of
 from ._keep import KeepOnHost
-from ._nest import Spec, array_paths, describe, flatten
+from ._nest import Spec, array_paths, describe, flatten, unflatten
 from ._placement import Placement
 
-# A leaf that travels in the lane: shape, dtype, GPU, channels last?, delivered in its own block?
-_Staged = tuple[Any, Any, int | None, bool, bool]
+# A leaf in the lane: shape, dtype, GPU, channels last?, delivered in its own block?, adapter
+_Staged = tuple[Any, Any, int | None, bool, bool, Any]
+
+
+Remark = tuple[str, str]  # "warning" or "skip", and the text, for the consumer to pass on
+Packed = tuple[Any, list[tuple[int, bool]], Any]  # what to put, its modes, and the batch's note
 
 
 class Route:
@@ -29,7 +35,7 @@ class Route:
 
     def add(self, array: Any, gpu: int | None, borrow: bool, staged: list[Any]) -> None:
         """Appends to `staged` what the lane is to copy, if anything."""
-        source: Any = load(owner_of(type(array)))  # type: ignore[arg-type]
+        source: Any = load(owner_of(type(array)))
         target = self.target
         if not source.is_plain(array):
             if source is target or source.NAME == "numpy":
@@ -38,21 +44,27 @@ class Route:
             array = source.to_plain(array)
 
         dtype = target.dtype_named(source.dtype_name(array.dtype))
-        size = array.nbytes
-        self.bytes += size
         if borrow and gpu is None and (same := target.adopt(array)) is not None:
-            self.unstaged_bytes += size
+            self.bytes += array.nbytes
+            self.unstaged_bytes += array.nbytes
             self.plans.append(lambda: same)
             return
         exposed, swap_unit, channels_last = source.expose(array, source is target)
         staged.append(exposed)
         self.modes.append((swap_unit, gpu is not None))
+        self.expect(target, array.shape, dtype, gpu, channels_last)
+
+    def expect(
+        self, target: Any, shape: Any, dtype: Any, gpu: int | None, channels_last: bool
+    ) -> None:
+        """Adds a leaf that the lane will bring."""
+        size = math.prod(shape) * dtype.itemsize
+        self.bytes += size
         in_place = gpu is None and size >= _native.BIG_LEAF_BYTES
-        self.plans.append((array.shape, dtype, gpu, channels_last, in_place))
+        self.plans.append((shape, dtype, gpu, channels_last, in_place, target))
 
     def receive(self, lane: _native.Lane, spec: Spec) -> list[Any]:
         """The arrays of the batch at the front of the lane. May be repeated after a failure."""
-        target = self.target
         arrays: list[Any] = []
         destinations: list[Any] = []
         for plan in self.plans:
@@ -62,7 +74,7 @@ class Route:
                 except Unsupported as problem:
                     raise RuntimeError(self.about(spec, len(arrays), problem)) from None
                 continue
-            shape, dtype, gpu, channels_last, in_place = plan
+            shape, dtype, gpu, channels_last, in_place, target = plan
             if in_place:
                 memory = lane.share(len(destinations))
                 array, destination = target.wrap(memory, shape, dtype, channels_last), None
@@ -70,7 +82,8 @@ class Route:
                 array, destination = target.empty(shape, dtype, gpu, channels_last)
             arrays.append(array)
             destinations.append(destination)
-        lane.hand_over(destinations, 0 if self.gpu is None else target.current_stream(self.gpu))
+        stream = 0 if self.gpu is None else self.target.current_stream(self.gpu)
+        lane.hand_over(destinations, stream)
         return arrays
 
     def about(self, spec: Spec, index: int, problem: object) -> str:
@@ -83,6 +96,21 @@ class Route:
             if not callable(plan)
         )
         return MemoryError(f"{error} The largest part is {describe(path)}, of shape {shape}.")
+
+
+@dataclass(slots=True)
+class Note:
+    """All of a loader's batch that is not in the lane. From a worker process, it is a pickle."""
+
+    route: Route
+    spec: Spec
+    remarks: Sequence[Remark] = ()
+    skeleton: bytes | None = None
+
+    def fill(self, arrays: list[Any]) -> Any:
+        if self.skeleton is None:
+            return unflatten(self.spec, iter(arrays))
+        return pickle.loads(self.skeleton, buffers=arrays)
 
 
 class Packer:
@@ -130,3 +158,14 @@ class Packer:
             route.plans.append(lambda: array)
         else:
             route.add(view, gpu, self.borrow, staged)
+
+
+class LocalPacking:
+    """Packs a loader's batches for a lane in the same process."""
+
+    def __init__(self, operation: str, placement: Placement, keep: KeepOnHost) -> None:
+        self._packer = Packer(operation, placement, keep, False)
+
+    def pack(self, batch: Any, remarks: Sequence[Remark]) -> Packed:
+        route, spec, staged = self._packer.pack(batch)
+        return staged, route.modes, Note(route, spec, tuple(remarks))

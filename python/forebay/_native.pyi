@@ -1,4 +1,4 @@
-from typing import Any
+from typing import Any, Literal
 
 BIG_LEAF_BYTES: int
 MOST_DEPTH: int
@@ -16,11 +16,19 @@ class Memory:
 class Counters:
     def __init__(self, operation: str) -> None: ...
     def read(self) -> dict[str, Any]: ...
+    def copied_bytes(self) -> int: ...
 
 class Lane:
     """An ordered stream of batches to one device, with one producer and one consumer."""
 
-    def __init__(self, counters: Counters, gpu: int | None, depth: int, inline: bool) -> None: ...
+    def __init__(
+        self,
+        counters: Counters,
+        gpu: int | None,
+        depth: int,
+        settle: bool,
+        most_on_device: int | None = None,
+    ) -> None: ...
     def claim(self) -> int:
         """Waits for room, and returns the same ticket until `put`, `fail` or `finish` ends it."""
 
@@ -33,8 +41,12 @@ class Lane:
         """Stops counting time against the open ticket, until the next `claim`."""
 
     def needs_batch(self) -> bool: ...
-    def front(self) -> int | None:
+    def has_front(self) -> bool: ...
+    def front(self, timeout: float | None = None) -> int | None:
         """Waits for the oldest ticket; None at the end. A failed one is popped already."""
+
+    def note(self) -> bytes:
+        """What a worker process sent with the front batch. Empty if the worker was lost."""
 
     def share(self, index: int, /) -> Memory: ...
     def hand_over(self, targets: list[Any], stream: int, /) -> None:
@@ -42,8 +54,143 @@ class Lane:
 
     def pop(self, ticket: int, /) -> None: ...
     def popped(self) -> int: ...
+    def discard(self, ticket: int, /) -> None:
+        """Pops it without counting a batch."""
+
     def set_depth(self, depth: int, /) -> None: ...
+    def set_limit(self, ticket: int, /) -> None:
+        """Holds back this ticket and all later ones."""
+
     def close(self) -> None: ...
+
+class Demand:
+    """Keeps as many idle blocks as the lane wants now, for as long as it lives."""
+
+    def __init__(self, lane: Lane, /) -> None: ...
+    @property
+    def bytes(self) -> int: ...
+
+class Producer:
+    """One more thread's way into a lane. Its calls are as the lane's own."""
+
+    def __init__(self, lane: Lane, waited_for: bool, /) -> None: ...
+    def claim(self) -> int: ...
+    def put(self, arrays: list[Any] | Stacker, modes: list[tuple[int, bool]], /) -> None: ...
+    def fail(self) -> None: ...
+    def needs_batch(self) -> bool: ...
+    def stop_clocks(self) -> None: ...
+
+class Link:
+    """A worker process's connection to its parent. It takes over the socket."""
+
+    def __init__(self, operation: str, socket: int, /) -> None: ...
+    def next_task(self) -> tuple[int, bytes, bytes | None] | None:
+        """Waits for a ticket, its text, and the brief if that is new. None once hung up on."""
+
+    def put(
+        self, arrays: list[Any] | Stacker, modes: list[tuple[int, bool]], note: bytes, /
+    ) -> None: ...
+
+class Crew:
+    """The parent's end of the workers' sockets, which it takes over."""
+
+    def __init__(self, operation: str, sockets: list[int], /) -> None: ...
+    def attach(self, lane: Lane, in_order: bool, /) -> None: ...
+    def brief(self, text: bytes, /) -> None:
+        """Also calls off the tasks that have not begun."""
+
+    def fill(self, least: int, /) -> None:
+        """Shares out the lane's free tickets, if there are at least this many."""
+
+    def submit(self, worker: int, text: bytes, /) -> None: ...
+    def lost(self) -> int | None: ...
+    def close(self) -> None: ...
+
+class Stacker:
+    """Stacks each leaf of like samples, in blocks from the outlet.
+
+    A nest is None for a leaf, or (type, keys or None, nests). A column is (kind, type, dtype or
+    None, item size, swap unit, may its length vary?).
+    """
+
+    def __init__(self, outlet: Producer | Link, nest: Any, columns: list[Any]) -> None: ...
+    def begin(self, expected_rows: int, /) -> None: ...
+    def add(self, sample: Any, /) -> list[tuple[int, Any]] | Literal[False] | None:
+        """Returns the leaves that it did not take, with their columns; None if it took all.
+
+        False, with nothing done, if the nest differs, or a batch's first sample does in any way.
+        """
+
+    def add_leaves(self, leaves: list[Any], /) -> list[tuple[int, Any]] | None: ...
+    def spill(self, column: int, /) -> None:
+        """Makes it take no more of the column in this batch."""
+
+    def shapes(self) -> tuple[tuple[int, ...], ...]: ...
+    def shape(self, column: int, /) -> tuple[int, ...]: ...
+    def varies(self, column: int, /) -> bool: ...
+    def lengths(self, column: int, /) -> list[int]: ...
+    def pad(self, column: int, length: int, fill: bytes, /) -> None: ...
+    def memory(self, column: int, /) -> Memory | bytearray: ...
+
+class Schedule:
+    """Which samples each ticket stands for, from one position on."""
+
+    def __init__(
+        self,
+        length: int,
+        batch_size: int,
+        shuffle: bool,
+        seed: int,
+        drop_last: bool,
+        rank: int,
+        world_size: int,
+        equal_shards: bool,
+        epoch: int,
+        offset: int,
+    ) -> None: ...
+    def start_of(self, epoch: int, /) -> int: ...
+    def offset_at(self, epoch: int, ticket: int, /) -> int: ...
+    def count(self, ticket: int, /) -> int: ...
+    def task(self, ticket: int, /) -> tuple[int, list[int], tuple[int, int, int]]:
+        """Its epoch, its indices, and seeds for three generators."""
+
+class Rows:
+    @staticmethod
+    def in_memory(operation: str, array: Any, swap_unit: int, /) -> Rows: ...
+    @staticmethod
+    def in_file(
+        operation: str,
+        file: int,
+        name: str,
+        header: bytes,
+        shape: tuple[int, ...],
+        item: int,
+        swap_unit: int,
+        fortran_order: bool,
+        page_cache: bool,
+        /,
+    ) -> Rows:
+        """It takes over the descriptor."""
+
+    def read(self, ids: Any, to: Any, /) -> None:
+        """`ids` is a dense array of int64, all in range."""
+
+class Gatherer:
+    """Fills a lane with rows, on native threads."""
+
+    def __init__(
+        self,
+        lane: Lane,
+        sources: tuple[Rows, ...],
+        to_device: list[bool],
+        schedule: Schedule,
+        threads: int,
+        /,
+    ) -> None: ...
+    def help(self) -> None:
+        """Makes batches here, while the consumer would otherwise wait."""
+
+    def stop(self) -> None: ...
 
 class Filling:
     """Reserved rows, for one `with` block. Unless that ends well, they are abandoned.
@@ -93,6 +240,10 @@ class Queue:
     def stats(self) -> dict[str, Any]: ...
 
 def set_main_thread(identifier: int, /) -> None: ...
+def die_with(parent: int, /) -> None: ...
+def allowance() -> tuple[int, int]:
+    """The CPUs and the bytes of memory that this process may use."""
+
 def memory_stats() -> dict[str, int]: ...
 def set_pinned_limit(size: int, /) -> None: ...
 def parse_size(operation: str, text: str, /) -> int: ...

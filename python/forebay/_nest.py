@@ -127,6 +127,11 @@ def array_paths(spec: Spec) -> list[str]:
     return [".".join(path) for path, node in _nodes(spec, ()) if node is None]
 
 
+def other_leaves(spec: Spec) -> list[tuple[str, Any]]:
+    """The path and the value of each leaf that passes through."""
+    return [(".".join(path), node[1]) for path, node in _nodes(spec, ()) if node and not node[0]]
+
+
 def all_paths(spec: Spec) -> list[str]:
     return [".".join(path) for path, _ in _nodes(spec, ()) if path]
 

@@ -11,11 +11,11 @@ from ._frameworks import Unsupported, foreign, load, owner_of
 
 def plain_array(array: Any) -> Any:
     """Any framework's array as numbers in host memory, or None if it holds something else."""
-    if owner_of(type(array)) == "dlpack":  # type: ignore[arg-type]
+    if owner_of(type(array)) == "dlpack":
         array = foreign.import_array(array, "numpy", needs_gpu=False)
         if array is None:
             return None
-    source: Any = load(owner_of(type(array)))  # type: ignore[arg-type]
+    source: Any = load(owner_of(type(array)))
     if source.is_plain(array):
         return array
     return None if source.NAME == "numpy" else source.to_plain(array)

@@ -2,17 +2,17 @@
 
 import contextlib
 import copy
-import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from . import _lifetime, _native
 from ._batch import Packer, Route
+from ._delivery import Delivery
 from ._nest import Spec, unflatten
 from ._pacer import Pacer
-from ._placement import Placement
 from ._reader import Reader
+from ._receiver import Failure, Receiver
 
 OPERATION = "prefetch"
 LIVE: Any = object()  # in place of a state: nothing is read ahead, so ask the source
@@ -24,33 +24,14 @@ class Shared:
     """What all passes of one pipeline have in common."""
 
     source: Any
-    placement: Placement
+    delivery: Delivery
     packer: Packer
     depth: int
     pacer: Pacer | None
-    counters: _native.Counters
     unstaged_bytes: int = 0
 
 
-@dataclass(slots=True)
-class Failure:
-    error: Any
-
-    def take(self) -> BaseException:
-        """Gives the error up, or its traceback would keep it alive through the raising frame."""
-        error, self.error = self.error, None
-        if not isinstance(error, StopIteration):
-            return error  # type: ignore[no-any-return]
-        wrapped = RuntimeError(f"{OPERATION}: a container in the batch raised StopIteration.")
-        wrapped.__cause__ = error
-        return wrapped
-
-
-def closed_error() -> _native.Closed:
-    return _native.Closed(f"{OPERATION}: the pipeline is closed. Make a new one.")
-
-
-class Pass:
+class Pass(Receiver[tuple[Route, Spec]]):
     """The thread refers only to this, so dropping the user's iterator can end it."""
 
     def __init__(self, shared: Shared, batches: Iterator[Any]) -> None:
@@ -58,15 +39,12 @@ class Pass:
         self.exhausted = self.stopped = self.superseded = False
         self.inline = shared.depth == 0
         self._depth = shared.pacer.depth if shared.pacer else max(shared.depth, 1)
-        self._lane = _native.Lane(shared.counters, shared.placement.gpu, self._depth, self.inline)
+        super().__init__(OPERATION, shared.delivery.open_lane(self._depth, self.inline))
         self._batches: Iterator[Any] | None = batches
         self._taken: tuple[int, Any] | None = None  # read from the source, not yet in the lane
-        self._notes: dict[int, tuple[Route, Spec] | Failure] = {}
         self._get_state = None if self.inline else getattr(shared.source, "state_dict", None)
         self._states = {0: self._snapshot()}  # by the number of tickets delivered
-        self._lock = threading.RLock()
-        self._undelivered: list[tuple[int, Any]] = []  # popped just as Ctrl-C came
-        self._reader = None if self.inline else Reader()
+        self._reader = None if self.inline else Reader("forebay-prefetch")
         _lifetime.register(self)
         if shared.pacer:
             shared.pacer.restart()
@@ -99,7 +77,10 @@ class Pass:
         batches = self._batches
         try:
             if self._taken is None or self._taken[0] != ticket:
-                self._taken = ticket, _END if batches is None else next(batches, _END)
+                # Python looks for Ctrl-C after a call of next(), but not after a loop's own.
+                for item in map(next, [iter(()) if batches is None else batches], [_END]):
+                    self._taken = ticket, item
+            assert self._taken is not None
             batch = self._taken[1]
             if batch is _END:
                 lane.finish()
@@ -131,21 +112,6 @@ class Pass:
 
     # The consumer's side
 
-    def take(self) -> Any:
-        """The next batch. Whatever else ends the call, it is kept for the next."""
-        built = None
-        try:
-            with self._lock:
-                built = self._undelivered[-1] if self._undelivered else self._build()
-                self._undelivered.clear()
-                self._lane.pop(built[0])
-                self._notes.pop(built[0], None)
-        except BaseException:
-            if built:
-                self._undelivered[:] = [built]
-            raise
-        return built[1]
-
     def _build(self) -> tuple[int, Any]:
         """Waits for the front ticket, and rebuilds its batch without popping it."""
         lane, shared = self._lane, self.shared
@@ -171,14 +137,7 @@ class Pass:
             raise StopIteration
         if self._get_state is not None:
             self._states.pop(ticket - 1, None)
-        note = self._notes.get(ticket)
-        if note is None:
-            raise closed_error()
-        if isinstance(note, Failure):
-            self._notes.pop(ticket, None)
-            raise note.take()
-
-        route, spec = note
+        route, spec = self._note_at(ticket)
         arrays = route.receive(lane, spec)
         if shared.pacer and (depth := shared.pacer.step(route.bytes)) != self._depth:
             lane.set_depth(depth)
@@ -186,16 +145,14 @@ class Pass:
         try:
             batch = unflatten(spec, iter(arrays))
         except Exception:  # a container's own code, which would fail again
-            lane.pop(ticket)
-            self._notes.pop(ticket, None)
+            self._discard(ticket)
             raise
         shared.unstaged_bytes += route.unstaged_bytes
         return ticket, batch
 
     def state(self) -> Any:
         """The source's state just after it made the last delivered batch."""
-        delivered = self._undelivered[0][0] if self._undelivered else self._lane.popped()
-        return self._states.get(delivered, LIVE)
+        return self._states.get(self.delivered(), LIVE)
 
     # The end
 
@@ -203,9 +160,7 @@ class Pass:
         if self.stopped:
             return
         self.stopped = True
-        self._lane.close()
-        self._notes.clear()
-        self._undelivered.clear()
+        self._close_lane()
         if self.inline:
             self._taken = self._batches = None
 
@@ -219,8 +174,7 @@ class Pass:
     def disown(self) -> None:
         self.stopped = True
         self._reader = None
-        self._undelivered.clear()
-        self._lock = threading.RLock()
+        self._forget_parent()
 
 
 def _raise(error: Exception) -> Iterator[Any]:

@@ -5,12 +5,23 @@ import re
 import sys
 import warnings
 from numbers import Integral
-from typing import Any
+from typing import Any, NamedTuple
 
 from . import _native
 from ._frameworks import SUPPORTED, Framework, load
 
 _DEVICE = re.compile(r"auto|cpu(?::0)?|cuda(?::([0-9]{1,6}))?")
+
+
+class Routing(NamedTuple):
+    requested: str | None
+    named_gpu: bool
+    gpu: int | None
+
+    def choose(self, has_tensors: bool) -> tuple[str, int | None]:
+        if self.requested == "numpy" or not (self.requested or has_tensors or self.named_gpu):
+            return "numpy", None
+        return "torch", self.gpu
 
 
 class Placement:
@@ -98,8 +109,16 @@ class Placement:
         self.framework, self.device = choice[0].NAME, _name(choice[1])
         return choice
 
+    def routing(self) -> "Routing":
+        """What `choose` will say, for a worker process, which must not ask the driver."""
+        if self.named_gpu:
+            self.choose(False)
+        torch = self._torch()
+        unusable = torch and self.gpu is not None and self.gpu >= torch.gpu_count()
+        return Routing(self.requested, self.named_gpu, None if unusable else self.gpu)
+
     def _decide(self, has_tensors: bool) -> tuple[Framework, int | None]:
-        if self.requested == "numpy" or not (self.requested or has_tensors or self.named_gpu):
+        if Routing(self.requested, self.named_gpu, self.gpu).choose(has_tensors)[0] == "numpy":
             if self._auto and self._sees_gpu():
                 self.warning = (
                     f'{self._operation}: device="auto" leaves NumPy batches on the host, though '

@@ -4,15 +4,14 @@ import copy
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from numbers import Integral
 from typing import Any, Literal, TypeVar
 
 from . import _lifetime, _native
 from ._batch import Packer
-from ._keep import KeepOnHost
+from ._delivery import Delivery, Underlay, underlay_of
 from ._pacer import USUAL_DEPTH, Pacer
-from ._pass import LIVE, OPERATION, Failure, Pass, Shared, closed_error
-from ._placement import Placement
+from ._pass import LIVE, OPERATION, Pass, Shared
+from ._receiver import Failure, closed_error
 
 # How long closing waits for the batch that the source is making. It may never come.
 CLOSE_PATIENCE_S = 0.5
@@ -57,7 +56,7 @@ class Prefetcher:
     one pass, which a second loop continues.
     """
 
-    __slots__ = ("__weakref__", "_closed", "_held", "_pass", "_shared")
+    __slots__ = ("__weakref__", "_closed", "_held", "_pass", "_shared", "_underlay")
 
     def __init__(
         self,
@@ -74,40 +73,42 @@ class Prefetcher:
                 f"{OPERATION}: the source is a {type(source).__name__}. Give an iterable of "
                 "batches, or a generator function."
             )
-        fixed = _check_depth(depth)
+        self._underlay: Underlay | None = underlay_of(source)
+        inner = self._underlay.delivery if self._underlay else None
+        delivery = Delivery(OPERATION, device, framework, depth, keep_on_host, over=inner)
+        fixed = delivery.depth
         if _is_prepared_by_accelerate(source):
             fixed = 0  # it flags its last batch when it yields it, and metrics rely on the timing
-        placement = Placement(OPERATION, device, framework)
         borrow = bool(borrow) or type(source) in (Prefetcher, _Iterator)
         self._shared = Shared(
             source=source,
-            placement=placement,
-            packer=Packer(OPERATION, placement, KeepOnHost(OPERATION, keep_on_host), borrow),
+            delivery=delivery,
+            packer=Packer(OPERATION, delivery.placement, delivery.keep, borrow),
             depth=USUAL_DEPTH if fixed is None else fixed,
             pacer=Pacer() if fixed is None else None,
-            counters=_native.Counters(OPERATION),
         )
         self._closed = False
         self._pass: Pass | None = None
-        self._held: _Iterator | None = (
-            None  # the pass that a bare next(), or a later loop, continues
-        )
-        self._shared.placement.issue_warning(3)
+        self._held: Any = None  # the pass that a bare next(), or a later loop, continues
+        delivery.placement.issue_warning(3)
 
     @property
     def device(self) -> str:
         """Where batches arrive: "cpu", or a name such as "cuda:0"."""
-        return self._shared.placement.device
+        return self._shared.delivery.placement.device
 
     @property
     def framework(self) -> str | None:
         """What arrays arrive as. None until the first batch has decided it."""
-        return self._shared.placement.framework
+        return self._shared.delivery.placement.framework
 
     def stats(self) -> dict[str, Any]:
         """Totals over all passes so far. The manual explains each."""
         shared, pacer = self._shared, self._shared.pacer
-        stats = shared.counters.read()
+        stats = shared.delivery.counters.read()
+        if self._underlay:
+            mode = "ahead" if shared.delivery.depth != 0 else "inline"
+            return shared.delivery.stats() | {"mode": mode, "gil_contention": False}
         stats["bytes"] += shared.unstaged_bytes
         stats["depth"] = pacer.depth if pacer else shared.depth
         on_demand = pacer is not None and pacer.on_demand
@@ -120,6 +121,8 @@ class Prefetcher:
         self._closed = True
         if self._pass is not None:
             _end(self._pass)
+        if self._underlay:
+            self._underlay.release(self._shared.delivery)
 
     def __enter__(self: _Self) -> _Self:
         return self
@@ -129,11 +132,14 @@ class Prefetcher:
 
     def __iter__(self) -> Iterator[Any]:
         source = self._shared.source
-        self._shared.counters.read()  # raises in a forked child, before the source is touched
+        self._shared.delivery.counters.read()  # a forked child must not touch the source
         if self._closed:
-            raise closed_error()
+            raise closed_error(OPERATION)
+        if self._underlay:
+            self._held = None
+            return self._underlay.iterate(self._shared.delivery)
         if self._held is not None and _is_one_shot(source) and not self._held._pass.exhausted:
-            return self._held
+            return self._held  # type: ignore[no-any-return]
         self._settle()
         batches = iter(source if _is_iterable(source) else source())
         iterator = _Iterator(Pass(self._shared, batches))
@@ -147,8 +153,8 @@ class Prefetcher:
 
     def __next__(self) -> Any:
         if self._held is None:
-            self._held = iter(self)  # type: ignore[assignment]
-        return next(self._held)  # type: ignore[arg-type]
+            self._held = iter(self)
+        return next(self._held)
 
     def _settle(self) -> None:
         """Ends our pass, and waits until no ended pass, of any pipeline, is inside the source."""
@@ -161,7 +167,7 @@ class Prefetcher:
             if isinstance(other, Pass) and other.stopped and other.shared.source is source:
                 while not other.join(0.05):
                     if self._closed:
-                        raise closed_error()
+                        raise closed_error(OPERATION)
 
     def __len__(self) -> int:
         return len(self._shared.source)
@@ -235,8 +241,9 @@ class _Iterator:
                     "Use one loop at a time, or one prefetch for each."
                 ) from None
             raise
-        if running.shared.placement.warning:
-            running.shared.placement.issue_warning(2)
+        placement = running.shared.delivery.placement
+        if placement.warning:
+            placement.issue_warning(2)
         return batch
 
     def close(self) -> None:
@@ -246,18 +253,6 @@ class _Iterator:
 def _end(running: Pass) -> None:
     running.stop()
     running.join(CLOSE_PATIENCE_S)
-
-
-def _check_depth(depth: Any) -> int | None:
-    if isinstance(depth, str) and depth == "auto":
-        return None
-    is_integer = isinstance(depth, Integral) and not isinstance(depth, bool)
-    if is_integer and 0 <= depth <= _native.MOST_DEPTH:
-        return int(depth)
-    raise (ValueError if is_integer or isinstance(depth, str) else TypeError)(
-        f'{OPERATION}: depth is {depth!r}. Give "auto", or a number of batches from 0 to '
-        f"{_native.MOST_DEPTH}."
-    )
 
 
 def _is_iterable(source: Any) -> bool:

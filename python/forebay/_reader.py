@@ -14,7 +14,8 @@ from ._frameworks import load
 class Reader:
     """Runs `body` once, with the thread-local settings of the thread that made this."""
 
-    def __init__(self) -> None:
+    def __init__(self, name: str) -> None:
+        self._name = name
         torch: Any = load("torch") if "torch" in sys.modules else None
         self._settings = torch.thread_state() if torch else contextlib.nullcontext
         self._context = contextvars.copy_context()
@@ -25,9 +26,7 @@ class Reader:
 
     def start(self, body: Callable[[Any], None]) -> None:
         """May be repeated if Ctrl-C cut it short. `body` gets the settings, to enter."""
-        threading.Thread(
-            target=self._run, args=(body,), name="forebay-prefetch", daemon=True
-        ).start()
+        threading.Thread(target=self._run, args=(body,), name=self._name, daemon=True).start()
         self.started = True
 
     def _run(self, body: Callable[[Any], None]) -> None:

@@ -63,7 +63,7 @@ class Schema:
             raise Mismatch(f"{operation}: the sample is empty. Give at least one array or value.")
         self.paths = array_paths(spec)
         kept = keep.select(spec)
-        owners = {owner_of(type(value)) for value in values}  # type: ignore[arg-type]
+        owners = {owner_of(type(value)) for value in values}
         self.target, self.gpu = placement.choose("torch" in owners)
         self.columns: list[Column] = []
         self.object_leaves: list[int] = []
@@ -76,7 +76,7 @@ class Schema:
                     continue
                 if batched and not array.shape:
                     raise Unsupported("has no first axis to split. Use put for one sample.")
-                name = load(owner_of(type(array))).dtype_name(array.dtype)  # type: ignore[arg-type]
+                name = load(owner_of(type(array))).dtype_name(array.dtype)
                 dtype = self.target.dtype_named(name)
             except Unsupported as problem:
                 raise self._mismatch(operation, path, problem) from None
@@ -200,7 +200,7 @@ def _expose(value: Any, column: Column, batched: bool) -> tuple[Any, int]:
         array = plain_array(value)
         name = getattr(value, "dtype", "unknown")
         if array is not None:
-            source = load(owner_of(type(array)))  # type: ignore[arg-type]
+            source = load(owner_of(type(array)))
             name = source.dtype_name(array.dtype)
             if name == column.dtype_name:
                 return source.expose(array, False)[:2]
@@ -222,7 +222,7 @@ def _snapshot(operation: str, value: Any) -> Any:
 def _copy_array(array: Any) -> Any:
     if isinstance(array, np.ndarray):
         return array.copy()
-    return array.detach().clone() if owner_of(type(array)) == "torch" else array  # type: ignore[arg-type]
+    return array.detach().clone() if owner_of(type(array)) == "torch" else array
 
 
 def _drop_encodings(spec: Spec) -> None:

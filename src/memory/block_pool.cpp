@@ -1,39 +1,42 @@
 #include "memory/block_pool.hpp"
 
 #include <sys/mman.h>
-#include <unistd.h>
+#include <sys/resource.h>
 
 #include <algorithm>
+#include <cerrno>
+#include <system_error>
 #include <utility>
 
 #include "core/system.hpp"
 #include "core/text.hpp"
 #include "forebay/error.hpp"
+#include "memory/pages.hpp"
 
 namespace forebay::detail {
 namespace {
 
-constexpr std::size_t kHugePage = std::size_t{2} << 20U;
 constexpr std::size_t kLargestRingChunk = std::size_t{1} << 20U;
-
-std::size_t page_size() { return static_cast<std::size_t>(getpagesize()); }
 
 std::size_t minus(std::size_t a, std::size_t b) { return a > b ? a - b : 0; }
 
-// Fresh pages, huge where they fit whole: faulting those in is several times faster.
-std::byte* map_pages(std::size_t size) {
-  const std::size_t slack = size >= kHugePage ? kHugePage : 0;
-  void* mapped =
-      mmap(nullptr, size + slack, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  if (mapped == MAP_FAILED) return nullptr;
-  auto* data = static_cast<std::byte*>(mapped);
-  if (slack == 0) return data;
-  const auto address = reinterpret_cast<std::uintptr_t>(mapped);
-  const std::size_t lead = round_up(address, kHugePage) - address;
-  if (lead > 0) munmap(data, lead);
-  munmap(data + lead + size, slack - lead);
-  madvise(data + lead, size, MADV_HUGEPAGE);
-  return data + lead;
+std::size_t block_size_for(std::size_t bytes) {
+  return round_up(buffer_size_for(bytes), page_size());
+}
+
+// A descriptor lets any later worker map a shared block, but the program needs most of them.
+std::size_t most_open_files() {
+  constexpr std::size_t kMost = 256;
+  rlimit limit{};
+  return getrlimit(RLIMIT_NOFILE, &limit) == 0 ? std::min<rlim_t>(kMost, limit.rlim_cur / 8) : 0;
+}
+
+std::size_t bytes_on(const auto& shelves) { return shelves[0].bytes() + shelves[1].bytes(); }
+
+// Shared blocks cost more to make again, so the private ones go first.
+void shed_both(auto& shelves, std::size_t keep, Clock::duration age, auto& out) {
+  shelves[0].shed(minus(keep, shelves[1].bytes()), age, out);
+  shelves[1].shed(minus(keep, shelves[0].bytes()), age, out);
 }
 
 }  // namespace
@@ -64,47 +67,104 @@ void BlockPool::check_size(std::string_view operation, std::size_t bytes) const 
   if (bytes > largest_) refuse(operation, bytes);
 }
 
-Lease BlockPool::acquire(std::string_view operation, std::size_t bytes, Bound bound) {
-  check_size(operation, bytes);
-  const std::size_t size = round_up(buffer_size_for(bytes), page_size());
+template <class Predicate>
+std::unique_ptr<Block> BlockPool::take_idle(bool shared, std::size_t size, Bound bound,
+                                            Predicate wanted) {
+  const std::size_t kind = shared ? 1 : 0;
+  auto idle = bound == Bound::kDevice ? pinned_[kind].take(size, wanted) : std::nullopt;
+  if (!idle) idle = pageable_[kind].take(size, wanted);
+  return idle ? std::move(*idle) : nullptr;
+}
 
-  Lock lock(mutex_);
-  auto idle = bound == Bound::kDevice ? pinned_.take(size) : std::nullopt;
-  if (!idle) idle = pageable_.take(size);
-  if (idle) {
-    lock.unlock();
-    return lend(std::move(*idle));
-  }
-
+std::byte* BlockPool::map(std::size_t size, const std::function<std::byte*()>& how, Lock& lock) {
   // Sizes have moved on. Don't let the blocks that they left behind pile up.
   if (!janitor_.joinable()) janitor_ = start_thread("forebay-pool", [this] { tidy(); });
   shed(worth_keeping(demand_), {}, unwanted_);
   if (!unwanted_.empty()) janitor_needed_.notify_one();
 
-  const auto map = [&] {
+  const auto attempt = [&] {
     const Unlocked unlocked(lock);
-    return map_pages(size);
+    return how();
   };
-  std::byte* data = map();
+  std::byte* data = attempt();
   if (data == nullptr) {
     shed(0, {}, unwanted_);
     destroy(std::exchange(unwanted_, {}), lock);
-    data = map();
+    data = attempt();
   }
-  if (data == nullptr) refuse(operation, bytes);
+  if (data == nullptr) return nullptr;
   stats_.host_bytes += size;
   ++stats_.host_allocations;
+  return data;
+}
+
+Lease BlockPool::acquire(std::string_view operation, std::size_t bytes, Bound bound) {
+  check_size(operation, bytes);
+  const std::size_t size = block_size_for(bytes);
+  Lock lock(mutex_);
+  auto block = take_idle(false, size, bound, [](const auto&) { return true; });
+  if (!block) {
+    std::byte* data = map(size, [size] { return map_pages(size); }, lock);
+    if (data == nullptr) refuse(operation, bytes);
+    block = std::make_unique<Block>(data, size);
+  }
   lock.unlock();
-  return lend(std::unique_ptr<Block>(new Block(data, size)));
+  return lend(std::move(block));
+}
+
+Lease BlockPool::reuse_shared(std::size_t bytes, Bound bound, const HasMapped& has_mapped) {
+  Lock lock(mutex_);
+  auto block = take_idle(true, block_size_for(bytes), bound,
+                         [&](const auto& idle) { return has_mapped(*idle->id_); });
+  lock.unlock();
+  return block ? lend(std::move(block)) : nullptr;
+}
+
+BlockPool::Grant BlockPool::acquire_shared(std::string_view operation, std::size_t bytes,
+                                           Bound bound, const HasMapped& has_mapped) {
+  check_size(operation, bytes);
+  if (Lease mapped = reuse_shared(bytes, bound, has_mapped)) return {std::move(mapped)};
+
+  const std::size_t size = block_size_for(bytes);
+  Lock lock(mutex_);
+  auto block = take_idle(true, size, bound, [](const auto& idle) { return !!idle->file_; });
+  if (block) {
+    lock.unlock();
+    auto file = block->file_;
+    return {lend(std::move(block)), std::move(file)};
+  }
+
+  const auto file = std::make_shared<Descriptor>();
+  int failure = 0;
+  const auto create = [&] {
+    *file = create_shared_pages(size);
+    std::byte* data = *file ? map_shared_pages(*file, size) : nullptr;
+    failure = errno;
+    return data;
+  };
+  std::byte* data = map(size, create, lock);
+  if (data == nullptr) {
+    throw OutOfMemory(operation, concat("cannot make ", format_size(bytes), " of shared memory: ",
+                                        std::generic_category().message(failure),
+                                        ". Check `ulimit -a`, or use threads as workers."));
+  }
+  block = std::make_unique<Block>(data, size, ++last_id_);
+  ++shared_blocks_;
+  if (open_files_ < most_open_files()) {
+    block->file_ = file;
+    ++open_files_;
+  }
+  lock.unlock();
+  return {lend(std::move(block)), file, true};
 }
 
 bool BlockPool::pin(Block& block, Gpu& gpu) {
   using enum Block::State;
   Lock lock(mutex_);
   if (block.state_ != kPageable) return block.state_ == kPinned;
-  if (const auto excess = excess_pinned(block.size_); excess > 0 && excess <= pinned_.bytes()) {
+  if (const auto excess = excess_pinned(block.size_); excess > 0 && excess <= bytes_on(pinned_)) {
     Blocks stale;  // only stale ones make way, or busy blocks would unpin each other for ever
-    pinned_.shed(pinned_.bytes() - excess, kIdleLifetime, stale);
+    shed_both(pinned_, bytes_on(pinned_) - excess, kIdleLifetime, stale);
     destroy(stale, lock);
   }
   if (block.state_ != kPageable || excess_pinned(block.size_) > 0) return false;
@@ -115,7 +175,8 @@ bool BlockPool::pin(Block& block, Gpu& gpu) {
   {
     const Unlocked unlocked(lock);
     // A fork would copy pinned pages at once or, on old kernels, part us from those the GPU reads.
-    madvise(block.data_, block.size_, MADV_DONTFORK);
+    // Shared pages are safe from both.
+    if (!block.id_) madvise(block.data_, block.size_, MADV_DONTFORK);
     pinned = gpu.pin(block.data_, block.size_);
     if (!pinned) madvise(block.data_, block.size_, MADV_DOFORK);
   }
@@ -146,7 +207,7 @@ Lease BlockPool::acquire_ring_chunk(Gpu& gpu) {
     charge(-size);
     return nullptr;
   }
-  std::unique_ptr<Block> chunk(new Block(data, size));
+  auto chunk = std::make_unique<Block>(data, size);
   chunk->state_ = Block::State::kRing;
   chunk->pinner_ = &gpu;
   return lend(std::move(chunk));
@@ -164,14 +225,14 @@ void BlockPool::set_pinned_limit(std::size_t bytes) {
   ring_.shed(0, {}, unwanted_);  // the chunks' size follows the limit
   destroy(std::exchange(unwanted_, {}), lock);
   destroyed_.wait(lock, [&] { return destroyers_ == 0; });
-  pinned_.shed(minus(pinned_.bytes(), excess_pinned(0)), {}, unwanted_);
+  shed_both(pinned_, minus(bytes_on(pinned_), excess_pinned(0)), {}, unwanted_);
   destroy(std::exchange(unwanted_, {}), lock);
 }
 
 MemoryStats BlockPool::stats() const {
   const Lock lock(mutex_);
   MemoryStats stats = stats_;
-  stats.idle_host_bytes = pageable_.bytes() + pinned_.bytes() + ring_.bytes();
+  stats.idle_host_bytes = bytes_on(pageable_) + bytes_on(pinned_) + ring_.bytes();
   return stats;
 }
 
@@ -185,12 +246,17 @@ void BlockPool::take_back(std::unique_ptr<Block> block) {
   const Lock lock(mutex_);
   const std::size_t size = block->size_;
   const auto state = block->state_;
-  if ((state == kPinned && excess_pinned(0) > 0) || (state == kRing && size != ring_chunk_size())) {
-    unwanted_.push_back(std::move(block));  // the limit changed while it was out
+  const std::size_t kind = block->id_ ? 1 : 0;
+  if (!block->id_ || !block->delivery_ || !block->delivery_->forked()) block->delivery_.reset();
+  const bool limit_changed =
+      (state == kPinned && excess_pinned(0) > 0) || (state == kRing && size != ring_chunk_size());
+  if (limit_changed || block->delivery_ || block->abandoned_) {
+    unwanted_.push_back(std::move(block));
     janitor_needed_.notify_one();
     return;
   }
-  (state == kPinned ? pinned_ : state == kRing ? ring_ : pageable_).put(std::move(block), size);
+  auto& shelf = state == kRing ? ring_ : (state == kPinned ? pinned_ : pageable_)[kind];
+  shelf.put(std::move(block), size);
   wake_janitor();
 }
 
@@ -199,14 +265,20 @@ void BlockPool::destroy(const Blocks& blocks, Lock& lock) {
   ++destroyers_;
   for (const auto& block : blocks) {
     const auto state = block->state_;
+    if (block->file_) --open_files_;
     {
       const Unlocked unlocked(lock);
       if (state == kRing) {
         block->pinner_->free_pinned(block->data_);
       } else if (state != kPinned || block->pinner_->unpin(block->data_)) {
-        munmap(block->data_, block->size_);  // else the driver would claim its next owner's pages
+        // Other processes may keep it mapped. Free the pages even so, unless one may read them.
+        if (block->id_ && !block->delivery_) madvise(block->data_, block->size_, MADV_REMOVE);
+        munmap(block->data_,
+               block->size_);  // if still pinned, the driver would claim its successor
       }
+      block->file_.reset();
     }
+    if (block->id_) --shared_blocks_;
     stats_.host_bytes -= block->size_;
     if (state == kPinned || state == kRing) stats_.pinned_bytes -= block->size_;
     if (state == kRing) ring_bytes_ -= block->size_;
@@ -216,8 +288,8 @@ void BlockPool::destroy(const Blocks& blocks, Lock& lock) {
 
 // Pinned blocks cost the most to make again, so they are the last to go.
 void BlockPool::shed(std::size_t keep, Clock::duration age, Blocks& out) {
-  pageable_.shed(minus(keep, pinned_.bytes()), age, out);
-  pinned_.shed(keep, age, out);
+  shed_both(pageable_, minus(keep, bytes_on(pinned_)), age, out);
+  shed_both(pinned_, keep, age, out);
   if (keep == 0) ring_.shed(0, age, out);
 }
 
@@ -231,7 +303,7 @@ void BlockPool::tidy() {
     shed(worth_keeping(demand_), kIdleLifetime, unwanted_);
     if (!unwanted_.empty()) {
       destroy(std::exchange(unwanted_, {}), lock);
-    } else if (demand_ + pageable_.bytes() + pinned_.bytes() + ring_.bytes() > 0) {
+    } else if (demand_ + bytes_on(pageable_) + bytes_on(pinned_) + ring_.bytes() > 0) {
       janitor_needed_.wait_for(lock, std::chrono::milliseconds(kIdleLifetime) / 4);
     } else {
       janitor_asleep_ = true;

@@ -1,7 +1,9 @@
 #pragma once
 
+#include <array>
 #include <condition_variable>
 #include <cstddef>
+#include <functional>
 #include <memory>
 #include <mutex>
 #include <string_view>
@@ -11,35 +13,10 @@
 #include "core/fork.hpp"
 #include "device/gpu.hpp"
 #include "forebay/stats.hpp"
+#include "memory/block.hpp"
 #include "memory/shelf.hpp"
 
 namespace forebay::detail {
-
-// Page-aligned host memory from a BlockPool.
-class Block {
- public:
-  [[nodiscard]] std::byte* data() const { return data_; }
-  [[nodiscard]] std::size_t size() const { return size_; }
-
- private:
-  friend class BlockPool;
-  enum class State { kPageable, kPinning, kRefused, kPinned, kRing };
-
-  Block(std::byte* data, std::size_t size) : data_(data), size_(size) {}
-
-  std::byte* data_;
-  std::size_t size_;
-  State state_ = State::kPageable;  // guarded by the pool's mutex
-  Gpu* pinner_ = nullptr;
-};
-
-// A block is reused once the last lease on it is gone. Dropping one never calls the driver, and is
-// safe on any thread and in a forked child.
-using Lease = std::shared_ptr<Block>;
-
-// Where a block's bytes are going. What reaches the user on the host is never pinned, since an
-// asynchronous copy of the user's own could still be reading it when the lease ends.
-enum class Bound { kHost, kDevice };
 
 // Reuses host blocks, and keeps what is pinned within a limit. Callable from any thread. It must
 // outlive its leases, and every Gpu passed to it must outlive it.
@@ -55,6 +32,24 @@ class BlockPool {
   // Lends at least `bytes`, with any contents. Never waits for a lease to end. Throws OutOfMemory,
   // in the name of `operation`, if the system refuses.
   [[nodiscard]] Lease acquire(std::string_view operation, std::size_t bytes, Bound bound);
+
+  // A block for a worker process.
+  struct Grant {
+    Lease block;
+    std::shared_ptr<const Descriptor> file = nullptr;  // null if the worker has it mapped
+    bool fresh = false;                                // none of its pages exists yet
+  };
+  using HasMapped = std::function<bool(BlockId)>;  // runs under the pool's lock
+
+  // As acquire, preferring the blocks that the worker has mapped.
+  [[nodiscard]] Grant acquire_shared(std::string_view operation, std::size_t bytes, Bound bound,
+                                     const HasMapped& has_mapped);
+  // Null unless one of those is idle. Makes no system call.
+  [[nodiscard]] Lease reuse_shared(std::size_t bytes, Bound bound, const HasMapped& has_mapped);
+
+  // Each shared block is a mapping of its own, and a process may have only about 65,000. When this
+  // is true, users who keep their batches must be given copies.
+  [[nodiscard]] bool has_many_shared() const { return shared_blocks_ > kManySharedBlocks; }
 
   // Throws as acquire does, if the process could never hold this many bytes at once.
   void check_size(std::string_view operation, std::size_t bytes) const;
@@ -75,8 +70,14 @@ class BlockPool {
 
  private:
   using Blocks = std::vector<std::unique_ptr<Block>>;
+  using Shelves = std::array<Shelf<std::unique_ptr<Block>>, 2>;  // private blocks, shared ones
+
+  static constexpr std::size_t kManySharedBlocks = 4096;
 
   [[noreturn]] void refuse(std::string_view operation, std::size_t bytes) const;
+  template <class Predicate>
+  std::unique_ptr<Block> take_idle(bool shared, std::size_t size, Bound bound, Predicate wanted);
+  std::byte* map(std::size_t size, const std::function<std::byte*()>& how, Lock& lock);
   Lease lend(std::unique_ptr<Block> block);
   void take_back(std::unique_ptr<Block> block);
   void destroy(const Blocks& blocks, Lock& lock);
@@ -92,8 +93,11 @@ class BlockPool {
   MemoryStats stats_;
   std::size_t ring_bytes_ = 0;  // the part of stats_.pinned_bytes that is ring chunks
   std::size_t demand_ = 0;
-  Shelf<std::unique_ptr<Block>> pageable_;
-  Shelf<std::unique_ptr<Block>> pinned_;
+  BlockId last_id_ = 0;
+  std::atomic<std::size_t> shared_blocks_ = 0;
+  std::size_t open_files_ = 0;
+  Shelves pageable_;
+  Shelves pinned_;
   Shelf<std::unique_ptr<Block>> ring_;
   Blocks unwanted_;  // for the janitor: unpinning may stall the device, so no caller does it
   std::size_t destroyers_ = 0;  // threads whose blocks are off the shelves, but still counted

@@ -27,6 +27,11 @@ constexpr std::size_t buffer_size_for(std::size_t bytes) {
   return std::max(kSmallest, round_up(bytes, step));
 }
 
+// Whether a buffer holds `size` bytes without wasting more than half of itself.
+constexpr bool suits(std::size_t buffer, std::size_t size) {
+  return buffer >= size && buffer / 2 <= size;
+}
+
 // How much idle memory to keep for pipelines that can have `demand` bytes in use at once. Ragged
 // batches need buffers in several sizes, which together come to about twice the largest.
 constexpr std::size_t worth_keeping(std::size_t demand) { return 2 * demand; }
@@ -41,12 +46,22 @@ class Shelf {
     bytes_ += size;
   }
 
-  // The smallest buffer that fits, unless that would waste more than half of it. Among equals it
-  // is the newest, which may still be in the cache.
+  // The smallest buffer that suits and is `wanted`. Among equals it is the newest, which may still
+  // be in the cache.
+  template <class Predicate>
+  std::optional<Buffer> take(std::size_t size, Predicate wanted) {
+    for (auto fit = by_size_.lower_bound(size); fit != by_size_.end() && suits(fit->first, size);) {
+      const auto larger = by_size_.upper_bound(fit->first);
+      for (auto equal = larger; equal != fit;) {
+        if (wanted((--equal)->second->buffer)) return remove(equal->second);
+      }
+      fit = larger;
+    }
+    return std::nullopt;
+  }
+
   std::optional<Buffer> take(std::size_t size) {
-    const auto fit = by_size_.lower_bound(size);
-    if (fit == by_size_.end() || fit->first / 2 > size) return std::nullopt;
-    return remove(std::prev(by_size_.upper_bound(fit->first))->second);
+    return take(size, [](const Buffer&) { return true; });
   }
 
   // Moves buffers idle for `age` into `out`, oldest first, until at most `keep` bytes are left.

@@ -18,6 +18,10 @@ constexpr std::size_t kTransposedColumns = 128;  // the source's lines in use st
 
 }  // namespace
 
+bool copies_past_cache(std::size_t bytes, std::size_t total) {
+  return total >= kPastCacheFrom && bytes >= kLongRowBytes;
+}
+
 void CopyJob::add(std::byte* to, const std::byte* from, std::size_t bytes) {
   if (bytes > 0) cut({.to = to, .from = from, .columns = {bytes, 1, 1}}, bytes);
 }
@@ -94,6 +98,17 @@ void CopyJob::run(ThreadPool& threads, const Progress& progress) const {
   } while (done < tasks_);
 }
 
+void CopyJob::run_shifted(std::ptrdiff_t to_shift, std::ptrdiff_t from_shift) const {
+  for (const Plan& plan : plans_) {
+    for (std::size_t index = 0; index < plan.tiles; ++index) {
+      Plane tile = tile_of(plan, index);
+      tile.to += to_shift;
+      tile.from += from_shift;
+      run_tile(tile, plan.swap_unit);
+    }
+  }
+}
+
 const CopyJob::Plan& CopyJob::plan_of(std::size_t task) const {
   return *std::prev(std::ranges::upper_bound(plans_, task, {}, &Plan::first_task));
 }
@@ -144,13 +159,12 @@ void CopyJob::run_tile(const Plane& tile, std::size_t swap_unit) const {
   if (strided && swap_unit == 1) return;
 
   const std::size_t row_bytes = tile.columns * tile.item;
-  const bool past_cache = bytes_ >= kPastCacheFrom && row_bytes >= kLongRowBytes;
   for (std::ptrdiff_t row = 0; row < static_cast<std::ptrdiff_t>(tile.rows); ++row) {
     std::byte* to = tile.to + row * tile.to_row_step;
     const std::byte* from = strided ? to : tile.from + row * tile.from_row_step;
     if (swap_unit > 1) {
       kernels_.copy_swapped(to, from, row_bytes, swap_unit);
-    } else if (past_cache) {
+    } else if (copies_past_cache(row_bytes, std::max(bytes_, total_))) {
       kernels_.copy_past_cache(to, from, row_bytes);
     } else {
       std::memcpy(to, from, row_bytes);

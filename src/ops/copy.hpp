@@ -10,6 +10,9 @@
 
 namespace forebay::detail {
 
+// Whether runs of `bytes` that come to `total` are best copied by Kernels::copy_past_cache.
+bool copies_past_cache(std::size_t bytes, std::size_t total);
+
 // Copies arrays of any strides and byte order into row-major memory, in tiles that threads share.
 class CopyJob {
  public:
@@ -18,9 +21,15 @@ class CopyJob {
 
   explicit CopyJob(const Kernels& kernels = best_kernels()) : kernels_(kernels) {}
 
+  // The copy is one of several that come to this much, and so may be best kept out of the cache.
+  void expect(std::size_t total) { total_ = total; }
+
   // The view must have passed dense_bytes(). The two must not overlap.
   void add(std::byte* to, const ArrayView& from);
   void add(std::byte* to, const std::byte* from, std::size_t bytes);
+
+  // Does the same copy on this thread, between other addresses: for many arrays of one layout.
+  void run_shifted(std::ptrdiff_t to_shift, std::ptrdiff_t from_shift) const;
 
   // Allocates nothing, so cannot fail. `progress` runs on this thread, at least at the end.
   void run(ThreadPool& threads, const Progress& progress = {}) const;
@@ -61,6 +70,7 @@ class CopyJob {
   std::vector<Plan> plans_;
   std::size_t tasks_ = 0;
   std::size_t bytes_ = 0;
+  std::size_t total_ = 0;
 };
 
 }  // namespace forebay::detail

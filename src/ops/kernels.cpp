@@ -161,6 +161,58 @@ FOREBAY_INLINE void copy_any_plane(const Plane& plane) {
   }
 }
 
+using Ids = std::span<const std::int64_t>;
+
+// Random rows are cache misses, which the processor cannot foresee. Asking for those to come keeps
+// many of them in flight. It follows a long row by itself, once the start is there.
+template <class CopyRow>
+FOREBAY_INLINE void for_rows(std::byte* to, const std::byte* from, Offset step, std::size_t width,
+                             Ids ids, CopyRow copy_row) {
+  constexpr std::size_t kLine = 64;
+  constexpr std::size_t kLinesAhead = 48;
+  const std::size_t head = std::min(width, 8 * kLine);
+  const std::size_t ahead = width > 2048 ? 1 : kLinesAhead / (head / kLine + 1);
+  const auto fetch = [&](std::size_t i) {
+    const std::byte* row = from + ids[i] * step;
+    for (std::size_t at = 0; at < head; at += kLine) __builtin_prefetch(row + at);
+    __builtin_prefetch(row + head - 1);
+  };
+  for (std::size_t i = 0; i < std::min(ahead, ids.size()); ++i) fetch(i);
+  for (std::size_t i = 0; i < ids.size(); ++i) {
+    if (i + ahead < ids.size()) fetch(i + ahead);
+    copy_row(to + i * width, from + ids[i] * step, width);
+  }
+}
+
+// Copies a row of at least kBytes in moves of that size, of which the last may overlap.
+template <std::size_t kBytes>
+struct InMoves {
+  FOREBAY_INLINE void operator()(std::byte* to, const std::byte* from, std::size_t width) const {
+    for (std::size_t at = 0; at + kBytes < width; at += kBytes) move(to + at, from + at);
+    move(to + width - kBytes, from + width - kBytes);
+  }
+  FOREBAY_INLINE static void move(std::byte* to, const std::byte* from) {
+    using Vector [[gnu::vector_size(kBytes)]] = unsigned char;
+    Vector value;
+    std::memcpy(&value, from, kBytes);
+    std::memcpy(to, &value, kBytes);
+  }
+};
+
+FOREBAY_INLINE void gather_any_rows(std::byte* to, const std::byte* from, Offset step,
+                                    std::size_t width, Ids ids) {
+  if (width >= 8192) return for_rows(to, from, step, width, ids, std::memcpy);
+  if (width >= 32) return for_rows(to, from, step, width, ids, InMoves<32>());
+  if (width >= 16) return for_rows(to, from, step, width, ids, InMoves<16>());
+  if (width >= 8) return for_rows(to, from, step, width, ids, InMoves<8>());
+  if (width >= 4) return for_rows(to, from, step, width, ids, InMoves<4>());
+  if (width >= 1) return for_rows(to, from, step, width, ids, InMoves<1>());
+}
+
+void gather_rows(std::byte* to, const std::byte* from, Offset step, std::size_t width, Ids ids) {
+  gather_any_rows(to, from, step, width, ids);
+}
+
 void copy_plain(std::byte* to, const std::byte* from, std::size_t bytes) {
   std::memcpy(to, from, bytes);
 }
@@ -216,18 +268,24 @@ template <bool kStreaming>
 }
 
 [[gnu::target("avx2")]] void copy_strided_avx2(const Plane& plane) { copy_any_plane(plane); }
+
+[[gnu::target("avx2")]] void gather_rows_avx2(std::byte* to, const std::byte* from, Offset step,
+                                              std::size_t width, Ids ids) {
+  gather_any_rows(to, from, step, width, ids);
+}
 #endif
 
 }  // namespace
 
 const Kernels* kernels_for(Processor processor) {
-  static constexpr Kernels kPortable{"portable", copy_plain, copy_swapped, copy_strided};
+  static constexpr Kernels kPortable{"portable", copy_plain, copy_swapped, copy_strided,
+                                     gather_rows};
   if (processor == Processor::kAny) return &kPortable;
 #ifdef __x86_64__
   static constexpr Kernels kCached{"avx2", copy_past_cache_avx2<false>, copy_swapped_avx2,
-                                   copy_strided_avx2};
+                                   copy_strided_avx2, gather_rows_avx2};
   static constexpr Kernels kStreaming{"avx2, streaming", copy_past_cache_avx2<true>,
-                                      copy_swapped_avx2, copy_strided_avx2};
+                                      copy_swapped_avx2, copy_strided_avx2, gather_rows_avx2};
   if (__builtin_cpu_supports("avx2")) return processor == Processor::kAvx2 ? &kCached : &kStreaming;
 #endif
   return nullptr;

@@ -1,6 +1,8 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
+#include <span>
 
 namespace forebay::detail {
 
@@ -28,6 +30,10 @@ struct Kernels {
   void (*copy_swapped)(std::byte* to, const std::byte* from, std::size_t bytes, std::size_t unit);
 
   void (*copy_strided)(const Plane& plane);
+
+  // Puts rows of `width` bytes side by side. Row i starts at from + ids[i] * step.
+  void (*gather_rows)(std::byte* to, const std::byte* from, std::ptrdiff_t step, std::size_t width,
+                      std::span<const std::int64_t> ids);
 };
 
 enum class Processor {

@@ -43,9 +43,11 @@ Lock Lane::enter() const {
   return Lock(mutex_);
 }
 
-bool Lane::has_room() const {
-  if (options_.stores) return true;
-  return entries_.size() < std::max<std::size_t>(options_.depth, waiting_consumers_ > 0 ? 1 : 0);
+std::size_t Lane::count_room() const {
+  if (options_.stores) return SIZE_MAX;
+  const std::size_t depth = std::max<std::size_t>(options_.depth, waiting_consumers_ > 0 ? 1 : 0);
+  const Ticket next = popped_ + entries_.size();
+  return std::max(std::min(popped_ + depth, limit_), next) - next;
 }
 
 bool Lane::front_is_known() const {
@@ -67,6 +69,13 @@ Ticket Lane::claim(const Wait& wait) {
   }
   throw_if_closed();
   if (!running_) throw Closed(options_.operation, "the stream has ended.");
+  entries_.emplace_back();
+  return popped_ + entries_.size() - 1;
+}
+
+std::optional<Ticket> Lane::try_claim() {
+  const Lock lock = enter();
+  if (!running_ || !has_room()) return std::nullopt;
   entries_.emplace_back();
   return popped_ + entries_.size() - 1;
 }
@@ -160,10 +169,10 @@ std::optional<Lane::Front> Lane::front(const Wait& wait) {
   return Front{popped_, entries_.front().parcel};
 }
 
-void Lane::pop(Ticket ticket) {
+void Lane::pop(Ticket ticket, bool counted) {
   Lock lock = enter();
   if (!running_ || ticket != popped_ || end_ == popped_ || !front_is_known()) return;
-  if (!options_.stores) {
+  if (counted && !options_.stores) {
     for (const Leaf& leaf : entries_.front().parcel->leaves) counters().bytes += leaf.bytes;
     ++counters().batches;
   }
@@ -219,9 +228,19 @@ void Lane::retry_refused() {
   announce_depth();
 }
 
+std::size_t Lane::room() const {
+  const Lock lock = enter();
+  return running_ ? count_room() : 0;
+}
+
 Ticket Lane::popped() const {
   const Lock lock = enter();
   return popped_;
+}
+
+std::size_t Lane::demand() const {
+  const Lock lock = enter();
+  return demand_;
 }
 
 Stats Lane::stats() const {
@@ -233,6 +252,12 @@ void Lane::set_depth(std::size_t depth) {
   const Lock lock = enter();
   options_.depth = std::min(depth, kMostDepth);
   announce_depth();
+  room_.notify_all();
+}
+
+void Lane::set_limit(Ticket limit) {
+  const Lock lock = enter();
+  limit_ = limit;
   room_.notify_all();
 }
 
@@ -248,7 +273,7 @@ void Lane::announce_depth() {
   const std::size_t depth = std::max<std::size_t>(options_.depth, 1);
   const std::size_t demand = running_ ? (depth + 2) * largest_ : 0;
   if (demand != demand_) runtime_.blocks().change_demand(std::exchange(demand_, demand), demand);
-  if (channel_) uploader_->set_window(*channel_, popped_, depth);
+  if (channel_) uploader_->set_window(*channel_, popped_, std::min(depth, options_.most_on_device));
 }
 
 Uploader& Lane::uploader() const {

@@ -27,6 +27,9 @@ struct LaneOptions {
   std::size_t depth = 2;  // tickets out at once; with 0, one while the consumer is waiting
   bool settle = false;    // deliver only after the upload has finished
 
+  // A lane that is deep only to keep many workers busy needs few of its batches on the device.
+  std::size_t most_on_device = SIZE_MAX;
+
   // For a lane that stores data, and not just reads ahead. Tickets are unlimited, `depth` bounds
   // only what is on the device, a refused upload can be tried again, and the owner counts batches.
   bool stores = false;
@@ -54,6 +57,7 @@ class Lane : public std::enable_shared_from_this<Lane> {
 
   // Waits for room. Throws Timeout, or Closed, which is also the answer past the end.
   [[nodiscard]] Ticket claim(const Wait& wait = {});
+  [[nodiscard]] std::optional<Ticket> try_claim();  // nothing if claim would wait or throw
   // On a closed lane, these three do nothing.
   void commit(Ticket ticket, std::shared_ptr<Parcel> parcel);
   void fail(Ticket ticket, std::exception_ptr error);
@@ -62,7 +66,8 @@ class Lane : public std::enable_shared_from_this<Lane> {
   // Waits for the oldest batch; nothing at the end. Rethrows a failure, and pops it unless the lane
   // stores. Throws Closed or Timeout.
   [[nodiscard]] std::optional<Front> front(const Wait& wait = {});
-  void pop(Ticket ticket);  // does nothing unless that ticket is the front
+  // Does nothing unless that ticket is the front. A parcel that was no batch is not `counted`.
+  void pop(Ticket ticket, bool counted = true);
 
   // In a lane that stores and settles: waits until at most `most` parcels are still on the host.
   // False at the deadline. Rethrows the failure that holds them up.
@@ -73,11 +78,14 @@ class Lane : public std::enable_shared_from_this<Lane> {
   [[nodiscard]] bool can_claim() const;
   [[nodiscard]] bool has_front() const;
 
+  [[nodiscard]] std::size_t room() const;  // how many tickets could be claimed at once
   [[nodiscard]] Ticket popped() const;
+  [[nodiscard]] std::size_t demand() const;  // what the pool was told
   [[nodiscard]] Stats stats() const;
 
   void set_depth(std::size_t depth);
-  void close();  // wakes every waiter and drops what is undelivered; never waits
+  void set_limit(Ticket limit);  // this ticket and later ones must wait for a higher limit
+  void close();                  // wakes every waiter and drops what is undelivered; never waits
 
   // Tells the pool, before allocating, that a batch needs this many bytes of blocks.
   void expect(std::size_t bytes);
@@ -105,7 +113,8 @@ class Lane : public std::enable_shared_from_this<Lane> {
   void drop_front();
   void announce_depth();
   void shut_down();
-  [[nodiscard]] bool has_room() const;
+  [[nodiscard]] std::size_t count_room() const;
+  [[nodiscard]] bool has_room() const { return count_room() > 0; }
   [[nodiscard]] bool front_is_known() const;
   void throw_if_closed() const;
 
@@ -121,6 +130,7 @@ class Lane : public std::enable_shared_from_this<Lane> {
   Ticket submitted_ = 0;  // the uploader gets parcels in order, so the front never waits for a slot
   Ticket answered_ = 0;   // one past the latest parcel that it has brought to the device
   std::optional<Ticket> end_;
+  Ticket limit_ = UINT64_MAX;
   std::size_t waiting_consumers_ = 0;
   bool awaits_uploads_ = true;
   bool closed_ = false;

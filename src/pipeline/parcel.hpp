@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <memory>
 #include <span>
+#include <string>
 #include <string_view>
 #include <vector>
 
@@ -40,6 +41,7 @@ struct Parcel {
   std::vector<Transfer> transfers;  // the uploader's to empty; none if all stays on the host
   std::size_t slot_bytes = 0;
   std::shared_ptr<Slot> slot;
+  std::string note;  // from a worker process to the consumer: all of the batch that is no array
 
   // How many bytes of the transfers, taken in order, hold their data. A producer may commit early
   // and raise this as it writes, so that the link starts early.

@@ -26,6 +26,7 @@ class Runtime {
   ~Runtime();
 
   [[nodiscard]] ThreadPool& threads() { return threads_; }
+  [[nodiscard]] ThreadPool& readers() { return readers_; }  // for work that waits on storage
   [[nodiscard]] BlockPool& blocks() { return *blocks_; }
 
   // Throws DeviceError, with the reason, unless that GPU exists. Creates no context.
@@ -41,6 +42,7 @@ class Runtime {
 
   const Birthplace birthplace_;
   ThreadPool threads_;
+  ThreadPool readers_{15};  // storage needs about 16 reads in flight, however few the cores
   std::unique_ptr<BlockPool> blocks_;
 
   std::mutex start_mutex_;  // held across the slow driver calls that start a GPU

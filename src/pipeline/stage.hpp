@@ -1,7 +1,10 @@
 #pragma once
 
+#include <cstddef>
 #include <memory>
 #include <span>
+#include <string_view>
+#include <vector>
 
 #include "forebay/array.hpp"
 #include "pipeline/lane.hpp"
@@ -15,7 +18,46 @@ struct Input {
   // Set when the memory stays as it is for as long as this is held. If it is also pinned, it goes
   // to the device without a copy on the host.
   std::shared_ptr<const void> borrowed = nullptr;
+
+  // Set when the producer wrote the array at the start of this block, which a big leaf then keeps.
+  Lease block = nullptr;
 };
+
+// Where a producer's blocks come from: the pool or, in a worker process, the parent.
+class BlockSource {
+ public:
+  virtual ~BlockSource() = default;
+
+  [[nodiscard]] virtual std::string_view operation() const = 0;
+  [[nodiscard]] virtual Lease acquire(std::size_t bytes, Bound bound) = 0;
+  virtual void expect(std::size_t /*bytes*/) {}  // the total for a batch, which it may refuse
+  [[nodiscard]] virtual bool is_pinned(const void* /*data*/, std::size_t /*bytes*/) {
+    return false;
+  }
+};
+
+class LaneBlocks final : public BlockSource {
+ public:
+  explicit LaneBlocks(Lane& lane) : lane_(lane) {}
+
+  [[nodiscard]] std::string_view operation() const override { return lane_.operation(); }
+  [[nodiscard]] Lease acquire(std::size_t bytes, Bound bound) override;
+  void expect(std::size_t bytes) override;
+  [[nodiscard]] bool is_pinned(const void* data, std::size_t bytes) override;
+
+ private:
+  Lane& lane_;
+};
+
+// A parcel whose blocks are yet to be written.
+struct Layout {
+  std::shared_ptr<Parcel> parcel;
+  std::vector<std::byte*> places;  // where to write each input; null if it needs no writing
+  std::size_t trailing_bytes = 0;  // of the big leaves to write for the device: the last transfers
+};
+
+// Reads no input's data.
+Layout lay_out(BlockSource& blocks, std::span<const Input> inputs);
 
 // Copies the inputs into pooled blocks and commits them. Afterwards, only borrowed memory is still
 // in use. If it throws, the ticket is still open.

@@ -23,6 +23,11 @@ class Stopwatch {
     Stopwatch& watch_;
   };
 
+  void add(Clock::duration elsewhere) {
+    const Lock lock(mutex_);
+    total_ += elsewhere;
+  }
+
   [[nodiscard]] double seconds() const {
     const Lock lock(mutex_);
     return Seconds(total_ + running_ * (Clock::now() - since_)).count();
@@ -48,6 +53,7 @@ struct Counters {
   std::atomic<std::uint64_t> batches = 0;
   std::atomic<std::uint64_t> bytes = 0;
   std::atomic<std::uint64_t> pageable_bytes = 0;
+  std::atomic<std::uint64_t> copied_bytes = 0;  // by producers, on the host; not in Stats
   Stopwatch consumer_wait;
   Stopwatch producer_wait;
   Stopwatch source;

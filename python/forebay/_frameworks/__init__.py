@@ -53,10 +53,12 @@ def load(name: str) -> Framework:
     return module  # type: ignore[no-any-return]
 
 
-@functools.lru_cache(maxsize=256)
-def owner_of(kind: type) -> str:
+def _owner_of(kind: type) -> str:
     """The framework that a type of array belongs to, or "dlpack" for one that Forebay lacks."""
     for name, base in (("numpy", "ndarray"), ("torch", "Tensor")):
         if issubclass(kind, getattr(sys.modules.get(name), base, ())):
             return name
     return "dlpack"
+
+
+owner_of: Callable[[type], str] = functools.lru_cache(maxsize=256)(_owner_of)

@@ -72,5 +72,12 @@ def empty(shape: Any, dtype: Any, gpu: int | None, channels_last: bool) -> Any:
     return array, array
 
 
+def element(number: Any, dtype: Any) -> tuple[bytes, Any, bool]:
+    """The number's bytes in that dtype, what they stand for, and whether the dtype is exact."""
+    with np.errstate(all="ignore"):
+        array = np.array([number], dtype.newbyteorder("="))
+    return array.tobytes(), array.item(), dtype.kind in "iub"
+
+
 def current_stream(gpu: int) -> int:
     raise AssertionError("NumPy arrays are never sent to a GPU")

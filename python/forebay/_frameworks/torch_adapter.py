@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import pickle
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -107,11 +108,88 @@ def adopt(array: Any) -> Any:
         return None
 
 
+def stacks_plainly(tensor: Any) -> bool:
+    """Whether `torch.stack` of such tensors is a plain one that holds their numbers."""
+    kind = type(tensor)
+    ordinary = kind in _PLAIN_TYPES or kind.__module__.startswith("torchvision.tv_tensors.")
+    return ordinary and tensor.is_cpu and _is_strided(tensor) and not tensor.requires_grad
+
+
+def promote(arrays: list[Any]) -> list[Any]:
+    """Tensors and NumPy arrays as tensors of one dtype."""
+    tensors = [from_numpy(each) if isinstance(each, np.ndarray) else each for each in arrays]
+    try:
+        dtype = functools.reduce(torch.promote_types, {tensor.dtype for tensor in tensors})
+    except RuntimeError as error:
+        raise Unsupported(f"has several dtypes in one batch: {error}. Convert it.") from None
+    tensors = [tensor.to(dtype).resolve_conj().resolve_neg() for tensor in tensors]
+    plain = all(map(stacks_plainly, tensors))
+    return [tensor.as_subclass(torch.Tensor) for tensor in tensors] if plain else tensors
+
+
+def from_numpy(array: Any) -> Any:
+    """A copy, whatever the strides and byte order."""
+    native = np.array(array, array.dtype.newbyteorder("="), order="C")
+    return wrap(
+        native.reshape(-1).view(np.uint8), array.shape, dtype_named(array.dtype.name), False
+    )
+
+
+def stack(tensors: list[Any]) -> Any:
+    return torch.stack(tensors)
+
+
+def element(number: Any, dtype: Any) -> tuple[bytes, Any, bool]:
+    tensor = torch.tensor([number], dtype=dtype, device=_CPU)
+    is_exact = not (dtype.is_floating_point or dtype.is_complex)
+    return bytes(tensor.view(torch.uint8).tolist()), tensor.item(), is_exact
+
+
+def reduce(tensor: Any, gpu: int | None) -> Any:
+    """How a worker pickles a tensor that is not plain."""
+    if gpu is not None:
+        return _load_onto, (pickle.dumps(tensor), gpu)
+    kind: Any = type(tensor)
+    own_ways = ("__reduce_ex__", "__torch_dispatch__", "__getstate__", "__setstate__")
+    ordinary = all(
+        getattr(kind, name, None) is getattr(torch.Tensor, name, None) for name in own_ways
+    )
+    if ordinary and tensor.is_cpu and _is_strided(tensor) and not tensor.requires_grad:
+        return _as_subclass, (tensor.as_subclass(torch.Tensor), kind, vars(tensor))
+    return NotImplemented
+
+
+def _load_onto(data: bytes, gpu: int) -> Any:
+    tensor = pickle.loads(data)
+    return tensor if tensor.is_meta else tensor.to(_device(gpu))
+
+
+def _as_subclass(plain: Any, kind: Any, attributes: dict[str, Any]) -> Any:
+    tensor = plain.as_subclass(kind)
+    vars(tensor).update(attributes)
+    return tensor
+
+
+def become_worker() -> None:
+    """OpenMP hangs after a fork unless it has one thread. And `default_collate`, if a collate
+    function calls it, must not stack into /dev/shm."""
+    torch.set_num_threads(1)
+    from . import torch_private
+
+    torch_private.stack_privately()
+
+
+def seeder() -> Callable[[int], object]:
+    return torch.default_generator.manual_seed  # torch.manual_seed takes twenty times as long
+
+
 def from_dlpack(array: Any) -> Any:
     return torch.utils.dlpack.from_dlpack(array)
 
 
 def wrap(memory: Any, shape: Any, dtype: Any, channels_last: bool) -> Any:
+    if 0 in shape:  # frombuffer refuses an empty one
+        return empty(shape, dtype, None, channels_last)[0]
     flat = torch.frombuffer(memory, dtype=dtype)
     shaped = (
         flat.view(_channels_last_order(shape)).movedim(-1, 1) if channels_last else flat.view(shape)

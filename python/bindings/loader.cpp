@@ -1,0 +1,201 @@
+#include "loader.hpp"
+
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include <memory>
+#include <utility>
+#include <vector>
+
+#include "arrays.hpp"
+#include "core/layout.hpp"
+#include "gil.hpp"
+#include "lane.hpp"
+#include "ops/file_rows.hpp"
+#include "pipeline/loader/crew.hpp"
+#include "pipeline/loader/gatherer.hpp"
+#include "pipeline/loader/schedule.hpp"
+
+namespace forebay::python {
+namespace {
+
+using namespace nb::literals;
+using detail::Schedule;
+using detail::Ticket;
+
+// Owns something that has threads. They are joined without the GIL, and never in a forked child.
+template <class T>
+class Threaded {
+ public:
+  Threaded(std::string operation, std::unique_ptr<T> owned)
+      : operation_(std::move(operation)), owned_(std::move(owned)) {}
+  Threaded(const Threaded&) = delete;
+  ~Threaded() {
+    if (birthplace_.inherited()) {
+      std::ignore = owned_.release();  // NOLINT(bugprone-unused-return-value)
+      return;
+    }
+    const WithoutGil released;
+    owned_.reset();
+  }
+
+  T* operator->() const {
+    birthplace_.check(operation_);
+    return owned_.get();
+  }
+
+ private:
+  detail::Birthplace birthplace_;
+  std::string operation_;
+  std::unique_ptr<T> owned_;
+};
+
+using PyCrew = Threaded<detail::Crew>;
+
+struct PySchedule {
+  std::shared_ptr<const Schedule> schedule;
+  std::vector<std::int64_t> indices = {};
+};
+
+struct PyRows {
+  nb::object owner;
+  std::shared_ptr<const detail::Rows> rows;
+};
+
+struct PyGatherer {
+  nb::object sources;  // they outlive the threads
+  Threaded<detail::Gatherer> gatherer;
+};
+
+std::string to_string(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
+
+detail::RowIds ids_of(nb::handle array) {
+  const ArrayView view = view_of(array, 0);
+  return {static_cast<const std::int64_t*>(view.data), static_cast<std::size_t>(view.shape.at(0))};
+}
+
+void bind_schedule(nb::module_& module) {
+  using Number = std::uint64_t;
+  nb::class_<PySchedule>(module, "Schedule")
+      .def(
+          "__init__",
+          [](PySchedule* self, Number length, Number batch_size, bool shuffle, Number seed,
+             bool drop_last, Number rank, Number world_size, bool equal_shards, Number epoch,
+             Number offset) {
+            new (self) PySchedule{std::make_shared<Schedule>(
+                Schedule::Options{length, batch_size, shuffle, seed, drop_last, rank, world_size,
+                                  equal_shards, epoch, offset})};
+          },
+          "length"_a, "batch_size"_a, "shuffle"_a, "seed"_a, "drop_last"_a, "rank"_a,
+          "world_size"_a, "equal_shards"_a, "epoch"_a, "offset"_a)
+      .def("start_of",
+           [](PySchedule& self, Number epoch) { return self.schedule->start_of(epoch); })
+      .def("offset_at", [](PySchedule& self, Number epoch,
+                           Ticket ticket) { return self.schedule->offset_at(epoch, ticket); })
+      .def("count",
+           [](PySchedule& self, Ticket ticket) { return self.schedule->step(ticket).count; })
+      .def("task", [](PySchedule& self, Ticket ticket) {
+        const Schedule::Step step = self.schedule->step(ticket);
+        self.schedule->pick(step, self.indices);
+        const auto seeds = self.schedule->seeds(step);
+        return nb::make_tuple(step.epoch, self.indices,
+                              nb::make_tuple(seeds[0], seeds[1], seeds[2]));
+      });
+}
+
+void bind_rows(nb::module_& module) {
+  nb::class_<PyRows>(module, "Rows")
+      .def_static("in_memory",
+                  [](const std::string& operation, const nb::object& array, std::size_t swap_unit) {
+                    return PyRows{array, std::make_shared<detail::MemoryRows>(
+                                             operation, view_of(array, swap_unit))};
+                  })
+      .def_static("in_file",
+                  [](std::string operation, int file, std::string name, const nb::bytes& header,
+                     Shape shape, std::size_t item, std::size_t swap_unit, bool fortran_order,
+                     bool page_cache) {
+                    using detail::FileRows;
+                    detail::Descriptor owned(file);
+                    return PyRows{nb::none(), std::make_shared<FileRows>(
+                                                  std::move(owned),
+                                                  FileRows::Options{
+                                                      std::move(operation),
+                                                      std::move(name),
+                                                      to_string(header),
+                                                      {nullptr,
+                                                       opaque_dtype(item, swap_unit),
+                                                       std::move(shape),
+                                                       {},
+                                                       swap_unit != 0},
+                                                      fortran_order,
+                                                      page_cache ? FileRows::Method::kMapped
+                                                                 : FileRows::Method::kDropBehind})};
+                  })
+      .def("read", [](const PyRows& self, nb::handle array, nb::handle target) {
+        const detail::RowIds ids = ids_of(array);
+        auto* to = static_cast<std::byte*>(destination_of(target));
+        const WithoutGil released;
+        self.rows->read(ids, to, ids.size() * self.rows->row_bytes());
+      });
+}
+
+void bind_gatherer(nb::module_& module) {
+  nb::class_<PyGatherer>(module, "Gatherer")
+      .def("__init__",
+           [](PyGatherer* self, nb::handle lane, const nb::tuple& sources,
+              const std::vector<bool>& to_device, const PySchedule& order, std::size_t threads) {
+             std::vector<detail::Gatherer::Field> fields;
+             for (const nb::handle source : sources) {
+               fields.push_back({nb::cast<PyRows&>(source).rows, to_device.at(fields.size())});
+             }
+             const auto pick = [schedule = order.schedule](Ticket ticket, auto& ids) {
+               schedule->pick(schedule->step(ticket), ids);
+             };
+             new (self) PyGatherer{sources,
+                                   {lane_of(lane)->operation(),
+                                    std::make_unique<detail::Gatherer>(
+                                        lane_of(lane), std::move(fields), pick, threads)}};
+           })
+      .def("help",
+           [](PyGatherer& self) {
+             WithoutGil released(WithoutGil::kWhenSlow);
+             self.gatherer->help(released.wait());
+           })
+      .def("stop", [](PyGatherer& self) {
+        const WithoutGil released;
+        self.gatherer->stop();
+      });
+}
+
+void bind_crew(nb::module_& module) {
+  nb::class_<PyCrew>(module, "Crew")
+      .def("__init__",
+           [](PyCrew* self, const std::string& operation, const std::vector<int>& sockets) {
+             std::vector<detail::Descriptor> owned(sockets.begin(), sockets.end());
+             new (self) PyCrew(operation, std::make_unique<detail::Crew>(
+                                              detail::Runtime::get(), operation, std::move(owned)));
+           })
+      .def("attach", [](PyCrew& self, nb::handle lane,
+                        bool in_order) { self->attach(lane_of(lane), in_order); })
+      .def("brief", [](PyCrew& self, const nb::bytes& text) { self->brief(to_string(text)); })
+      .def("fill", [](PyCrew& self, std::size_t least) { self->fill(least); })
+      .def("submit", [](PyCrew& self, std::size_t worker,
+                        const nb::bytes& text) { self->submit(worker, to_string(text)); })
+      .def("lost", [](PyCrew& self) { return self->lost(); })
+      .def("close", [](PyCrew& self) {
+        const WithoutGil released;
+        self->close();
+      });
+}
+
+}  // namespace
+
+void bind_loader(nb::module_& module) {
+  bind_schedule(module);
+  bind_rows(module);
+  bind_gatherer(module);
+  bind_crew(module);
+}
+
+}  // namespace forebay::python

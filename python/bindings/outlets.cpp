@@ -1,0 +1,111 @@
+#include "outlets.hpp"
+
+#include <nanobind/stl/string.h>
+
+#include <utility>
+#include <vector>
+
+#include "arrays.hpp"
+#include "core/layout.hpp"
+#include "gil.hpp"
+#include "lane.hpp"
+#include "pipeline/loader/link.hpp"
+#include "stacker.hpp"
+
+namespace forebay::python {
+namespace {
+
+using detail::Link;
+
+struct Inputs {
+  Inputs(std::string_view operation, nb::handle arrays, const nb::list& modes) {
+    const Stacker* stacker =
+        nb::isinstance<nb::list>(arrays) ? nullptr : &nb::cast<Stacker&>(arrays);
+    all.reserve(modes.size());
+    for (const nb::handle each : modes) {
+      const auto mode = nb::borrow<nb::tuple>(each);
+      const std::size_t index = all.size();
+      all.push_back({stacker != nullptr ? stacker->view(index)
+                                        : view_of(arrays[index], nb::cast<std::size_t>(mode[0])),
+                     nb::cast<bool>(mode[1])});
+      bytes += detail::dense_bytes(operation, all.back().view);
+      to_device |= all.back().to_device;
+    }
+  }
+
+  [[nodiscard]] bool big() const { return bytes >= detail::kBigLeafBytes; }
+
+  std::vector<detail::Input> all;
+  std::size_t bytes = 0;
+  bool to_device = false;
+};
+
+nb::bytes to_bytes(const std::string& text) { return nb::bytes(text.data(), text.size()); }
+
+nb::object next_task(Link& link) {
+  const auto task = [&] {
+    WithoutGil released(WithoutGil::kWhenSlow);
+    return link.next_task(released.wait());
+  }();
+  if (!task) return nb::none();
+  return nb::make_tuple(task->ticket, to_bytes(task->text),
+                        task->brief ? nb::object(to_bytes(*task->brief)) : nb::none());
+}
+
+void put_to_link(Link& link, nb::handle arrays, const nb::list& modes, const nb::bytes& note) {
+  Inputs inputs(link.blocks().operation(), arrays, modes);
+  std::string text(note.c_str(), note.size());
+  const WithoutGil released(inputs.big());
+  link.put(inputs.all, std::move(text));
+}
+
+}  // namespace
+
+detail::Ticket Producer::claim() {
+  WithoutGil released(WithoutGil::kWhenSlow);
+  return outlet_.claim(released.wait());
+}
+
+void Producer::put(nb::handle arrays, const nb::list& modes, Borrowed* borrowed) {
+  Inputs inputs(lane_.operation(), arrays, modes);
+  if (borrowed != nullptr && inputs.to_device && inputs.big()) {
+    const auto token = borrowed->hold(nb::borrow(arrays));
+    for (auto& input : inputs.all) input.borrowed = token;
+  }
+  const bool starts_gpu = inputs.to_device && !std::exchange(gpu_started_, true);
+  const WithoutGil released(inputs.big() || starts_gpu);
+  outlet_.put(inputs.all);
+}
+
+void Producer::fail() {
+  outlet_.fail(std::make_exception_ptr(PythonFailure{outlet_.ticket().value_or(0)}));
+}
+
+detail::Outlet& outlet_of(nb::handle outlet) {
+  if (nb::isinstance<Link>(outlet)) return nb::cast<Link&>(outlet);
+  return nb::cast<Producer&>(outlet).lane_outlet();
+}
+
+void bind_outlets(nb::module_& module) {
+  nb::class_<Producer>(module, "Producer")
+      .def("__init__", [](Producer* self, nb::handle lane,
+                          bool waited_for) { new (self) Producer(lane_of(lane), waited_for); })
+      .def("claim", &Producer::claim)
+      .def("put", [](Producer& self, nb::handle arrays,
+                     const nb::list& modes) { self.put(arrays, modes, nullptr); })
+      .def("fail", &Producer::fail)
+      .def("needs_batch", &Producer::needs_batch)
+      .def("stop_clocks", [](Producer& self) { self.lane_outlet().stop_clocks(); });
+
+  nb::class_<Link>(module, "Link")
+      .def("__init__",
+           [](Link* self, std::string operation, int socket) {
+             new (self) Link(std::move(operation), detail::Descriptor(socket));
+           })
+      .def("next_task", &next_task)
+      .def("put", &put_to_link);
+
+  module.def("die_with", &detail::die_with);
+}
+
+}  // namespace forebay::python

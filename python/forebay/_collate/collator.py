@@ -1,0 +1,172 @@
+"""Makes batches of samples, natively as far as the samples are alike."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+
+from .. import _native
+from .._batch import Packed, Remark
+from .._frameworks import owner_of
+from .._workers.errors import retold
+from .form import Column, Form, Kind, Mismatch, Rules
+from .padding import Padding
+from .stacked import Stacked
+
+Outlet = _native.Producer | _native.Link
+_MOST_KNOWN = 1024
+
+
+class Packing(Protocol):
+    def pack(self, batch: Any, remarks: Sequence[Remark]) -> Packed: ...
+
+
+class Joining(Rules, Protocol):
+    framework: str | None  # what stacked numbers become, if not what they were
+
+    def prepare(self, column: Column, leaf: Any) -> None:
+        """May make the column's kind OTHER, to keep it from the native stacker."""
+
+    def join(self, column: Column, values: list[Any], names: Sequence[Any], outlet: Outlet) -> Any:
+        """A batch's leaf, or a Stacked, from values that the native stacker did not take."""
+
+
+def name_sample(names: Sequence[Any], position: int) -> str:
+    """`names` are dataset indices, or empty if the samples have none."""
+    return (
+        f"sample {names[position]!r}" if position < len(names) else f"the batch's item {position}"
+    )
+
+
+class Collator:
+    """For one producer. The result depends on the batch's samples alone, not on earlier ones."""
+
+    def __init__(
+        self, outlet: Outlet, packing: Packing, rules: Joining, padding: Padding | None
+    ) -> None:
+        self._outlet, self._packing, self._rules, self._padding = outlet, packing, rules, padding
+        self._form: Form | None = None
+        self._stacker = _native.Stacker(outlet, None, [])
+        self._stacks: list[Stacked] = []
+        self._paddable: list[Stacked] = []
+        self._reusable = False
+        self._known: dict[Any, tuple[list[tuple[int, bool]], Any]] = {}  # packings, by shapes
+        self._loose: dict[int, list[Any]] = {}  # by column, the values that are not stacked
+        self._warned: set[str] = set()
+
+    def collate(
+        self, samples: Iterable[Any], count: int, names: Sequence[Any], remarks: list[Remark]
+    ) -> Packed | None:
+        """Takes each sample before it asks for the next. None if there are none.
+
+        `count` is how many to expect. Call `release` once the result has been put.
+        """
+        self._loose.clear()
+        add = None
+        for position, sample in enumerate(samples):
+            if add is None:
+                rest = self._add_first(sample, count)
+                add = self._stacker.add
+            elif (rest := add(sample)) is False:
+                rest = self._add_unlike(sample, position, names, remarks)
+            if rest is not None:
+                self._keep(rest)
+        if add is None:
+            return None
+        if self._loose or remarks or not self._reusable:
+            return self._packing.pack(self._assemble(names), remarks)
+
+        if self._padding:
+            self._padding.apply(self._paddable)
+        shapes = self._stacker.shapes()
+        if known := self._known.get(shapes):
+            return self._stacker, known[0], known[1]
+        staged, modes, note = self._packing.pack(self._assemble(names), remarks)
+        if len(self._known) >= _MOST_KNOWN:
+            self._known.clear()
+        self._known[shapes] = modes, note
+        return staged, modes, note
+
+    def release(self) -> None:
+        self._stacker.begin(0)
+        self._loose.clear()
+
+    def _add_first(self, sample: Any, count: int) -> Any:
+        if self._reusable:
+            self._stacker.begin(count)
+            if (rest := self._stacker.add(sample)) is not False:
+                return rest
+        self._reusable = False
+        form = Form(sample, self._rules)
+        leaves, form.leaves = form.leaves, []
+        for column, leaf in zip(form.columns, leaves, strict=True):
+            self._rules.prepare(column, leaf)
+        if self._padding:
+            self._padding.mark(form.columns)
+        columns = [column.for_stacker() for column in form.columns]
+        self._form, self._stacker = form, _native.Stacker(self._outlet, form.for_stacker(), columns)
+        self._stacks = [Stacked(self._stacker, *each) for each in enumerate(form.columns)]
+        self._paddable = [stack for stack in self._stacks if stack.column.may_vary]
+        self._known.clear()
+        # Whether other leaves are leaves, and of which kind, may depend on what they hold.
+        self._reusable = form.is_simple and all(
+            column.kind is not Kind.OTHER or column.type in (str, bytes) for column in form.columns
+        )
+        self._stacker.begin(count)
+        return self._stacker.add_leaves(leaves)
+
+    def _add_unlike(
+        self, sample: Any, position: int, names: Sequence[Any], remarks: list[Remark]
+    ) -> Any:
+        assert self._form is not None
+        this, first, operation = (
+            name_sample(names, position),
+            name_sample(names, 0),
+            self._rules.operation,
+        )
+        extra: list[str] = []
+        try:
+            leaves = self._form.take_apart(sample, extra)
+        except Mismatch as problem:
+            where = f'"{problem.path}" ' if problem.path else "it "
+            message = (
+                f"{operation}: {this} is unlike {first}: {where}{problem.has}, not "
+                f"{problem.first_has}. Every sample of a batch must have the same parts, each of "
+                "equal size. Make them alike, or give a collate function."
+            )
+            raise retold(problem.kind, message) from None
+        for path in extra:
+            if path not in self._warned:
+                self._warned.add(path)
+                text = f'{operation}: "{path}" is left out of batches whose first sample lacks it.'
+                remarks.append(("warning", text + " Give every sample the same keys."))
+        return self._stacker.add_leaves(leaves)
+
+    def _keep(self, rest: list[tuple[int, Any]]) -> None:
+        for index, value in rest:
+            values = self._loose.get(index)
+            if values is None:
+                values = self._loose[index] = self._stacks[index].rows()
+                self._stacker.spill(index)
+            values.append(value if type(value) is str else _snapshot(value))
+
+    def _assemble(self, names: Sequence[Any]) -> Any:
+        assert self._form is not None
+        leaves: list[Any] = list(self._stacks)
+        for index, values in self._loose.items():
+            leaves[index] = self._rules.join(leaves[index].column, values, names, self._outlet)
+        if self._padding:
+            self._padding.apply(
+                [leaf for leaf in leaves if type(leaf) is Stacked and leaf.column.may_vary]
+            )
+        framework = self._rules.framework
+        return self._form.build(
+            iter([leaf.whole(framework) if type(leaf) is Stacked else leaf for leaf in leaves])
+        )
+
+
+def _snapshot(value: Any) -> Any:
+    """The dataset may refill it for its next sample."""
+    if isinstance(value, np.ndarray) or type(value) is list:
+        return value.copy()
+    return value.clone() if owner_of(type(value)) == "torch" else value

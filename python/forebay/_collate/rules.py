@@ -1,0 +1,131 @@
+"""`Loader`'s default collation: torch's rules, without torch, and a tuple stays a tuple."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from numbers import Number
+from typing import Any
+
+import numpy as np
+
+from .. import _native
+from .._containers import opener_for
+from .._frameworks import Unsupported, foreign, load, owner_of
+from .._nest import MOST_LEVELS
+from .._numbers import as_numbers
+from .collator import Outlet, name_sample
+from .form import Build, Column
+from .stacked import Stacked
+
+_RANKS = {"b": 0, "i": 1, "u": 1, "c": 3}  # floats, and ml_dtypes' kinds of them, are 2
+
+
+class LoaderRules:
+    framework: str | None = None
+
+    def __init__(self, operation: str, pads: bool) -> None:
+        self.operation, self._pads = operation, pads
+
+    def builder(self, node: Any) -> Build | None:
+        kind = type(node)
+        if kind is tuple:
+            return tuple
+        if not isinstance(node, Mapping | Sequence) or isinstance(node, str | bytes):
+            return None
+        if self._pads and kind is list and _holds_numbers(node):
+            return None  # token ids, as tokenizers give them
+        opener = opener_for(kind)
+        if opener is None:
+            return list
+        build, state, keys, _ = opener(node)
+        return lambda children: build(state, keys, children)
+
+    def prepare(self, column: Column, leaf: Any) -> None:
+        pass
+
+    def join(self, column: Column, values: list[Any], names: Sequence[Any], outlet: Outlet) -> Any:
+        if isinstance(values[0], str | bytes):
+            return tuple(values) if column.in_sequence else values
+        arrays = [self._as_array(column, *each, names) for each in enumerate(values)]
+        tensors = [array for array in arrays if not isinstance(array, np.ndarray)]
+        torch: Any = load("torch") if tensors else None
+        is_plain = all(map(torch.stacks_plainly, tensors)) if tensors else True
+        shapes = [tuple(array.shape) for array in arrays]
+        check_shapes(self.operation, column, shapes, names, column.may_vary and is_plain)
+        try:
+            arrays = torch.promote(arrays) if tensors else _promote(arrays, values)
+        except Unsupported as problem:
+            raise TypeError(f"{self.operation}: {column.name} {problem}") from None
+        if not is_plain:
+            return torch.stack(arrays)
+
+        joined = Column.of(arrays[0], column.path, column.position, column.in_sequence)
+        joined = dataclasses.replace(joined, may_vary=column.may_vary)
+        stacker = _native.Stacker(outlet, None, [joined.for_stacker()])
+        stacker.begin(len(arrays))
+        for array in arrays:
+            refused = stacker.add(array)
+            assert refused is None
+        return Stacked(stacker, 0, joined)
+
+    def _as_array(self, column: Column, position: int, value: Any, names: Sequence[Any]) -> Any:
+        owner = owner_of(type(value))
+        if owner == "torch":
+            return value.detach()
+        array = value
+        if owner == "dlpack" and hasattr(value, "__dlpack__"):
+            array = foreign.import_array(value, "numpy", False)
+        elif isinstance(value, Number | np.generic) or (self._pads and type(value) is list):
+            array = np.empty(0) if type(value) is list and not value else as_numbers(value)
+        if isinstance(array, np.ndarray) and load("numpy").is_plain(array):
+            return np.asarray(array)
+        kind = type(value).__name__ if value is not None else "None"
+        if isinstance(value, np.ndarray):
+            kind = f"{kind} of {value.dtype}"
+        raise TypeError(
+            f"{self.operation}: {column.name} of {name_sample(names, position)} is {kind}, which "
+            "cannot be stacked. Default collation takes arrays, numbers, strings, and mappings "
+            "and sequences of them. Convert it, or pass collate=."
+        )
+
+
+def check_shapes(
+    operation: str,
+    column: Column,
+    shapes: list[tuple[int, ...]],
+    names: Sequence[Any],
+    may_vary: bool = False,
+    can_pad: bool = True,
+) -> None:
+    first = shapes[0]
+    for position, shape in enumerate(shapes):
+        only_length = len(shape) == len(first) and shape[1:] == first[1:]
+        if shape != first and not (may_vary and only_length):
+            remedy = "pad=" if only_length and can_pad else "a collate function"
+            raise RuntimeError(
+                f"{operation}: {column.name} has shape {shape} in {name_sample(names, position)}, "
+                f"but {first} in {name_sample(names, 0)}. A batch expects each array to be equal "
+                f"size. Resize them, or pass {remedy}."
+            )
+
+
+def _holds_numbers(items: Any) -> bool:
+    for _ in range(MOST_LEVELS):
+        if not items or type(items[0]) is not list:
+            break
+        items = items[0]
+    return not items or isinstance(items[0], Number | np.bool_)
+
+
+def _promote(arrays: list[Any], values: list[Any]) -> list[Any]:
+    """As torch does: a float among integers keeps its width. An empty list has no say."""
+    dtypes = {a.dtype for a, v in zip(arrays, values, strict=True) if type(v) is not list or a.size}
+    top = max((_RANKS.get(dtype.kind, 2) for dtype in dtypes), default=1)
+    decisive = [dtype for dtype in dtypes if _RANKS.get(dtype.kind, 2) >= min(top, 2)]
+    try:
+        common = np.result_type(*decisive or [np.int64])
+    except TypeError:
+        common = None
+    if common is None or _RANKS.get(common.kind, 2) != top:
+        listing = " and ".join(sorted(map(str, decisive)))
+        raise Unsupported(f"is {listing} in one batch, and no dtype holds both. Convert it.")
+    return [array.astype(common, copy=False) for array in arrays]

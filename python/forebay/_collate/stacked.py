@@ -1,0 +1,44 @@
+"""One column that a native stacker holds."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from .. import _native
+from .._frameworks import load
+from .form import Column, Kind
+
+
+@dataclass(slots=True)
+class Stacked:
+    stacker: _native.Stacker
+    index: int
+    column: Column
+
+    def whole(self, framework: str | None = None) -> Any:
+        """An array over its memory, of the samples' own framework unless another is named."""
+        return self._wrap(self.stacker.shape(self.index), framework)
+
+    def rows(self) -> list[Any]:
+        """What was stacked so far, as the values that went in."""
+        shape, kind = self.stacker.shape(self.index), self.column.kind
+        if kind is Kind.OTHER or shape[0] == 0:
+            return []
+        if kind is Kind.SCALAR:
+            return list(self.whole())
+        if kind not in (Kind.ARRAY, Kind.TENSOR):
+            return list(self.whole().tolist())
+        if not self.stacker.varies(self.index):
+            whole = self.whole()
+            return [whole[row, ...] for row in range(shape[0])]
+        lengths = self.stacker.lengths(self.index)
+        joined, rows, start = self._wrap((sum(lengths), *shape[2:]), None), [], 0
+        for length in lengths:
+            rows.append(joined[start : start + length])
+            start += length
+        return rows
+
+    def _wrap(self, shape: tuple[int, ...], framework: str | None) -> Any:
+        source = load(self.column.owner)
+        target = load(framework) if framework else source
+        dtype = target.dtype_named(source.dtype_name(self.column.dtype))
+        return target.wrap(self.stacker.memory(self.index), shape, dtype, False)

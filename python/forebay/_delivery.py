@@ -1,0 +1,77 @@
+"""What a pipeline's user has asked for about its batches' arrival, and what it has delivered."""
+
+from collections.abc import Iterator
+from numbers import Integral
+from typing import Any, Protocol
+
+from . import _native
+from ._keep import KeepOnHost
+from ._placement import Placement
+
+
+class Delivery:
+    """With `over`, it stands in for a loader's own, and keeps what the caller left unsaid."""
+
+    def __init__(
+        self,
+        operation: str,
+        device: Any,
+        framework: str | None,
+        depth: Any,
+        keep_on_host: Any,
+        over: "Delivery | None" = None,
+    ) -> None:
+        self.depth = _check_depth(operation, depth)  # None for "auto"
+        self.keep = KeepOnHost(operation, keep_on_host)
+        self.reads_ahead = over is not None  # even from a loader that has no workers
+        if over is not None:
+            if isinstance(device, str) and device == "auto" and over.placement.named_gpu:
+                device = "cpu" if framework == "numpy" else f"cuda:{over.placement.gpu}"
+            on_host = isinstance(device, str) and device == "cpu"
+            if framework is None and (on_host or over.placement.requested != "numpy"):
+                framework = over.placement.requested
+            self.keep = KeepOnHost(operation, self.keep.paths | over.keep.paths)
+            self.depth = over.depth or None if self.depth is None else self.depth
+        self.placement: Placement = Placement(operation, device, framework)
+        self.counters = _native.Counters(operation)
+        self.depth_in_use = self.depth or 0
+        self.skipped = 0
+        self.warned: set[str] = set()
+
+    def open_lane(
+        self, depth: int, settle: bool, most_on_device: int | None = None
+    ) -> _native.Lane:
+        return _native.Lane(self.counters, self.placement.gpu, depth, settle, most_on_device)
+
+    def stats(self) -> dict[str, Any]:
+        """For a loader."""
+        return self.counters.read() | {"depth": self.depth_in_use, "skipped": self.skipped}
+
+
+class Underlay(Protocol):
+    """A loader that can deliver for `prefetch` itself, which then has nothing to copy."""
+
+    delivery: Delivery
+
+    def iterate(self, delivery: Delivery) -> Iterator[Any]: ...
+
+    def release(self, delivery: Delivery) -> None:
+        """Ends whatever is running for that delivery."""
+
+
+def underlay_of(source: Any) -> Underlay | None:
+    # By its type, since wrappers that change the batches may forward attributes.
+    hook = getattr(type(source), "_forebay_underlay", None)
+    return hook(source) if hook else None
+
+
+def _check_depth(operation: str, depth: Any) -> int | None:
+    if isinstance(depth, str) and depth == "auto":
+        return None
+    is_integer = isinstance(depth, Integral) and not isinstance(depth, bool)
+    if is_integer and 0 <= depth <= _native.MOST_DEPTH:
+        return int(depth)
+    raise (ValueError if is_integer or isinstance(depth, str) else TypeError)(
+        f'{operation}: depth is {depth!r}. Give "auto", or a number of batches from 0 to '
+        f"{_native.MOST_DEPTH}."
+    )

@@ -1,0 +1,118 @@
+"""`Arrays`: a dataset whose samples are the rows of some arrays."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from .. import _native
+from .._frameworks import foreign, load, owner_of
+from .npy import NpyFile
+
+OPERATION = "Arrays"
+
+
+class Arrays:
+    """Arrays that share their first axis. A sample is a tuple of their rows, or a dict by name.
+
+    Each is a NumPy array with any strides, a memmap, a CPU tensor or an `open_npy` file, and is
+    not copied. A `Loader` gathers their rows on native threads.
+    """
+
+    def __init__(self, /, *arrays: Any, **named: Any) -> None:
+        if bool(arrays) == bool(named):
+            raise TypeError(
+                f"{OPERATION}: give one or more arrays, all by position or all by name, as in "
+                "Arrays(x, y) or Arrays(image=x, label=y)."
+            )
+        given = named or {str(place): array for place, array in enumerate(arrays)}
+        self._names = tuple(named) or None
+        self._arrays = tuple(_as_array(name, array) for name, array in given.items())
+        lengths = {name: len(array) for name, array in zip(given, self._arrays, strict=True)}
+        if len(set(lengths.values())) > 1:
+            listing = ", ".join(f'"{name}" has {length}' for name, length in lengths.items())
+            raise ValueError(f"{OPERATION}: all must have as many rows, but {listing}.")
+
+    def __len__(self) -> int:
+        return len(self._arrays[0])
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._nest([array[index] for array in self._arrays])
+
+    def _nest(self, leaves: Sequence[Any]) -> Any:
+        return dict(zip(self._names, leaves, strict=True)) if self._names else tuple(leaves)
+
+    def __repr__(self) -> str:
+        return f"<forebay.Arrays of {self._nest([tuple(each.shape) for each in self._arrays])}>"
+
+
+def _as_array(name: object, value: Any) -> Any:
+    owner = owner_of(type(value))
+    if owner == "torch" and not value.is_cpu:
+        raise TypeError(
+            f'{OPERATION}: "{name}" is on {value.device}. Call .cpu() on it, or index it there.'
+        )
+    if owner == "dlpack" and not isinstance(value, NpyFile):
+        view = foreign.import_array(value, "numpy", False) if hasattr(value, "__dlpack__") else None
+        try:
+            array = np.asarray(value) if view is None else view
+        except ValueError:  # rows of several lengths, for `pad` or `collate`
+            array = np.fromiter(value, object, len(value))
+    else:
+        array = value
+    if len(array.shape) == 0:
+        raise TypeError(
+            f'{OPERATION}: "{name}" is a {type(value).__name__} with no first axis. Give an array '
+            "with a row for each sample; for a path, open_npy(path)."
+        )
+    return array
+
+
+class NativeSource:
+    """A dataset as the native gather reads it."""
+
+    def __init__(self, arrays: Sequence[Any], nest: Any) -> None:
+        self._arrays, self._nest = arrays, nest
+        self.rows = tuple(map(_rows_of, arrays))
+
+    @staticmethod
+    def of(dataset: Any) -> "NativeSource | None":
+        """None unless indexing the dataset is known to give just rows of numbers."""
+        kind = type(dataset)
+        if isinstance(dataset, Arrays):
+            if kind.__getitem__ is not Arrays.__getitem__ or kind.__len__ is not Arrays.__len__:
+                return None
+            arrays, nest = dataset._arrays, dataset._nest
+        else:
+            arrays, nest = (dataset,), lambda leaves: leaves[0]
+        if hasattr(dataset, "set_epoch") or not all(map(holds_numbers, arrays)):
+            return None
+        return NativeSource(arrays, nest)
+
+    def example(self, count: int) -> Any:
+        """A batch of that many rows, which takes no memory."""
+        leaves = []
+        for array in self._arrays:
+            shape = (count, *array.shape[1:])
+            if owner_of(type(array)) == "torch":
+                leaves.append(load("torch").empty((), array.dtype, None, False)[0].expand(shape))
+            else:
+                leaves.append(np.broadcast_to(np.zeros((), array.dtype), shape))
+        return self._nest(leaves)
+
+
+def holds_numbers(array: Any) -> bool:
+    if type(array) is NpyFile:
+        return array.dtype.kind in "fiubc"
+    owner = owner_of(type(array))
+    return owner != "dlpack" and type(array) is not np.matrix and load(owner).is_plain(array)
+
+
+def _rows_of(array: Any) -> _native.Rows:
+    if isinstance(array, NpyFile):
+        return array._rows
+    owner = owner_of(type(array))
+    # A view of its own, which keeps the memory if the user's object is pointed elsewhere.
+    view = array.detach() if owner == "torch" else array.view()
+    exposed, swap_unit, _ = load(owner).expose(view, False)
+    return _native.Rows.in_memory(OPERATION, exposed, swap_unit)

@@ -1,0 +1,256 @@
+"""Where a `Loader` is in its epochs, and what it has running."""
+
+import multiprocessing
+import os
+import sys
+import threading
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from .. import _lifetime, _native
+from .._delivery import Delivery
+from .._receiver import closed_error
+from .._workers import generators
+from .._workers.processes import Processes
+from .arrays import NativeSource
+from .making import Job, Recipe
+from .order import OPERATION, Order, Position
+from .runs import Ended, NativeRun, ProcessRun, Run, ThreadRun
+
+PATIENCE_S = 0.5  # for a worker to finish the batch that it is making. It may never.
+
+
+@dataclass(frozen=True)
+class Staff:
+    mode: str  # "native", "thread", or a way to start processes
+    count: int
+    persistent: bool
+
+
+@dataclass(eq=False)
+class Turn:
+    """One iterator's epoch."""
+
+    run: Run
+    batches: int
+    finished: bool = False
+    ended_by: str | None = None
+
+
+class Epochs:
+    """No thread or worker refers to this, so dropping the loader and its iterator ends them."""
+
+    def __init__(
+        self, recipe: Recipe, staff: Staff, order: Callable[[], Order], delivery: Delivery
+    ) -> None:
+        self.delivery = delivery
+        self.closed = False
+        self._recipe, self._staff, self._order = recipe, staff, order
+        self._pid = os.getpid()
+        self._lock = threading.RLock()
+        self._turn: Turn | None = None
+        self._chosen: Position | None = Position(0, 0)  # where the next iterator starts
+        self._chosen_at = 0  # how much the last one had delivered by then
+        self._restored: Position | None = None
+        self._processes: Processes | None = None
+        self._employed_for: tuple[Delivery, int] | None = None
+        self._demand: _native.Demand | None = None
+        self._has_warned = False
+
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        if not is_finalizing():
+            self.close(wait=False)
+
+    # The position
+
+    def epoch(self) -> int:
+        chosen, turn = self._chosen, self._turn
+        return chosen.epoch if chosen else turn.run.epoch if turn else 0
+
+    def position(self) -> Position:
+        """Where a loader that is restored from here will start."""
+        self.delivery.counters.read()  # raises in a forked child
+        chosen, turn = self._chosen, self._turn
+        if turn is None:
+            return chosen or Position(0, 0)
+        if chosen and (turn.finished or turn.run.delivered() == self._chosen_at):
+            return chosen
+        return Position(turn.run.epoch + 1, 0) if turn.finished else turn.run.position()
+
+    def choose(self, epoch: int) -> None:
+        self.delivery.counters.read()
+        with self._lock:
+            restored = self._restored
+            self._chosen_at = self._turn.run.delivered() if self._turn else 0
+            self._chosen = restored if restored and restored.epoch == epoch else Position(epoch, 0)
+
+    def restore(self, position: Position) -> None:
+        self.delivery.counters.read()
+        with self._lock:
+            self._end_turn("load_state_dict()")
+            self._halt()
+            self._restored = position
+            self.choose(position.epoch)
+
+    # Iteration
+
+    def iterate(self, delivery: Delivery) -> Iterator[Any]:
+        self.delivery.counters.read()
+        with self._lock:
+            if self.closed:
+                raise closed_error(OPERATION)
+            start, order = self._chosen or Position(self.epoch() + 1, 0), self._order()
+            if start.offset > order.length:
+                raise ValueError(f"{OPERATION}: the dataset has shrunk since the state was loaded.")
+            self._end_turn("a newer iter()")
+            run = self._turn.run if self._turn else None
+            self._chosen_at, self._chosen = run.delivered() if run else 0, start  # in case it fails
+            goes_on = run and not run.stopped and run.delivery is delivery and run.order == order
+            if not (run and goes_on and run.delivered() == run.end and start == (run.epoch + 1, 0)):
+                run = self._start(delivery, order, start)
+            iterator = _Iterator(self, Turn(run, order.batches(start)))
+            self._turn = iterator._turn
+            try:
+                run.open(start.epoch, self._staff.persistent)
+            except BaseException:
+                self._halt()
+                raise
+            self._chosen = self._restored = None
+            return iterator
+
+    def resume(self, turn: Turn) -> None:
+        """Raises, unless the turn's run broke and another can go on from there."""
+        with self._lock:
+            if _lifetime.exiting and threading.current_thread().daemon:
+                raise SystemExit from None  # ends the thread without a traceback
+            old = turn.run
+            if turn.ended_by and not self.closed:
+                raise RuntimeError(
+                    f"{OPERATION}: this iterator was ended by {turn.ended_by}. Use one loop at a "
+                    "time, or one loader for each."
+                ) from None
+            if not old.stopped:
+                return  # another thread has done it
+            if self.closed or _lifetime.exiting or not old.broken:
+                raise closed_error(OPERATION) from None
+            start = old.position()
+            run = self._start(old.delivery, old.order, start)
+            run.open(start.epoch, self._staff.persistent)
+            self._chosen_at -= old.delivered()
+            turn.run = run
+
+    def leave(self, turn: Turn) -> None:
+        """The turn's iterator has finished, or has been dropped."""
+        if self._pid == os.getpid() and not self._staff.persistent:
+            with self._lock:
+                if turn is self._turn:
+                    self._halt()
+                    self._dismiss()
+
+    def release(self, delivery: Delivery) -> None:
+        if self._pid == os.getpid():
+            with self._lock:
+                if self._turn and self._turn.run.delivery is delivery:
+                    self._turn.run.broken = False
+                    self._halt()
+                    self._dismiss()
+
+    def close(self, wait: bool) -> None:
+        self.closed = True
+        if self._pid != os.getpid():
+            return
+        with self._lock:
+            processes = self._processes
+            self._halt()
+            self._dismiss()
+            self._demand = None
+        if wait and processes:
+            processes.join(4 * PATIENCE_S)
+        if wait and self._turn:
+            self._turn.run.join(PATIENCE_S)
+
+    def _end_turn(self, reason: str) -> None:
+        if self._turn:
+            self._turn.ended_by = self._turn.ended_by or reason
+
+    def _halt(self) -> None:
+        if self._turn and not self._turn.run.stopped:
+            demand = self._turn.run.demand()
+            self._demand = demand if demand.bytes else self._demand
+            self._turn.run.stop()
+
+    def _dismiss(self) -> None:
+        if self._processes:
+            self._processes.dismiss(PATIENCE_S)
+            self._processes = None
+
+    def _start(self, delivery: Delivery, order: Order, start: Position) -> Run:
+        self._halt()
+        mode, count = self._staff.mode, self._staff.count
+        in_process = count or int(delivery.reads_ahead)
+        if delivery.depth == 0:
+            in_process = 0
+        if mode == "native" and (source := NativeSource.of(self._recipe.dataset)):
+            return NativeRun(delivery, order, start, source, in_process)
+        if mode in ("native", "thread") or count == 0:
+            # A dataset that is given one thread may not bear two.
+            while count <= 1 and self._turn and not self._turn.run.join(0.05):
+                if self.closed:
+                    raise closed_error(OPERATION)
+            return ThreadRun(delivery, order, start, self._recipe, in_process)
+
+        if not self._staff.persistent or self._employed_for != (delivery, order.length):
+            self._dismiss()
+        if self._processes is None or self._processes.dismissed:
+            self._warn_of_generators()
+            job = Job(self._recipe, delivery.placement.routing(), delivery.keep)
+            context = multiprocessing.get_context(mode)
+            self._processes = Processes(OPERATION, context, count, job)
+            self._employed_for = delivery, order.length
+        return ProcessRun(delivery, order, start, self._processes)
+
+    def _warn_of_generators(self) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            roots = {"dataset": self._recipe.dataset, "collate": self._recipe.collate}
+            if text := generators.warning_about(OPERATION, roots):
+                warnings.warn(text, stacklevel=5)
+
+
+class _Iterator:
+    """One epoch, as the user holds it."""
+
+    __slots__ = ("_epochs", "_turn")
+
+    def __init__(self, epochs: Epochs, turn: Turn) -> None:
+        self._epochs, self._turn = epochs, turn
+
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        if not is_finalizing() and hasattr(self, "_turn"):
+            self._epochs.leave(self._turn)
+
+    def __iter__(self) -> "_Iterator":
+        return self
+
+    def __len__(self) -> int:
+        return self._turn.batches
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __next__(self) -> Any:
+        turn = self._turn
+        while not turn.finished:
+            try:
+                if turn.ended_by is None:
+                    return turn.run.take()
+            except StopIteration:
+                turn.finished = True
+                self._epochs.leave(turn)
+                break
+            except Ended:
+                pass
+            self._epochs.resume(turn)
+        raise StopIteration

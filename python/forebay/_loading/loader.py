@@ -1,0 +1,212 @@
+"""`Loader`: batches of a dataset, made by workers and brought to the device."""
+
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, Literal, TypeVar
+
+from .. import _native
+from .._collate.padding import Padding
+from .._delivery import Delivery, Underlay
+from . import order
+from .arrays import NativeSource
+from .epochs import Epochs, Staff
+from .making import Recipe
+from .order import MOST_SAMPLES, OPERATION, Order, Position, whole_number
+
+MOST_WORKERS = 1024
+_MODES = {"process": "fork", "spawn": "spawn", "forkserver": "forkserver", "thread": "thread"}
+
+_Self = TypeVar("_Self", bound="Loader")
+
+
+class Loader:
+    """Iterates over `dataset` in batches, an epoch for each `iter()`.
+
+    Args:
+        dataset: Anything with `__len__` and `__getitem__`. `Arrays`, an `open_npy` file or a bare
+            array is gathered on native threads, with no Python for each sample.
+        batch_size: Samples in a batch, for this process.
+        shuffle: Whether the order is random. It depends on `seed`, the epoch and the length alone.
+        seed: For the order, and for the random generators of worker processes.
+        drop_last: Whether to leave out an epoch's last batch if it is short.
+        workers: How many processes or threads make batches. With 0, `next()` does.
+        mode: "process" (forked), "spawn", "forkserver" or "thread".
+        collate: Makes a batch of a list of samples. The default stacks each leaf, by torch's rules.
+        pad: The fill value for a leaf whose first axis varies, or a dict of them by leaf path.
+        pad_multiple: Padded lengths are rounded up to this.
+        persistent: Whether to keep the workers, and read into the next epoch. With False, each
+            epoch sees the dataset as it is then.
+        shard: `(rank, world_size)`, or "auto" to ask torch.distributed, JAX or torchrun.
+        equal_shards: Whether to repeat a few samples, so that all ranks get as many batches.
+        on_error: "raise", or "skip" to leave out a sample that raises, with a warning.
+        device, framework, depth, keep_on_host: As for `prefetch`.
+    """
+
+    def __init__(
+        self,
+        dataset: Any,
+        batch_size: int,
+        *,
+        shuffle: bool = False,
+        seed: int = 0,
+        drop_last: bool = False,
+        workers: int | Literal["auto"] = "auto",
+        mode: Literal["process", "spawn", "forkserver", "thread"] = "process",
+        collate: Callable[[list[Any]], Any] | None = None,
+        pad: float | Mapping[Any, float] | None = None,
+        pad_multiple: int = 1,
+        persistent: bool = True,
+        shard: tuple[int, int] | Literal["auto"] | None = None,
+        equal_shards: bool = True,
+        on_error: Literal["raise", "skip"] = "raise",
+        device: Any = "auto",
+        framework: str | None = None,
+        depth: int | Literal["auto"] = "auto",
+        keep_on_host: Iterable[str | int] = (),
+    ) -> None:
+        if not (hasattr(type(dataset), "__len__") and hasattr(type(dataset), "__getitem__")):
+            raise TypeError(
+                f"{OPERATION}: the dataset is a {type(dataset).__name__}, which lacks __len__ or "
+                "__getitem__. For an iterable of batches, use prefetch."
+            )
+        if isinstance(dataset, str | bytes):
+            raise TypeError(f"{OPERATION}: the dataset is {dataset!r}. For a file, use open_npy.")
+        _check_choice("mode", mode, _MODES)
+        _check_choice("on_error", on_error, ("raise", "skip"))
+        template = Order(
+            length=0,
+            batch_size=whole_number("batch_size", batch_size, 1, MOST_SAMPLES),
+            shuffle=bool(shuffle),
+            seed=whole_number("seed", seed, -(2**63), 2**64 - 1),
+            drop_last=bool(drop_last),
+            rank=0,
+            world_size=1,
+            equal_shards=bool(equal_shards),
+        )
+        self._order = functools.partial(_order_now, template, dataset, order.check_shard(shard))
+        recipe = Recipe(dataset, collate, _padding(collate, pad, pad_multiple), on_error == "skip")
+        is_native = collate is None and pad is None and NativeSource.of(dataset) is not None
+        count = _count_workers(workers, is_native, _length(dataset))
+        self._dataset = dataset
+        self._staff = Staff("native" if is_native else _MODES[mode], count, bool(persistent))
+        delivery = Delivery(OPERATION, device, framework, depth, keep_on_host)
+        self._epochs = Epochs(recipe, self._staff, self._order, delivery)
+        delivery.placement.issue_warning(2)
+
+    @property
+    def dataset(self) -> Any:
+        return self._dataset
+
+    @property
+    def batch_size(self) -> int:
+        return self._order().batch_size
+
+    @property
+    def workers(self) -> int:
+        """How many there are, with "auto" worked out."""
+        return self._staff.count
+
+    @property
+    def shard(self) -> tuple[int, int]:
+        """The rank and the world size, with "auto" worked out."""
+        now = self._order()
+        return now.rank, now.world_size
+
+    @property
+    def epoch(self) -> int:
+        """The epoch that has been chosen for the next `iter()`, or else the latest."""
+        return self._epochs.epoch()
+
+    @property
+    def device(self) -> str:
+        """Where batches arrive: "cpu", or a name such as "cuda:0"."""
+        return self._epochs.delivery.placement.device
+
+    @property
+    def framework(self) -> str | None:
+        """What arrays arrive as. None until the first batch has decided it."""
+        return self._epochs.delivery.placement.framework
+
+    def set_epoch(self, epoch: int) -> None:
+        """Chooses the next `iter()`'s epoch. A restored position within that epoch is kept."""
+        self._epochs.choose(whole_number("epoch", epoch, 0, MOST_SAMPLES, f"{OPERATION}.set_epoch"))
+
+    def state_dict(self) -> dict[str, int]:
+        """The position after the last delivered batch: plain JSON, and the same on all ranks."""
+        return order.save(self._order(), self._epochs.position())
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Makes the next `iter()` give the rest of that epoch, and ends the current iterator.
+
+        The batch size, the workers and the world size may differ; the seed and the length may not.
+        """
+        self._epochs.restore(order.restore(self._order(), state))
+
+    def stats(self) -> dict[str, Any]:
+        """Totals over all epochs so far. The manual explains each."""
+        return self._epochs.delivery.stats()
+
+    def close(self) -> None:
+        """Drops what was read ahead and ends the workers. Further iteration raises `Closed`."""
+        self._epochs.close(wait=True)
+
+    def __enter__(self: _Self) -> _Self:
+        return self
+
+    def __exit__(self, *_exception: object) -> None:
+        self.close()
+
+    def __iter__(self) -> Iterator[Any]:
+        return self._epochs.iterate(self._epochs.delivery)
+
+    def __len__(self) -> int:
+        """This rank's batches in a whole epoch."""
+        return self._order().batches(Position(0, 0))
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __repr__(self) -> str:
+        dataset = type(self._dataset).__name__
+        return f"<forebay.Loader of {dataset}, workers={self.workers}, device={self.device!r}>"
+
+    def _forebay_underlay(self) -> Underlay | None:
+        return self._epochs if type(self).__iter__ is Loader.__iter__ else None
+
+
+def _length(dataset: Any) -> int:
+    return whole_number("the dataset's length", len(dataset), 0, MOST_SAMPLES)
+
+
+def _order_now(template: Order, dataset: Any, shard: tuple[int, int] | None) -> Order:
+    rank, world_size = shard or order.find_shard()
+    return template._replace(length=_length(dataset), rank=rank, world_size=world_size)
+
+
+def _check_choice(name: str, value: Any, choices: Iterable[str]) -> None:
+    if not isinstance(value, str) or value not in choices:
+        listing = ", ".join(f'"{choice}"' for choice in choices)
+        raise ValueError(f"{OPERATION}: {name} is {value!r}. Give one of {listing}.")
+
+
+def _padding(collate: Any, pad: Any, pad_multiple: Any) -> Padding | None:
+    if collate is not None and not callable(collate):
+        raise TypeError(
+            f"{OPERATION}: collate is {collate!r}. Give a function of a list of samples."
+        )
+    multiple = whole_number("pad_multiple", pad_multiple, 1, 2**31)
+    if pad is None and multiple > 1:
+        raise ValueError(f"{OPERATION}: pad_multiple is {multiple}, but pad is None. Give a value.")
+    if pad is not None and collate is not None:
+        raise ValueError(f"{OPERATION}: pad is part of the default collation. Drop pad or collate.")
+    return None if pad is None else Padding(OPERATION, pad, multiple)
+
+
+def _count_workers(workers: Any, is_native: bool, length: int) -> int:
+    if not isinstance(workers, str):
+        return whole_number("workers", workers, 0, MOST_WORKERS)
+    _check_choice("workers", workers, ("auto",))
+    cpus = _native.allowance()[0]
+    if is_native:  # the consumer helps with small batches, and the copy threads with large ones
+        return max(1, min(cpus - 1, 4))
+    return max(1, min(max(cpus - 1, 2), cpus, 16, length))

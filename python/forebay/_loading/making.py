@@ -1,0 +1,151 @@
+"""Makes a `Loader`'s batches from a Python dataset, in whichever thread or process."""
+
+import pickle
+import random
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from .. import _native
+from .._batch import Packed, Remark
+from .._collate.collator import Collator, Outlet, Packing
+from .._collate.padding import Padding
+from .._collate.rules import LoaderRules
+from .._frameworks import load
+from .._keep import KeepOnHost
+from .._placement import Routing
+from .._workers import child, errors
+from .._workers.shipping import Shipper, Unpicklable, error_note, pickles
+from .order import OPERATION
+
+
+@dataclass(frozen=True)
+class Recipe:
+    dataset: Any
+    collate: Callable[[list[Any]], Any] | None
+    padding: Padding | None
+    skips: bool
+
+
+class Maker:
+    """For one producer."""
+
+    def __init__(self, recipe: Recipe, outlet: Outlet, packing: Packing) -> None:
+        self._recipe, self._packing = recipe, packing
+        rules = LoaderRules(OPERATION, recipe.padding is not None)
+        self._collator = Collator(outlet, packing, rules, recipe.padding)
+        self.release = self._collator.release  # for when the batch has been put, or has failed
+
+    def make(self, indices: list[int]) -> Packed:
+        """Takes the samples that it skips out of `indices`."""
+        remarks: list[Remark] = []
+        samples: Any = self._fetch(indices, remarks)
+        collate = self._recipe.collate
+        try:
+            if collate is None:
+                packed = self._collator.collate(samples, len(indices), indices, remarks)
+                assert packed is not None
+                return packed
+            samples = list(samples)
+            try:
+                batch = collate(samples)
+            except Exception as error:
+                raise _failed(f"collating {_listing(indices)}", error) from error
+            return self._packing.pack(batch, remarks)
+        except Unpicklable as failure:
+            found = (i for i, each in zip(indices, samples, strict=False) if not pickles(each))
+            culprit = next(found, None)
+            cause = failure.__cause__ or failure
+            raise _failed(
+                f"sending {failure.part} of {_listing(indices if culprit is None else [culprit])}",
+                cause,
+                ' What a worker process makes must pickle; or pass mode="thread".',
+            ) from cause
+
+    def _fetch(self, indices: list[int], remarks: list[Remark]) -> Iterator[Any]:
+        dataset = self._recipe.dataset
+        for index in indices[:]:
+            try:
+                sample = dataset[index]
+            except Exception as error:
+                if not self._recipe.skips:
+                    raise _failed(f"sample {index}", error) from error
+                if len(indices) == 1:
+                    whole = " Every sample of its batch failed, so there is nothing to deliver."
+                    raise _failed(f"sample {index}", error, whole) from error
+                indices.remove(index)
+                text = f"{OPERATION}: skipped sample {index}, which raised {errors.summary(error)}"
+                remarks.append(("skip", text))
+            else:
+                yield sample
+
+
+def _failed(what: str, error: BaseException, advice: str = "") -> BaseException:
+    message = f"{OPERATION}: {what} failed with {errors.summary(error).rstrip('.')}.{advice}"
+    return errors.retold(type(error), message)
+
+
+def _listing(indices: list[int]) -> str:
+    shown = ", ".join(map(str, indices[:16])) + ", ..." * (len(indices) > 16)
+    return f"sample {shown}" if len(indices) == 1 else f"samples {shown}"
+
+
+@dataclass(frozen=True)
+class Job:
+    """What a worker process does. The brief is an Order and a Position."""
+
+    recipe: Recipe
+    routing: Routing
+    keep: KeepOnHost
+
+    def start(self, link: _native.Link, number: int) -> child.Handler:
+        return _Worker(self, link, number).handle
+
+
+class _Worker:
+    def __init__(self, job: Job, link: _native.Link, number: int) -> None:
+        self._link, self._number = link, number
+        self._maker = Maker(job.recipe, link, Shipper(OPERATION, job.routing, job.keep))
+        self._set_epoch = getattr(job.recipe.dataset, "set_epoch", None)
+        self._epoch: int | None = None
+        self._seed_torch: Callable[[int], object] | None = None
+        self._meet_torch()
+
+    def _meet_torch(self) -> bool:
+        if "torch" not in sys.modules:
+            return False
+        child.prepare_torch()
+        adapter: Any = load("torch")
+        self._seed_torch = adapter.seeder()
+        return True
+
+    def handle(self, ticket: int, _text: bytes, brief: bytes | None) -> None:
+        if brief is not None:
+            order, start = pickle.loads(brief)
+            self._schedule = order.schedule(start)
+        try:
+            packed = self._make(ticket)
+            if self._seed_torch is None and self._meet_torch():
+                packed = self._make(ticket)  # the dataset imported torch, too late to be seeded
+            self._link.put(*packed)
+        except Exception as error:
+            original = error.__cause__ or error
+            told = error.args[0] if len(error.args) == 1 else error
+            message = f"{told}\n\nIn worker {self._number}:\n{errors.history(original)}"
+            self._link.put([], [], error_note(type(error), message, error.__cause__))
+        finally:
+            self._maker.release()
+
+    def _make(self, ticket: int) -> Packed:
+        epoch, indices, (for_python, for_numpy, for_torch) = self._schedule.task(ticket)
+        if self._set_epoch and epoch != self._epoch:
+            self._set_epoch(epoch)
+            self._epoch = epoch
+        random.seed(for_python)
+        np.random.seed(for_numpy)
+        if self._seed_torch:
+            self._seed_torch(for_torch)
+        return self._maker.make(indices)

@@ -1,0 +1,1 @@
+"""Worker processes, for any loader: starting and ending them, and what they send back."""

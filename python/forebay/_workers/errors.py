@@ -1,0 +1,67 @@
+"""Errors that keep their type while they gain a better message, or cross from a worker."""
+
+import contextlib
+import pickle
+import traceback
+
+LARGEST_CAUSE = 1 << 20  # an exception may hold a whole sample
+
+Shipped = tuple[list[bytes], str, bytes | None]  # types, nearest first; message; cause
+
+
+class _Verbatim(str):
+    """KeyError shows its argument's repr, which would put a traceback on one line."""
+
+    __slots__ = ()
+
+    def __repr__(self) -> str:
+        return str(self)
+
+
+def retold(kind: type[BaseException], message: str) -> BaseException:
+    """An error of that type if one string can make it, and it would not pass for an ending."""
+    if issubclass(kind, StopIteration):
+        return RuntimeError(message)
+    try:
+        error = kind(_Verbatim(message) if issubclass(kind, KeyError) else message)
+        if message not in str(error) and hasattr(error, "add_note"):
+            error.add_note(message)
+    except Exception:
+        return RuntimeError(message)
+    return error
+
+
+def summary(error: BaseException) -> str:
+    return "".join(traceback.format_exception_only(error)).strip()
+
+
+def history(error: BaseException) -> str:
+    return "".join(traceback.format_exception(error)).rstrip()
+
+
+def ship(kind: type[BaseException], message: str, cause: BaseException | None) -> Shipped:
+    """Each part is pickled apart, since any may fail to, here or in the parent."""
+    kinds = [_dumps(base) for base in kind.__mro__ if issubclass(base, BaseException)]
+    return [each for each in kinds if each], message, _dumps(cause) if cause else None
+
+
+def land(shipped: Shipped) -> BaseException:
+    kinds, message, cause = shipped
+    kind = next(filter(None, map(_loads, kinds)), RuntimeError)
+    error = retold(RuntimeError if kind in (Exception, BaseException) else kind, message)
+    if cause and isinstance(original := _loads(cause), BaseException):
+        error.__cause__ = original
+    return error
+
+
+def _dumps(value: object) -> bytes | None:
+    with contextlib.suppress(Exception):
+        data = pickle.dumps(value)
+        return data if len(data) <= LARGEST_CAUSE else None
+    return None
+
+
+def _loads(data: bytes) -> type[BaseException] | None:
+    with contextlib.suppress(Exception):
+        return pickle.loads(data)  # type: ignore[no-any-return]
+    return None

@@ -1,0 +1,144 @@
+"""Starts worker processes, finds out why one has gone, and ends them."""
+
+import contextlib
+import multiprocessing
+import os
+import pickle
+import signal
+import socket
+import threading
+import time
+from typing import Any
+
+from .. import _lifetime, _native
+from . import child
+
+CHECK_PERIOD_S = 0.25  # a death usually shows at once, unless something else holds the socket
+
+
+class Processes:
+    def __init__(self, operation: str, context: Any, count: int, job: child.Job) -> None:
+        if multiprocessing.current_process().daemon:
+            raise AssertionError(
+                f"{operation}: daemonic processes are not allowed to have children, so this one "
+                "can have no worker processes. Use none, or threads."
+            )
+        self._operation = operation
+        self._forked = context.get_start_method() == "fork"
+        self._processes: list[Any] = []
+        self._reaper: threading.Thread | None = None
+        self.dismissed = False
+        self._crew: _native.Crew | None = None
+        _lifetime.register(self)
+        with contextlib.ExitStack() as sockets:
+            try:
+                ours = [self._start(context, number, job, sockets) for number in range(count)]
+                self.crew = self._crew = _native.Crew(operation, [end.detach() for end in ours])
+            except BaseException:
+                self.dismiss(0)
+                raise
+
+    def _start(
+        self, context: Any, number: int, job: child.Job, sockets: contextlib.ExitStack
+    ) -> socket.socket:
+        ours, theirs = map(sockets.enter_context, socket.socketpair())
+        luggage = child.Luggage(job)
+        process = context.Process(
+            target=child.main,
+            args=(self._operation, theirs, os.getpid(), number, luggage),
+            name=f"forebay-worker-{number}",
+            daemon=True,
+        )
+        # A fork must not meet our handlers for these before it has set its own.
+        held = [signal.SIGINT, signal.SIGTERM] if self._forked else []
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, [])
+        try:
+            signal.pthread_sigmask(signal.SIG_BLOCK, held)
+            self._processes.append(process)
+            process.start()
+        except (AttributeError, TypeError, pickle.PicklingError) as error:
+            raise type(error)(
+                f"{self._operation}: workers that are not forked need the dataset and every "
+                f"function pickled, and that failed: {error}. Define them at a module's top level, "
+                "and open files on first use."
+            ) from error
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+            luggage.close()
+            theirs.close()
+        return ours
+
+    @property
+    def processes(self) -> list[Any]:
+        return list(self._processes)
+
+    def death(self) -> RuntimeError | None:
+        """The error to raise, if a worker has gone."""
+        lost = self.crew.lost()
+        for number, process in enumerate(self.processes):
+            if number == lost:
+                process.join(0.5)
+            if number == lost or process.exitcode is not None:
+                return RuntimeError(
+                    f"{self._operation}: worker {number} (pid {process.pid}) exited unexpectedly: "
+                    + self._explain(process.exitcode)
+                )
+        return None
+
+    def _explain(self, status: int | None) -> str:
+        if status is None:
+            return "it closed its connection. A dataset must not close files that are not its own."
+        if status >= 0:
+            guard = ' The script needs `if __name__ == "__main__":` around its work.'
+            return f"it ended with status {status}." + guard * (status == 1 and not self._forked)
+        name = next((each.name for each in signal.Signals if each == -status), "unnamed")
+        advice = (
+            "That is usually for lack of memory: use fewer workers or smaller batches."
+            if name == "SIGKILL"
+            else "Run with no workers to find the sample."
+        )
+        return f"it was killed by signal {-status} ({name}). {advice}"
+
+    def dismiss(self, patience: float) -> None:
+        """Hangs up on them, and kills those that are still there after `patience`. Never waits."""
+        if self.dismissed:
+            return
+        self.dismissed = True
+        if self._crew is not None:
+            self._crew.close()
+        self._reaper = threading.Thread(
+            target=self._reap, args=(patience,), name="forebay-reaper", daemon=True
+        )
+        try:
+            self._reaper.start()
+        except RuntimeError:  # the interpreter is exiting, or has all the threads it may
+            self._reaper = None
+            self._reap(patience)
+
+    def _reap(self, patience: float) -> None:
+        deadline = time.monotonic() + patience
+        started = [process for process in self._processes if process.pid is not None]
+        for process in started:
+            process.join(max(0.0, deadline - time.monotonic()))
+        self.interrupt()
+        for process in started:
+            process.join()
+        self._processes.clear()
+
+    def stop(self) -> None:
+        self.dismiss(_lifetime.EXIT_PATIENCE_S[0])
+
+    def join(self, timeout: float) -> bool:
+        if self._reaper is not None and self._reaper is not threading.current_thread():
+            self._reaper.join(timeout)
+        return not self._processes
+
+    def interrupt(self) -> None:
+        for process in self.processes:
+            if process.pid is not None:
+                process.kill()
+
+    def disown(self) -> None:
+        self.dismissed = True
+        self._reaper = None
+        self._processes = []

@@ -1,0 +1,44 @@
+#include "ops/rows.hpp"
+
+#include <utility>
+
+#include "core/layout.hpp"
+#include "forebay/error.hpp"
+#include "ops/copy.hpp"
+
+namespace forebay::detail {
+
+Rows::Rows(std::string_view operation, DType dtype, Shape shape)
+    : dtype_(dtype), shape_(std::move(shape)) {
+  if (shape_.empty()) throw InvalidArgument(operation, "an array with no axes has no rows.");
+  row_bytes_ = dense_bytes(operation, dtype_, Shape(shape_.begin() + 1, shape_.end()));
+}
+
+MemoryRows::MemoryRows(std::string_view operation, const ArrayView& array, const Kernels& kernels)
+    : Rows(operation, array.dtype, array.shape),
+      kernels_(kernels),
+      first_row_(array),
+      step_(array.strides.empty() ? static_cast<std::ptrdiff_t>(row_bytes()) : array.strides[0]) {
+  first_row_.shape[0] = 1;
+  dense_ = is_dense(first_row_);
+}
+
+void MemoryRows::read(RowIds ids, std::byte* to, std::size_t total) const {
+  const auto* from = static_cast<const std::byte*>(first_row_.data);
+  const std::size_t width = row_bytes();
+  if (!dense_) {
+    CopyJob job(kernels_);
+    job.add(to, first_row_);
+    for (std::size_t i = 0; i < ids.size(); ++i) {
+      job.run_shifted(static_cast<std::ptrdiff_t>(i * width), ids[i] * step_);
+    }
+  } else if (copies_past_cache(width, total)) {
+    for (std::size_t i = 0; i < ids.size(); ++i) {
+      kernels_.copy_past_cache(to + i * width, from + ids[i] * step_, width);
+    }
+  } else {
+    kernels_.gather_rows(to, from, step_, width, ids);
+  }
+}
+
+}  // namespace forebay::detail

@@ -1,0 +1,241 @@
+#include "pipeline/loader/crew.hpp"
+
+#include <poll.h>
+#include <sys/eventfd.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <system_error>
+#include <utility>
+
+#include "core/system.hpp"
+#include "forebay/error.hpp"
+#include "pipeline/loader/report.hpp"
+
+namespace forebay::detail {
+namespace {
+
+// Smaller blocks go with the task, to spare the worker a question. Larger ones take long enough to
+// fill, and are lent only when it asks, so that tasks that are waiting hold no memory.
+constexpr std::size_t kLargestOffer = std::size_t{8} << 20U;
+
+struct WorkerLost {};
+
+// A batch that came out of order takes the next ticket.
+void deliver(Lane& lane, std::optional<Ticket> ticket,
+             std::shared_ptr<Parcel> parcel = std::make_shared<Parcel>()) {
+  if (!ticket) ticket = lane.try_claim();
+  if (!ticket) return;
+  try {
+    lane.commit(*ticket, std::move(parcel));
+  } catch (...) {
+    lane.fail(*ticket, std::current_exception());
+  }
+}
+
+}  // namespace
+
+Crew::Crew(Runtime& runtime, std::string operation, std::vector<Descriptor> sockets)
+    : runtime_(runtime),
+      operation_(std::move(operation)),
+      bell_(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)) {
+  if (!bell_) throw std::system_error(errno, std::generic_category(), operation_);
+  for (Descriptor& socket : sockets) workers_.emplace_back(std::move(socket));
+  thread_ = start_thread("forebay-crew", [this] { run(); });
+}
+
+void Crew::attach(std::shared_ptr<Lane> lane, bool in_order) {
+  const Lock lock(mutex_);
+  if (closed_) throw Closed(operation_, "the pipeline is closed. Make a new one.");
+  lane_ = std::move(lane);
+  in_order_ = in_order;
+}
+
+void Crew::brief(const std::string& text) {
+  const Lock lock(mutex_);
+  for (Worker& worker : workers_) {
+    worker.wire.post({Message::Kind::kBrief, {}, text});
+    flush(worker);
+  }
+}
+
+void Crew::fill(std::size_t least) {
+  const Lock lock(mutex_);
+  if (!lane_ || lane_->room() < least) return;
+  while (const auto ticket = lane_->try_claim()) {
+    std::size_t best = turn_;
+    for (std::size_t i = 1; i < workers_.size(); ++i) {
+      const std::size_t other = (turn_ + i) % workers_.size();
+      if (workers_[other].tasks.size() < workers_[best].tasks.size()) best = other;
+    }
+    turn_ = (best + 1) % workers_.size();
+    assign(workers_[best], ticket, {});
+  }
+  for (Worker& worker : workers_) flush(worker);
+}
+
+void Crew::submit(std::size_t worker, std::string text) {
+  const Lock lock(mutex_);
+  if (!lane_) throw Closed(operation_, "the pipeline is closed. Make a new one.");
+  const auto ticket = in_order_ ? std::optional(lane_->claim(Wait(Seconds(0)))) : std::nullopt;
+  assign(workers_.at(worker), ticket, std::move(text));
+  flush(workers_[worker]);
+}
+
+void Crew::assign(Worker& worker, std::optional<Ticket> ticket, std::string text) {
+  if (worker.gone) return deliver(*lane_, ticket);
+  Task& task = worker.tasks.emplace_back(Task{lane_, ticket});
+  Message message{Message::Kind::kTask, {ticket.value_or(0)}, std::move(text)};
+  const auto has_mapped = [&](BlockId id) { return worker.mapped.contains(id); };
+  for (const auto& [size, bound] : usual_) {
+    if (Lease block = runtime_.blocks().reuse_shared(size, bound, has_mapped)) {
+      message.words.insert(message.words.end(),
+                           {*block->shared_id(), static_cast<std::uint64_t>(bound)});
+      task.loans.push_back({std::move(block), bound});
+    }
+  }
+  worker.wire.post(message);
+}
+
+// What the socket has no room for is left to the thread.
+void Crew::flush(Worker& worker) {
+  if (!worker.wire.flush(false)) {
+    worker.wire.hang_up();  // which the thread sees as the worker's loss
+  } else if (worker.wire.has_unsent()) {
+    eventfd_write(bell_.get(), 1);
+  }
+}
+
+std::optional<std::size_t> Crew::lost() const {
+  const std::size_t worker = lost_;
+  return worker == SIZE_MAX ? std::nullopt : std::optional(worker);
+}
+
+void Crew::close() {
+  {
+    const Lock lock(mutex_);
+    closed_ = true;
+    lane_.reset();
+    eventfd_write(bell_.get(), 1);
+  }
+  const Lock lock(join_mutex_);
+  if (thread_.joinable()) thread_.join();
+}
+
+void Crew::run() {
+  std::vector<pollfd> watched(workers_.size() + 1, {bell_.get(), POLLIN, 0});
+  Lock lock(mutex_);
+  while (!closed_) {
+    for (std::size_t i = 0; i < workers_.size(); ++i) {
+      const Wire& wire = workers_[i].wire;
+      watched[i] = {workers_[i].gone ? -1 : wire.socket(),
+                    static_cast<short>(wire.has_unsent() ? POLLIN | POLLOUT : POLLIN), 0};
+    }
+    {
+      const Unlocked unlocked(lock);
+      if (poll(watched.data(), watched.size(), -1) < 0) continue;
+      if (eventfd_t rings = 0; watched.back().revents != 0) eventfd_read(bell_.get(), &rings);
+    }
+    for (std::size_t i = 0; i < workers_.size(); ++i) {
+      if (watched[i].revents == 0) continue;
+      try {
+        serve(workers_[i], lock);
+      } catch (...) {
+        if (!lost() && !closed_) lost_ = i;
+        lose(workers_[i], lock);
+      }
+    }
+  }
+  for (Worker& worker : workers_) lose(worker, lock);
+}
+
+void Crew::serve(Worker& worker, Lock& lock) {
+  std::vector<Message> messages;
+  {
+    const Unlocked unlocked(lock);
+    if (!worker.wire.receive(false)) throw WorkerLost();
+    while (auto message = worker.wire.next()) messages.push_back(std::move(*message));
+  }
+  for (Message& message : messages) {
+    if (worker.tasks.empty()) throw WorkerLost();  // a child that it forked is answering too
+    if (message.kind == Message::Kind::kNeed) {
+      lend(worker, message, lock);
+    } else if (message.kind == Message::Kind::kUnmapped) {
+      worker.mapped.erase(message.words.at(0));
+    } else {
+      complete(worker, std::move(message), lock);
+    }
+  }
+  if (!worker.wire.flush(false)) worker.wire.hang_up();  // after what it has sent already
+}
+
+// Only this thread changes `mapped` or removes tasks, so both hold while the lock is let go.
+void Crew::lend(Worker& worker, const Message& need, Lock& lock) {
+  const auto bound = static_cast<Bound>(need.words.at(1));
+  BlockPool::Grant grant;
+  try {
+    const Unlocked unlocked(lock);
+    grant = runtime_.blocks().acquire_shared(
+        operation_, need.words[0], bound, [&](BlockId id) { return worker.mapped.contains(id); });
+  } catch (const OutOfMemory& refusal) {
+    const std::string text = refusal.what();
+    return worker.wire.post({Message::Kind::kRefusal, {}, text.substr(operation_.size() + 2)});
+  }
+  const auto& id = grant.block->shared_id();
+  Message answer{Message::Kind::kBlock, {*id, grant.block->size(), grant.fresh ? 1U : 0U}};
+  if (grant.file) {
+    answer.file = std::move(grant.file);
+    std::erase_if(worker.mapped, [&](const auto& entry) {
+      const bool destroyed = entry.second.expired();
+      if (destroyed) answer.words.push_back(entry.first);
+      return destroyed;
+    });
+    worker.mapped.emplace(*id, id);
+  }
+  worker.tasks.front().loans.push_back({std::move(grant.block), bound});
+  worker.wire.post(answer);
+}
+
+void Crew::complete(Worker& worker, Message done, Lock& lock) {
+  std::vector<const Loan*> used;
+  const auto& loans = worker.tasks.front().loans;
+  Report report = Report::from_message(std::move(done), [&](BlockId id) {
+    const auto loan =
+        std::ranges::find(loans, id, [](const Loan& each) { return *each.block->shared_id(); });
+    if (loan == loans.end()) throw WorkerLost();
+    if (std::ranges::find(used, &*loan) == used.end()) used.push_back(&*loan);
+    return loan->block;
+  });
+  std::size_t bytes = 0;
+  if (!used.empty()) usual_.clear();
+  for (const Loan* loan : used) {
+    bytes += loan->block->size();
+    if (loan->block->size() <= kLargestOffer) usual_.emplace_back(loan->block->size(), loan->bound);
+  }
+  Task task = std::move(worker.tasks.front());
+  worker.tasks.pop_front();
+
+  const Unlocked unlocked(lock);
+  task.loans.clear();
+  Counters& counters = task.lane->counters();
+  counters.producer_wait.add(report.idle);
+  counters.source.add(report.making);
+  counters.copy.add(report.copying);
+  counters.copied_bytes += report.copied_bytes;
+  task.lane->expect(bytes);
+  deliver(*task.lane, task.ticket, std::move(report.parcel));
+}
+
+// It may be alive, and in the middle of writing.
+void Crew::lose(Worker& worker, Lock& lock) {
+  worker.gone = true;
+  worker.wire.hang_up();
+  const std::deque<Task> tasks = std::exchange(worker.tasks, {});
+  const Unlocked unlocked(lock);
+  for (const Task& task : tasks) {
+    for (const Loan& loan : task.loans) loan.block->abandon();
+    deliver(*task.lane, task.ticket);
+  }
+}
+
+}  // namespace forebay::detail

@@ -1,0 +1,89 @@
+#pragma once
+
+#include <atomic>
+#include <cstddef>
+#include <deque>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <thread>
+#include <unordered_map>
+#include <vector>
+
+#include "pipeline/lane.hpp"
+#include "pipeline/loader/wire.hpp"
+
+namespace forebay::detail {
+
+// The parent's side of some worker processes, each of which has a Link. It gives them tasks, lends
+// them shared blocks, and commits what they report to a lane, on a thread of its own. No call waits
+// for a worker. Callable from any thread; in a forked child, it must be leaked.
+class Crew {
+ public:
+  Crew(Runtime& runtime, std::string operation, std::vector<Descriptor> sockets);
+  Crew(const Crew&) = delete;
+  ~Crew() { close(); }
+
+  // Sends later tasks' batches to this lane. Unless `in_order`, each takes its ticket on arrival.
+  void attach(std::shared_ptr<Lane> lane, bool in_order = true);
+  // Tells the workers what later tasks have in common, and calls off those that have not begun.
+  void brief(const std::string& text);
+
+  // Gives the lane's free tickets to the least busy workers, if there are at least `least`.
+  void fill(std::size_t least = 1);
+  // Gives one task to that worker. The lane must have room for all that are outstanding.
+  void submit(std::size_t worker, std::string text);
+
+  // The first worker whose connection broke. Its tasks end as parcels with no note.
+  [[nodiscard]] std::optional<std::size_t> lost() const;
+
+  void close();  // hangs up on the workers
+
+ private:
+  struct Loan {
+    Lease block;
+    Bound bound;
+  };
+
+  struct Task {
+    std::shared_ptr<Lane> lane;
+    std::optional<Ticket> ticket;
+    std::vector<Loan> loans = {};
+  };
+
+  struct Worker {
+    explicit Worker(Descriptor socket) : wire(std::move(socket)) {}
+
+    Wire wire;               // only the crew's thread receives
+    std::deque<Task> tasks;  // it answers them in order
+    std::unordered_map<BlockId, std::weak_ptr<const BlockId>> mapped;
+    bool gone = false;
+  };
+
+  void assign(Worker& worker, std::optional<Ticket> ticket, std::string text);
+  void flush(Worker& worker);
+  void run();
+  void serve(Worker& worker, Lock& lock);
+  void lend(Worker& worker, const Message& need, Lock& lock);
+  void complete(Worker& worker, Message done, Lock& lock);
+  void lose(Worker& worker, Lock& lock);
+
+  Runtime& runtime_;
+  const std::string operation_;
+  const Descriptor bell_;  // an eventfd that wakes the thread
+
+  mutable std::mutex mutex_;
+  std::deque<Worker> workers_;
+  std::shared_ptr<Lane> lane_;
+  bool in_order_ = true;
+  std::size_t turn_ = 0;
+  std::vector<std::pair<std::size_t, Bound>> usual_;  // the blocks of the latest batch
+  bool closed_ = false;
+  std::atomic<std::size_t> lost_ = SIZE_MAX;
+
+  std::mutex join_mutex_;
+  std::thread thread_;
+};
+
+}  // namespace forebay::detail

@@ -1,0 +1,71 @@
+#pragma once
+
+#include <sys/types.h>
+
+#include <cstddef>
+#include <deque>
+#include <optional>
+#include <span>
+#include <string>
+#include <unordered_map>
+#include <vector>
+
+#include "pipeline/loader/report.hpp"
+#include "pipeline/loader/wire.hpp"
+#include "pipeline/outlet.hpp"
+
+namespace forebay::detail {
+
+// A worker process's connection to its Crew. For one thread.
+class Link final : public Outlet, BlockSource {
+ public:
+  struct Task {
+    Ticket ticket = 0;
+    std::string text = {};
+    std::optional<std::string> brief = {};  // if there has been a new one since the last task
+  };
+
+  Link(std::string operation, Descriptor socket);
+
+  // Waits for a task that is still wanted, which put() must answer. Nothing once the crew has gone.
+  [[nodiscard]] std::optional<Task> next_task(const Wait& wait = {});
+
+  // If it throws, the task is still open. Throws Closed if the crew has gone.
+  void put(std::span<Input> inputs, std::string note);
+
+  [[nodiscard]] BlockSource& blocks() override { return *this; }
+  [[nodiscard]] ThreadPool& threads() override { return alone_; }
+  void count_copy(std::size_t bytes) override { report_.copied_bytes += bytes; }
+
+ private:
+  struct Offer {
+    Lease block;
+    Bound bound;
+  };
+
+  [[nodiscard]] std::string_view operation() const override { return operation_; }
+  [[nodiscard]] Lease acquire(std::size_t bytes, Bound bound) override;
+  [[nodiscard]] Lease accept(const Message& grant);
+  void send(const Message& message);
+  void listen(bool block);
+
+  std::string operation_;
+  Wire wire_;
+  ThreadPool alone_{0};  // there is a worker for each core that is to be used
+  std::unordered_map<BlockId, Lease> mapped_;
+
+  std::deque<Message> tasks_;
+  std::size_t unwanted_ = 0;  // of the first tasks
+  std::optional<std::string> brief_;
+  std::optional<Message> answer_;  // to a request for a block
+
+  std::vector<Offer> offers_;  // for the open task
+  Report report_;
+  Clock::time_point since_ = Clock::now();
+};
+
+// Ends this process as soon as that one has ended, whatever its other threads are doing. Unlike
+// PR_SET_PDEATHSIG, it does not fire when only the forking thread ends.
+void die_with(pid_t parent);
+
+}  // namespace forebay::detail

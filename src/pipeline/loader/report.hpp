@@ -1,0 +1,68 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <utility>
+
+#include "core/wait.hpp"
+#include "pipeline/loader/wire.hpp"
+#include "pipeline/parcel.hpp"
+
+namespace forebay::detail {
+
+// A worker's answer to a task: a parcel in shared blocks, and what making it took.
+struct Report {
+  std::shared_ptr<Parcel> parcel = std::make_shared<Parcel>();
+  Clock::duration idle = {};
+  Clock::duration making = {};
+  Clock::duration copying = {};
+  std::size_t copied_bytes = 0;
+
+  [[nodiscard]] Message to_message() && {
+    Message message{Message::Kind::kDone, {}, std::move(parcel->note)};
+    auto& words = message.words;
+    words.reserve(6 + 4 * parcel->leaves.size() + 3 * parcel->transfers.size());
+    for (const auto time : {idle, making, copying}) words.push_back(time.count());
+    words.insert(words.end(), {copied_bytes, parcel->slot_bytes, parcel->leaves.size()});
+    for (const Leaf& leaf : parcel->leaves) {
+      const BlockId id = leaf.block ? *leaf.block->shared_id() : 0;
+      words.insert(words.end(), {leaf.bytes, leaf.on_device ? 1U : 0U, leaf.offset, id});
+    }
+    for (const Transfer& transfer : parcel->transfers) {  // each starts at its block's start
+      words.insert(words.end(), {transfer.bytes, transfer.offset, *transfer.block->shared_id()});
+    }
+    return message;
+  }
+
+  // `block_named` gives the lease for an id.
+  static Report from_message(Message message, const auto& block_named) {
+    std::size_t at = 0;
+    const auto next = [&] { return message.words.at(at++); };
+    Report report;
+    for (auto* time : {&report.idle, &report.making, &report.copying}) {
+      *time = Clock::duration(next());
+    }
+    Parcel& parcel = *report.parcel;
+    report.copied_bytes = next();
+    parcel.slot_bytes = next();
+    parcel.leaves.resize(next());
+    for (Leaf& leaf : parcel.leaves) {
+      leaf.bytes = next();
+      leaf.on_device = next() != 0;
+      leaf.offset = next();
+      if (const BlockId id = next(); id != 0) leaf.block = block_named(id);
+    }
+    while (at < message.words.size()) {
+      Transfer& transfer = parcel.transfers.emplace_back();
+      transfer.bytes = next();
+      transfer.offset = next();
+      transfer.block = block_named(next());
+      transfer.from = transfer.block->data();
+    }
+    parcel.note = std::move(message.text);
+    return report;
+  }
+};
+
+}  // namespace forebay::detail

@@ -1,0 +1,68 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <memory>
+#include <mutex>
+#include <vector>
+
+#include "ops/shuffle.hpp"
+#include "pipeline/lane.hpp"
+
+namespace forebay::detail {
+
+// Which samples each ticket stands for, from a starting position through all later epochs. Every
+// producer works that out for itself, so no index is ever stored or sent. Callable from any thread.
+class Schedule {
+ public:
+  struct Options {
+    std::uint64_t length = 0;  // below 2^63, as is every other number but the seed
+    std::uint64_t batch_size = 1;
+    bool shuffle = false;
+    std::uint64_t seed = 0;
+    bool drop_last = false;
+    std::uint64_t rank = 0;
+    std::uint64_t world_size = 1;
+    bool equal_shards = true;
+    std::uint64_t epoch = 0;   // of ticket 0,
+    std::uint64_t offset = 0;  // and how much of that epoch's order all ranks have had
+  };
+
+  // Positions are in the epoch's global order. Those past the length wrap round to its start.
+  struct Step {
+    std::uint64_t epoch;
+    std::uint64_t position;  // of the first sample; each next one is a world size further
+    std::uint64_t count;
+  };
+
+  explicit Schedule(const Options& options);
+
+  // The first ticket of an epoch that is not before the starting one.
+  [[nodiscard]] Ticket start_of(std::uint64_t epoch) const;
+  // How much of the epoch's order all ranks have had, once this one has come to a ticket.
+  [[nodiscard]] std::uint64_t offset_at(std::uint64_t epoch, Ticket ticket) const;
+
+  [[nodiscard]] Step step(Ticket ticket) const;
+  void pick(const Step& step, std::vector<std::int64_t>& indices) const;
+
+  // For three generators. No two steps of an epoch under 2^32 samples get the same.
+  [[nodiscard]] std::array<std::uint32_t, 3> seeds(const Step& step) const;
+
+ private:
+  [[nodiscard]] std::uint64_t share_from(std::uint64_t offset) const;
+  [[nodiscard]] std::uint64_t steps_from(std::uint64_t offset) const;
+  [[nodiscard]] std::shared_ptr<const Shuffle> order_of(std::uint64_t epoch) const;
+
+  struct Order {
+    std::uint64_t epoch = 0;
+    std::shared_ptr<const Shuffle> shuffle;
+  };
+
+  const Options options_;
+  const std::uint64_t first_steps_;
+  const std::uint64_t later_steps_;
+  mutable std::mutex mutex_;
+  mutable std::array<Order, 2> orders_;  // of an even epoch and an odd one
+};
+
+}  // namespace forebay::detail

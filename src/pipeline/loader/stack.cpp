@@ -1,0 +1,141 @@
+#include "pipeline/loader/stack.hpp"
+
+#include <algorithm>
+#include <cstring>
+#include <utility>
+
+#include "core/layout.hpp"
+#include "ops/copy.hpp"
+
+namespace forebay::detail {
+namespace {
+
+constexpr std::size_t kSharedFrom = std::size_t{2} << 20U;  // threads share a row this large
+
+void fill_with(std::span<std::byte> to, std::span<const std::byte> element) {
+  if (to.empty()) return;
+  if (std::ranges::count(element, element[0]) == std::ssize(element)) {
+    std::memset(to.data(), static_cast<int>(element[0]), to.size());
+    return;
+  }
+  std::ranges::copy(element, to.begin());
+  for (std::size_t done = element.size(); done < to.size(); done *= 2) {
+    std::memcpy(to.data() + done, to.data(), std::min(done, to.size() - done));
+  }
+}
+
+}  // namespace
+
+void Stack::begin(std::size_t expected_rows) {
+  switch_to({});
+  expected_rows_ = expected_rows;
+  rows_ = used_ = 0;
+  varies_ = false;
+  lengths_.clear();
+}
+
+bool Stack::admit(std::span<const std::int64_t> shape) {
+  if (rows_ == 0) {
+    row_shape_.assign(shape.begin(), shape.end());
+  } else if (!std::ranges::equal(shape, row_shape_)) {
+    if (!may_vary_ || shape.size() != row_shape_.size() ||
+        !std::equal(shape.begin() + 1, shape.end(), row_shape_.begin() + 1)) {
+      return false;
+    }
+    varies_ = varied_before_ = true;
+    row_shape_[0] = std::max(row_shape_[0], shape[0]);
+  }
+  if (may_vary_ && !shape.empty()) lengths_.push_back(shape[0]);
+  return true;
+}
+
+bool Stack::add(Outlet& outlet, const Row& row, const Wait& wait) {
+  if (!admit(row.shape)) return false;
+  const std::string_view operation = outlet.blocks().operation();
+  if (rows_ == 0) dense_bytes(operation, dtype_, row_shape_);
+  std::size_t bytes = dtype_.bytes;
+  for (const auto extent : row.shape) bytes *= static_cast<std::size_t>(extent);
+
+  if (bytes >= kBigLeafBytes) wait.slow_work_begins();
+  if (used_ + bytes > storage_.size) {
+    if (rows_ >= expected_rows_) expected_rows_ = 2 * rows_ + 1;
+    // Rows that vary say little of those to come.
+    const std::size_t wanted =
+        varied_before_
+            ? std::max(2 * used_ + bytes, kBigLeafBytes)
+            : dense_bytes(operation, {.bytes = bytes}, {static_cast<std::int64_t>(expected_rows_)});
+    Storage larger = take_storage(outlet, wanted, !varied_before_);
+    std::ranges::copy(this->bytes(), larger.data);
+    switch_to(std::move(larger));
+  }
+  if (bytes > 0) write(outlet, row, bytes);
+  used_ += bytes;
+  ++rows_;
+  return true;
+}
+
+void Stack::write(Outlet& outlet, const Row& row, std::size_t bytes) {
+  std::byte* to = storage_.data + used_;
+  outlet.count_copy(bytes);
+  if (row.strides.empty() && !byte_swapped_ && bytes < kSharedFrom) {
+    if (storage_.block && copies_past_cache(bytes, storage_.size)) {
+      best_kernels().copy_past_cache(to, row.data, bytes);
+    } else {
+      std::memcpy(to, row.data, bytes);
+    }
+    return;
+  }
+  CopyJob job;
+  job.expect(storage_.block ? storage_.size : 0);
+  job.add(to, {row.data, dtype_, Shape(row.shape.begin(), row.shape.end()),
+               Shape(row.strides.begin(), row.strides.end()), byte_swapped_});
+  job.run(outlet.threads());
+}
+
+void Stack::pad(Outlet& outlet, std::int64_t length, std::span<const std::byte> fill) {
+  if (!varies_ && length == row_shape_.at(0)) return;
+  const std::string_view operation = outlet.blocks().operation();
+  row_shape_[0] = length;
+  const std::size_t width = dense_bytes(operation, dtype_, row_shape_);
+  const std::size_t unit = width / static_cast<std::size_t>(length);
+  const std::size_t total = dense_bytes(operation, dtype_, view().shape);
+  Storage padded = take_storage(outlet, total, true);
+  const std::byte* from = storage_.data;
+  for (std::size_t i = 0; i < rows_ && width > 0; ++i) {
+    const std::span row(padded.data + i * width, width);
+    const std::size_t bytes = static_cast<std::size_t>(lengths_[i]) * unit;
+    std::copy_n(from, bytes, row.begin());
+    fill_with(row.subspan(bytes), fill);
+    from += bytes;
+  }
+  outlet.count_copy(used_);
+  switch_to(std::move(padded));
+  used_ = total;
+  varies_ = false;
+  std::ranges::fill(lengths_, length);
+}
+
+ArrayView Stack::view() const {
+  ArrayView whole{storage_.data, dtype_};
+  whole.shape.reserve(row_shape_.size() + 1);
+  whole.shape.push_back(static_cast<std::int64_t>(rows_));
+  whole.shape.insert(whole.shape.end(), row_shape_.begin(), row_shape_.end());
+  return whole;
+}
+
+Stack::Storage Stack::take_storage(Outlet& outlet, std::size_t bytes, bool final) {
+  if (final && bytes >= kBigLeafBytes) {
+    Lease block = outlet.draft(bytes);
+    return {block->data(), bytes, std::move(block)};
+  }
+  if (spare_.size >= bytes) return std::exchange(spare_, {});
+  auto scratch = std::make_unique_for_overwrite<std::byte[]>(bytes);
+  return {scratch.get(), bytes, nullptr, std::move(scratch)};
+}
+
+void Stack::switch_to(Storage storage) {
+  Storage old = std::exchange(storage_, std::move(storage));
+  if (old.scratch && old.size > spare_.size) spare_ = std::move(old);
+}
+
+}  // namespace forebay::detail
