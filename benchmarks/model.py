@@ -27,6 +27,7 @@ class Contender:
     name: str
     deliver: Deliver
     needs: tuple[str, ...] = ()  # modules, imported before the memory baseline is taken
+    share: float = 1  # of a case's batches, for one so slow that a few of them are enough
 
     def missing(self) -> list[str]:
         packages = (module.partition(".")[0] for module in self.needs)
@@ -81,16 +82,30 @@ class Target:
         return value >= self.goal if self.at_least else value <= self.goal
 
 
-def within(goal: float, other: str) -> Target:
-    """Forebay takes at most `goal` times as long as `other`."""
-    return Target(f"time against {other}", lambda r: r[FOREBAY].seconds / r[other].seconds, goal)
+def best(results: Results, name: str) -> Result:
+    """The fastest of the contenders named `name`, with or without a comma and some settings."""
+    found = [each for key, each in results.items() if f"{key},".startswith(f"{name},")]
+    return min(found, key=lambda result: result.seconds) if found else results[name]
 
 
-def faster(goal: float, other: str) -> Target:
-    """Forebay is at least `goal` times as fast as `other`."""
+def _label(ours: str, text: str) -> str:
+    return text if ours == FOREBAY else f"{ours}: {text}"
+
+
+def within(goal: float, other: str, ours: str = FOREBAY) -> Target:
+    """We take at most `goal` times as long as `other`."""
     return Target(
-        f"speed against {other}",
-        lambda r: r[other].seconds / r[FOREBAY].seconds,
+        _label(ours, f"time against {other}"),
+        lambda r: best(r, ours).seconds / best(r, other).seconds,
+        goal,
+    )
+
+
+def faster(goal: float, other: str, ours: str = FOREBAY) -> Target:
+    """We are at least `goal` times as fast as `other`."""
+    return Target(
+        _label(ours, f"speed against {other}"),
+        lambda r: best(r, other).seconds / best(r, ours).seconds,
         goal,
         at_least=True,
     )
@@ -112,6 +127,9 @@ class Case:
     warm_up: int = 5  # with 0, the time includes starting the pipeline
     step: Callable[[Any], object] | None = None  # the consumer's work on each batch
     targets: Sequence[Target] = ()
+    runs: int = 1  # for each repeat: a difference of a few percent needs many short, close runs
+    # For contenders that shuffle in their own ways: says whether a batch holds true samples.
+    is_genuine: Callable[[Inputs, Any], bool] | None = None
 
 
 @dataclass(frozen=True)

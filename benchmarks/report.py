@@ -11,7 +11,7 @@ from pathlib import Path
 
 from forebay import __version__
 
-from .model import FOREBAY, MB, Case, Results, Target, Workload
+from .model import FOREBAY, MB, Case, Results, Target, Workload, best
 
 LEGEND = """\
 Times are ms a batch, delivered on the host: the median and range of {repeats} interleaved run(s).
@@ -51,6 +51,9 @@ def print_results(case: Case, results: Results, failures: Mapping[str, str]) -> 
 def _print_table(case: Case, results: Results) -> None:
     waiting = ["waiting"] if case.step else []
     rows = [["", "ms", "range", "vs Forebay", "CPU ms", "peak MB", *waiting, ""]]
+    ours = None
+    with suppress(KeyError):
+        ours = best(results, FOREBAY)
     for name, result in results.items():
         times = [timing.seconds * 1e3 for timing in result.timings]
         waiting = [f"{result.median(lambda t: t.wait_fraction):.1%}"] if case.step else []
@@ -59,9 +62,7 @@ def _print_table(case: Case, results: Results) -> None:
                 name,
                 _figure(result.seconds * 1e3),
                 f"{_figure(min(times))}-{_figure(max(times))}",
-                f"{_figure(result.seconds / results[FOREBAY].seconds)}x"
-                if FOREBAY in results
-                else "",
+                f"{_figure(result.seconds / ours.seconds)}x" if ours else "",
                 _figure(result.median(lambda t: t.cpu_s) * 1e3),
                 f"{max(result.peak_bytes, 0) / MB:.0f}",
                 *waiting,

@@ -70,7 +70,7 @@ def measure(
             else:
                 failures[name] = f"its data differs from that of {reference[0]}"
 
-        for repeat in range(repeats):
+        for repeat in range(repeats * workload.cases[case_index].runs):
             for name in list(results)[:: -1 if repeat % 2 else 1]:
                 try:
                     results[name].timings.append(Timing(**workers[name].ask("time")))

@@ -3,6 +3,7 @@
 import dataclasses
 import importlib
 import json
+import math
 import multiprocessing
 import os
 import resource
@@ -29,7 +30,10 @@ class Meter:
     def __init__(self, case: Case, contender: Contender) -> None:
         for module in contender.needs:
             importlib.import_module(module)
-        self._case = case
+        share = contender.share
+        self._case = dataclasses.replace(
+            case, batches=math.ceil(case.batches * share), warm_up=math.ceil(case.warm_up * share)
+        )
         self._deliver = contender.deliver
         self._inputs = case.make_inputs()
         with suppress(OSError):  # forgets the peak that making the inputs caused
@@ -41,9 +45,14 @@ class Meter:
         """Describes the first batches. It reads slowly, which also fills every queue."""
         fingerprints, passes_references = [], False
         for batch in self._deliver(self._inputs, CHECKED_BATCHES):
-            for leaf in map(np.asarray, batch if isinstance(batch, tuple | list) else [batch]):
+            leaves = list(map(np.asarray, batch if isinstance(batch, tuple | list) else [batch]))
+            is_genuine = self._case.is_genuine
+            if is_genuine and not is_genuine(self._inputs, leaves):
+                raise RuntimeError("it delivered samples that are not the dataset's")
+            for leaf in leaves:
                 checksum = zlib.crc32(np.ascontiguousarray(leaf).data)
-                fingerprints.append(f"{leaf.dtype.str}{leaf.shape} {checksum:08x}")
+                content = f"({len(leaf)}, ...)" if is_genuine else f"{leaf.shape} {checksum:08x}"
+                fingerprints.append(leaf.dtype.str + content)
                 passes_references |= any(np.may_share_memory(leaf, x) for x in self._inputs)
             self._children_peak = max(self._children_peak, _children_bytes())
         return {"fingerprints": fingerprints, "passes_references": passes_references}

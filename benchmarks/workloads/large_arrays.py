@@ -44,7 +44,7 @@ CASES = [
             peers.torchdata(peers.copied, DEPTH, "torchdata + np.copy"),
             peers.spdl(peers.copied, DEPTH, "SPDL + np.copy"),
             peers.grain(np.copy, DEPTH, threads=DEPTH, name="Grain + np.copy"),
-            peers.forebay(peers.in_turn, "Forebay, borrow=True", borrow=True),
+            peers.forebay(peers.in_turn, "Forebay with borrow=True", borrow=True),
             peers.bare_thread(peers.in_turn, DEPTH),
         ],
         batches=40,

@@ -1,7 +1,10 @@
 find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
 
-nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS arrays.cpp gil.cpp lane.cpp loader.cpp
+if(FOREBAY_TESTS)
+  set(keep_symbols NOSTRIP)  # for profiles
+endif()
+nanobind_add_module(_native ${keep_symbols} NOMINSIZE NB_SUPPRESS_WARNINGS arrays.cpp gil.cpp lane.cpp loader.cpp
   module.cpp outlets.cpp pattern.cpp queue.cpp stacker.cpp)
 target_link_libraries(_native PRIVATE forebay_internals)
 # Keeps the library's symbols apart from those of a program that links it too.

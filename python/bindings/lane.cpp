@@ -101,6 +101,8 @@ class PyLane {
     return {leaf.block, data, leaf.bytes};
   }
 
+  [[nodiscard]] std::size_t origin() const { return front_parcel()->origin; }
+
   [[nodiscard]] nb::bytes note() const {
     const auto parcel = front_parcel();
     return nb::bytes(parcel->note.data(), parcel->note.size());
@@ -223,6 +225,7 @@ void bind_lane(nb::module_& module) {
       .def("finish", [](PyLane& self) { self.producer().lane_outlet().finish(); })
       .def("stop_clocks", [](PyLane& self) { self.producer().lane_outlet().stop_clocks(); })
       .def("front", &PyLane::front, "timeout"_a.none() = nb::none())
+      .def("origin", &PyLane::origin)
       .def("note", &PyLane::note)
       .def("share", &PyLane::share)
       .def("hand_over", &PyLane::hand_over)

@@ -15,6 +15,7 @@
 #include "ops/file_rows.hpp"
 #include "pipeline/loader/crew.hpp"
 #include "pipeline/loader/gatherer.hpp"
+#include "pipeline/loader/picks.hpp"
 #include "pipeline/loader/schedule.hpp"
 
 namespace forebay::python {
@@ -56,6 +57,10 @@ using PyCrew = Threaded<detail::Crew>;
 struct PySchedule {
   std::shared_ptr<const Schedule> schedule;
   std::vector<std::int64_t> indices = {};
+};
+
+struct PyPicks {
+  std::shared_ptr<detail::Picks> picks;
 };
 
 struct PyRows {
@@ -140,22 +145,38 @@ void bind_rows(nb::module_& module) {
       });
 }
 
+detail::Gatherer::Pick pick_from(nb::handle order) {
+  if (nb::isinstance<PyPicks>(order)) {
+    return [picks = nb::cast<PyPicks&>(order).picks](Ticket ticket, auto& ids) {
+      picks->take(ticket, ids);
+    };
+  }
+  return [schedule = nb::cast<PySchedule&>(order).schedule](Ticket ticket, auto& ids) {
+    schedule->pick(schedule->step(ticket), ids);
+  };
+}
+
 void bind_gatherer(nb::module_& module) {
+  nb::class_<PyPicks>(module, "Picks")
+      .def("__init__",
+           [](PyPicks* self, std::int64_t rows) {
+             new (self) PyPicks{std::make_shared<detail::Picks>(rows)};
+           })
+      .def("put", [](PyPicks& self, Ticket ticket, nb::handle ids) {
+        return self.picks->put(ticket, ids_of(ids));
+      });
+
   nb::class_<PyGatherer>(module, "Gatherer")
       .def("__init__",
            [](PyGatherer* self, nb::handle lane, const nb::tuple& sources,
-              const std::vector<bool>& to_device, const PySchedule& order, std::size_t threads) {
+              const std::vector<bool>& to_device, nb::handle order, std::size_t threads) {
              std::vector<detail::Gatherer::Field> fields;
              for (const nb::handle source : sources) {
                fields.push_back({nb::cast<PyRows&>(source).rows, to_device.at(fields.size())});
              }
-             const auto pick = [schedule = order.schedule](Ticket ticket, auto& ids) {
-               schedule->pick(schedule->step(ticket), ids);
-             };
-             new (self) PyGatherer{sources,
-                                   {lane_of(lane)->operation(),
-                                    std::make_unique<detail::Gatherer>(
-                                        lane_of(lane), std::move(fields), pick, threads)}};
+             auto gatherer = std::make_unique<detail::Gatherer>(lane_of(lane), std::move(fields),
+                                                                pick_from(order), threads);
+             new (self) PyGatherer{sources, {lane_of(lane)->operation(), std::move(gatherer)}};
            })
       .def("help",
            [](PyGatherer& self) {
@@ -180,8 +201,9 @@ void bind_crew(nb::module_& module) {
                         bool in_order) { self->attach(lane_of(lane), in_order); })
       .def("brief", [](PyCrew& self, const nb::bytes& text) { self->brief(to_string(text)); })
       .def("fill", [](PyCrew& self, std::size_t least) { self->fill(least); })
-      .def("submit", [](PyCrew& self, std::size_t worker,
-                        const nb::bytes& text) { self->submit(worker, to_string(text)); })
+      .def("submit", [](PyCrew& self, std::size_t number, std::size_t worker,
+                        const nb::bytes& text) { self->submit(number, worker, to_string(text)); })
+      .def("answers", [](PyCrew& self) { return self->answers(); })
       .def("lost", [](PyCrew& self) { return self->lost(); })
       .def("close", [](PyCrew& self) {
         const WithoutGil released;

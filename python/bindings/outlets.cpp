@@ -93,7 +93,6 @@ void bind_outlets(nb::module_& module) {
       .def("claim", &Producer::claim)
       .def("put", [](Producer& self, nb::handle arrays,
                      const nb::list& modes) { self.put(arrays, modes, nullptr); })
-      .def("fail", &Producer::fail)
       .def("needs_batch", &Producer::needs_batch)
       .def("stop_clocks", [](Producer& self) { self.lane_outlet().stop_clocks(); });
 

@@ -42,12 +42,33 @@ struct Names {
   nb::handle shape = intern("shape");
   nb::handle stride = intern("stride");
   nb::handle data_ptr = intern("data_ptr");
+  nb::handle ndarray = nb::getattr(nb::module_::import_("numpy"), "ndarray").release();
   nb::handle strided;  // torch's, once there is a tensor
 };
 
 Names& names() {
   static Names all;
   return all;
+}
+
+// Asks for an array's shape or, once that is there, for the start of its data.
+void fetch_array(PyObject* value, bool data) {
+  if (value == nullptr || !nb::handle(value).type().is(names().ndarray)) return;
+  const ArrayObject& array = as_array(value);
+  __builtin_prefetch(array.shape);
+  if (!data || array.rank == 0) return;
+  const std::int64_t bytes = std::min<std::int64_t>(array.shape[0] * array.strides[0], 4096);
+  for (std::int64_t at = 0; at < bytes; at += 64) __builtin_prefetch(array.data + at, 0, 2);
+}
+
+void fetch_early(nb::handle sample, bool data) {
+  if (PyTuple_CheckExact(sample.ptr())) {
+    for (const nb::handle item : nb::borrow<nb::tuple>(sample)) fetch_array(item.ptr(), data);
+  } else if (PyDict_CheckExact(sample.ptr())) {
+    for (const auto [key, item] : nb::borrow<nb::dict>(sample)) fetch_array(item.ptr(), data);
+  } else {
+    fetch_array(sample.ptr(), data);
+  }
 }
 
 bool is_row_major(const detail::Stack::Row& row, std::size_t item) {
@@ -115,6 +136,19 @@ nb::object Stacker::add(nb::handle sample) {
   if (fits) return take_leaves();
   leaves_.clear();
   return nb::bool_(false);
+}
+
+// Samples that were made long ago are a chain of cache misses each: the object, its shape, its
+// data.
+nb::tuple Stacker::add_from(const nb::list& samples, std::size_t position) {
+  for (; position < samples.size(); ++position) {
+    for (const std::size_t ahead : {4, 2}) {
+      if (position + ahead < samples.size()) fetch_early(samples[position + ahead], ahead == 2);
+    }
+    nb::object rest = add(nb::object(samples[position]));
+    if (!rest.is_none()) return nb::make_tuple(position, std::move(rest));
+  }
+  return nb::make_tuple(position, nb::none());
 }
 
 nb::object Stacker::add_leaves(const nb::list& leaves) {
@@ -261,11 +295,13 @@ void Stacker::pad(std::size_t index, std::int64_t length, const nb::bytes& fill)
 
 void bind_stacker(nb::module_& module) {
   using namespace nb::literals;
+  names();  // now, since an import can let go of the GIL, and so deadlock on the static's guard
   nb::class_<Stacker>(module, "Stacker")
       .def(nb::init<nb::handle, nb::handle, const nb::list&>(), "outlet"_a, "nest"_a.none(),
            "columns"_a)
       .def("begin", &Stacker::begin)
       .def("add", &Stacker::add, nb::arg().none())
+      .def("add_from", &Stacker::add_from)
       .def("add_leaves", &Stacker::add_leaves)
       .def("spill", &Stacker::spill)
       .def("shapes", &Stacker::shapes)

@@ -20,6 +20,7 @@ class Stacker {
 
   void begin(std::size_t expected_rows);
   nb::object add(nb::handle sample);
+  nb::tuple add_from(const nb::list& samples, std::size_t position);
   nb::object add_leaves(const nb::list& leaves);
   void spill(std::size_t index) { columns_.at(index).spilled = true; }
 

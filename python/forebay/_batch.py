@@ -113,6 +113,20 @@ class Note:
         return pickle.loads(self.skeleton, buffers=arrays)
 
 
+@dataclass(slots=True)
+class Signal:
+    """In place of a batch: an "error", the "end" of a worker's data, or a "lost" worker."""
+
+    kind: str
+    error: BaseException | None = None
+
+    def take(self) -> BaseException:
+        """Gives the error up, or its traceback would keep it alive through the raising frame."""
+        error, self.error = self.error, None
+        assert error is not None
+        return error
+
+
 class Packer:
     """Takes one pipeline's batches apart, for one producer at a time."""
 

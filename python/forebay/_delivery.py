@@ -21,6 +21,7 @@ class Delivery:
         keep_on_host: Any,
         over: "Delivery | None" = None,
     ) -> None:
+        self.operation = operation
         self.depth = _check_depth(operation, depth)  # None for "auto"
         self.keep = KeepOnHost(operation, keep_on_host)
         self.reads_ahead = over is not None  # even from a loader that has no workers

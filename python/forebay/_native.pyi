@@ -48,6 +48,7 @@ class Lane:
     def note(self) -> bytes:
         """What a worker process sent with the front batch. Empty if the worker was lost."""
 
+    def origin(self) -> int: ...
     def share(self, index: int, /) -> Memory: ...
     def hand_over(self, targets: list[Any], stream: int, /) -> None:
         """Copies each leaf of the front batch to an array or an address, or skips it for None."""
@@ -76,7 +77,6 @@ class Producer:
     def __init__(self, lane: Lane, waited_for: bool, /) -> None: ...
     def claim(self) -> int: ...
     def put(self, arrays: list[Any] | Stacker, modes: list[tuple[int, bool]], /) -> None: ...
-    def fail(self) -> None: ...
     def needs_batch(self) -> bool: ...
     def stop_clocks(self) -> None: ...
 
@@ -102,7 +102,10 @@ class Crew:
     def fill(self, least: int, /) -> None:
         """Shares out the lane's free tickets, if there are at least this many."""
 
-    def submit(self, worker: int, text: bytes, /) -> None: ...
+    def submit(self, number: int, worker: int, text: bytes, /) -> None:
+        """Tasks are numbered from 0 for each lane. Repeating a number does nothing."""
+
+    def answers(self) -> int: ...
     def lost(self) -> int | None: ...
     def close(self) -> None: ...
 
@@ -120,6 +123,9 @@ class Stacker:
 
         False, with nothing done, if the nest differs, or a batch's first sample does in any way.
         """
+
+    def add_from(self, samples: list[Any], position: int, /) -> tuple[int, Any]:
+        """Adds samples until `add` returns other than None. Returns where, and what."""
 
     def add_leaves(self, leaves: list[Any], /) -> list[tuple[int, Any]] | None: ...
     def spill(self, column: int, /) -> None:
@@ -175,6 +181,13 @@ class Rows:
     def read(self, ids: Any, to: Any, /) -> None:
         """`ids` is a dense array of int64, all in range."""
 
+class Picks:
+    """Row numbers for a gatherer, given ticket by ticket."""
+
+    def __init__(self, rows: int, /) -> None: ...
+    def put(self, ticket: int, ids: Any, /) -> bool:
+        """`ids` is a dense array of int64. One out of range gives False, and no rows."""
+
 class Gatherer:
     """Fills a lane with rows, on native threads."""
 
@@ -183,7 +196,7 @@ class Gatherer:
         lane: Lane,
         sources: tuple[Rows, ...],
         to_device: list[bool],
-        schedule: Schedule,
+        order: Schedule | Picks,
         threads: int,
         /,
     ) -> None: ...

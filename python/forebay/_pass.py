@@ -12,7 +12,7 @@ from ._delivery import Delivery
 from ._nest import Spec, unflatten
 from ._pacer import Pacer
 from ._reader import Reader
-from ._receiver import Failure, Receiver
+from ._receiver import Receiver, closed_error, not_an_ending
 
 OPERATION = "prefetch"
 LIVE: Any = object()  # in place of a state: nothing is read ahead, so ask the source
@@ -31,7 +31,17 @@ class Shared:
     unstaged_bytes: int = 0
 
 
-class Pass(Receiver[tuple[Route, Spec]]):
+@dataclass(slots=True)
+class Failure:
+    error: Any
+
+    def take(self) -> BaseException:
+        """Gives the error up, or its traceback would keep it alive through the raising frame."""
+        error, self.error = self.error, None
+        return not_an_ending(OPERATION, error)
+
+
+class Pass(Receiver):
     """The thread refers only to this, so dropping the user's iterator can end it."""
 
     def __init__(self, shared: Shared, batches: Iterator[Any]) -> None:
@@ -39,9 +49,10 @@ class Pass(Receiver[tuple[Route, Spec]]):
         self.exhausted = self.stopped = self.superseded = False
         self.inline = shared.depth == 0
         self._depth = shared.pacer.depth if shared.pacer else max(shared.depth, 1)
-        super().__init__(OPERATION, shared.delivery.open_lane(self._depth, self.inline))
+        super().__init__(shared.delivery.open_lane(self._depth, self.inline))
         self._batches: Iterator[Any] | None = batches
         self._taken: tuple[int, Any] | None = None  # read from the source, not yet in the lane
+        self._notes: dict[int, tuple[Route, Spec] | Failure] = {}
         self._get_state = None if self.inline else getattr(shared.source, "state_dict", None)
         self._states = {0: self._snapshot()}  # by the number of tickets delivered
         self._reader = None if self.inline else Reader("forebay-prefetch")
@@ -137,7 +148,14 @@ class Pass(Receiver[tuple[Route, Spec]]):
             raise StopIteration
         if self._get_state is not None:
             self._states.pop(ticket - 1, None)
-        route, spec = self._note_at(ticket)
+        note = self._notes.get(ticket)
+        if note is None:
+            raise closed_error(OPERATION)
+        if isinstance(note, Failure):
+            self._notes.pop(ticket, None)
+            raise note.take()
+
+        route, spec = note
         arrays = route.receive(lane, spec)
         if shared.pacer and (depth := shared.pacer.step(route.bytes)) != self._depth:
             lane.set_depth(depth)
@@ -145,10 +163,14 @@ class Pass(Receiver[tuple[Route, Spec]]):
         try:
             batch = unflatten(spec, iter(arrays))
         except Exception:  # a container's own code, which would fail again
-            self._discard(ticket)
+            self._pop(ticket)
             raise
         shared.unstaged_bytes += route.unstaged_bytes
         return ticket, batch
+
+    def _pop(self, ticket: int) -> None:
+        self._lane.pop(ticket)
+        self._notes.pop(ticket, None)
 
     def state(self) -> Any:
         """The source's state just after it made the last delivered batch."""
@@ -161,6 +183,7 @@ class Pass(Receiver[tuple[Route, Spec]]):
             return
         self.stopped = True
         self._close_lane()
+        self._notes.clear()
         if self.inline:
             self._taken = self._batches = None
 

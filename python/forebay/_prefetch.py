@@ -10,8 +10,8 @@ from . import _lifetime, _native
 from ._batch import Packer
 from ._delivery import Delivery, Underlay, underlay_of
 from ._pacer import USUAL_DEPTH, Pacer
-from ._pass import LIVE, OPERATION, Pass, Shared
-from ._receiver import Failure, closed_error
+from ._pass import LIVE, OPERATION, Failure, Pass, Shared
+from ._receiver import closed_error
 
 # How long closing waits for the batch that the source is making. It may never come.
 CLOSE_PATIENCE_S = 0.5

@@ -1,39 +1,27 @@
 """The consumer's end of a lane, which Ctrl-C cannot make lose a batch or repeat one."""
 
 import threading
-from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 from . import _native
-
-_Note = TypeVar("_Note")
-
-
-@dataclass(slots=True)
-class Failure:
-    error: Any
-
-    def take(self, operation: str) -> BaseException:
-        """Gives the error up, or its traceback would keep it alive through the raising frame."""
-        error, self.error = self.error, None
-        if not isinstance(error, StopIteration):
-            return error  # type: ignore[no-any-return]
-        wrapped = RuntimeError(f"{operation}: a container in the batch raised StopIteration.")
-        wrapped.__cause__ = error
-        return wrapped
 
 
 def closed_error(operation: str) -> _native.Closed:
     return _native.Closed(f"{operation}: the pipeline is closed. Make a new one.")
 
 
-class Receiver(Generic[_Note]):
-    """What cannot go into the lane stays here as a note, filed under its ticket."""
+def not_an_ending(operation: str, error: BaseException) -> BaseException:
+    """StopIteration from a container's own code would pass for the end of the batches."""
+    if not isinstance(error, StopIteration):
+        return error
+    wrapped = RuntimeError(f"{operation}: a container in the batch raised StopIteration.")
+    wrapped.__cause__ = error
+    return wrapped
 
-    def __init__(self, operation: str, lane: _native.Lane) -> None:
-        self._operation = operation
+
+class Receiver:
+    def __init__(self, lane: _native.Lane) -> None:
         self._lane = lane
-        self._notes: dict[int, _Note | Failure] = {}
         self._lock = threading.RLock()
         self._undelivered: list[tuple[int, Any]] = []  # popped just as Ctrl-C came
         self._closed_at: int | None = None
@@ -64,26 +52,11 @@ class Receiver(Generic[_Note]):
 
     def _pop(self, ticket: int) -> None:
         """May be repeated."""
-        self._lane.pop(ticket)
-        self._notes.pop(ticket, None)
-
-    def _discard(self, ticket: int) -> None:
-        self._lane.discard(ticket)
-        self._notes.pop(ticket, None)
-
-    def _note_at(self, ticket: int) -> _Note:
-        note = self._notes.get(ticket)
-        if note is None:
-            raise closed_error(self._operation)
-        if isinstance(note, Failure):
-            self._notes.pop(ticket, None)
-            raise note.take(self._operation)
-        return note
+        raise NotImplementedError
 
     def _close_lane(self) -> None:
         self._lane.close()
         self._closed_at = self.delivered()
-        self._notes.clear()
         self._undelivered.clear()
 
     def _forget_parent(self) -> None:

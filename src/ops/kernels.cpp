@@ -163,50 +163,57 @@ FOREBAY_INLINE void copy_any_plane(const Plane& plane) {
 
 using Ids = std::span<const std::int64_t>;
 
-// Random rows are cache misses, which the processor cannot foresee. Asking for those to come keeps
-// many of them in flight. It follows a long row by itself, once the start is there.
-template <class CopyRow>
-FOREBAY_INLINE void for_rows(std::byte* to, const std::byte* from, Offset step, std::size_t width,
-                             Ids ids, CopyRow copy_row) {
+template <std::size_t kBytes>
+FOREBAY_INLINE void move_vector(std::byte* to, const std::byte* from) {
+  using Vector [[gnu::vector_size(kBytes)]] = unsigned char;
+  Vector value;
+  std::memcpy(&value, from, kBytes);
+  std::memcpy(to, &value, kBytes);
+}
+
+// Copies rows of at least kMove bytes in moves of that size, of which a row's last may overlap.
+//
+// Random rows are cache misses that the processor cannot foresee. Asking for one line some way
+// ahead for each line copied keeps as many in flight as it can hold, and no more.
+template <std::size_t kMove>
+FOREBAY_INLINE void gather_in_moves(std::byte* to, const std::byte* from, Offset step,
+                                    std::size_t width, Ids ids) {
   constexpr std::size_t kLine = 64;
-  constexpr std::size_t kLinesAhead = 48;
-  const std::size_t head = std::min(width, 8 * kLine);
-  const std::size_t ahead = width > 2048 ? 1 : kLinesAhead / (head / kLine + 1);
-  const auto fetch = [&](std::size_t i) {
+  constexpr std::size_t kAhead = 3072;
+  const std::size_t rows_ahead = (kAhead - 1) / std::max(width, kLine) + 1;
+  const std::size_t lead = width > 2 * kAhead ? kAhead : 0;  // a long row looks ahead in itself
+  for (std::size_t i = 0; i < ids.size(); ++i, to += width) {
     const std::byte* row = from + ids[i] * step;
-    for (std::size_t at = 0; at < head; at += kLine) __builtin_prefetch(row + at);
-    __builtin_prefetch(row + head - 1);
-  };
-  for (std::size_t i = 0; i < std::min(ahead, ids.size()); ++i) fetch(i);
-  for (std::size_t i = 0; i < ids.size(); ++i) {
-    if (i + ahead < ids.size()) fetch(i + ahead);
-    copy_row(to + i * width, from + ids[i] * step, width);
+    const std::byte* soon =
+        from + ids[std::min(i + (lead > 0 ? 1 : rows_ahead), ids.size() - 1)] * step;
+    std::size_t at = 0;
+    if constexpr (kMove == 32) {
+      const auto move_line = [&](const std::byte* wanted) __attribute__((always_inline)) {
+        __builtin_prefetch(wanted);
+        move_vector<32>(to + at, row + at);
+        move_vector<32>(to + at + 32, row + at + 32);
+      };
+      for (; lead > 0 && at + lead + kLine <= width; at += kLine) move_line(row + at + lead);
+      for (const std::size_t start = at; at + kLine <= width; at += kLine)
+        move_line(soon + at - start);
+    }
+    if (lead == 0) {
+      __builtin_prefetch(soon + std::min(at, width - 1));
+      __builtin_prefetch(soon + width - 1);
+    }
+    if (at == width) continue;
+    for (; at + kMove < width; at += kMove) move_vector<kMove>(to + at, row + at);
+    move_vector<kMove>(to + width - kMove, row + width - kMove);
   }
 }
 
-// Copies a row of at least kBytes in moves of that size, of which the last may overlap.
-template <std::size_t kBytes>
-struct InMoves {
-  FOREBAY_INLINE void operator()(std::byte* to, const std::byte* from, std::size_t width) const {
-    for (std::size_t at = 0; at + kBytes < width; at += kBytes) move(to + at, from + at);
-    move(to + width - kBytes, from + width - kBytes);
-  }
-  FOREBAY_INLINE static void move(std::byte* to, const std::byte* from) {
-    using Vector [[gnu::vector_size(kBytes)]] = unsigned char;
-    Vector value;
-    std::memcpy(&value, from, kBytes);
-    std::memcpy(to, &value, kBytes);
-  }
-};
-
 FOREBAY_INLINE void gather_any_rows(std::byte* to, const std::byte* from, Offset step,
                                     std::size_t width, Ids ids) {
-  if (width >= 8192) return for_rows(to, from, step, width, ids, std::memcpy);
-  if (width >= 32) return for_rows(to, from, step, width, ids, InMoves<32>());
-  if (width >= 16) return for_rows(to, from, step, width, ids, InMoves<16>());
-  if (width >= 8) return for_rows(to, from, step, width, ids, InMoves<8>());
-  if (width >= 4) return for_rows(to, from, step, width, ids, InMoves<4>());
-  if (width >= 1) return for_rows(to, from, step, width, ids, InMoves<1>());
+  if (width >= 32) return gather_in_moves<32>(to, from, step, width, ids);
+  if (width >= 16) return gather_in_moves<16>(to, from, step, width, ids);
+  if (width >= 8) return gather_in_moves<8>(to, from, step, width, ids);
+  if (width >= 4) return gather_in_moves<4>(to, from, step, width, ids);
+  if (width >= 1) return gather_in_moves<1>(to, from, step, width, ids);
 }
 
 void gather_rows(std::byte* to, const std::byte* from, Offset step, std::size_t width, Ids ids) {

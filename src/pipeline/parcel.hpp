@@ -42,6 +42,7 @@ struct Parcel {
   std::size_t slot_bytes = 0;
   std::shared_ptr<Slot> slot;
   std::string note;  // from a worker process to the consumer: all of the batch that is no array
+  std::size_t origin = 0;  // that worker's number
 
   // How many bytes of the transfers, taken in order, hold their data. A producer may commit early
   // and raise this as it writes, so that the link starts early.

@@ -39,11 +39,20 @@ def name_sample(names: Sequence[Any], position: int) -> str:
 
 
 class Collator:
-    """For one producer. The result depends on the batch's samples alone, not on earlier ones."""
+    """For one producer. The result depends on the batch's samples alone, not on earlier ones.
+
+    `irregular`, if given, packs the batches that are more than stacked numbers.
+    """
 
     def __init__(
-        self, outlet: Outlet, packing: Packing, rules: Joining, padding: Padding | None
+        self,
+        outlet: Outlet,
+        packing: Packing,
+        rules: Joining,
+        padding: Padding | None = None,
+        irregular: Packing | None = None,
     ) -> None:
+        self._irregular = irregular or packing
         self._outlet, self._packing, self._rules, self._padding = outlet, packing, rules, padding
         self._form: Form | None = None
         self._stacker = _native.Stacker(outlet, None, [])
@@ -62,19 +71,25 @@ class Collator:
         `count` is how many to expect. Call `release` once the result has been put.
         """
         self._loose.clear()
-        add = None
-        for position, sample in enumerate(samples):
-            if add is None:
-                rest = self._add_first(sample, count)
-                add = self._stacker.add
-            elif (rest := add(sample)) is False:
-                rest = self._add_unlike(sample, position, names, remarks)
-            if rest is not None:
-                self._keep(rest)
-        if add is None:
+        remaining = iter(samples)
+        for first in remaining:
+            self._keep(self._add_first(first, count))
+            break
+        else:
             return None
+        if type(samples) is list:
+            position, rest = self._stacker.add_from(samples, 1)
+            while rest is not None:
+                self._keep(rest or self._add_unlike(samples[position], position, names, remarks))
+                position, rest = self._stacker.add_from(samples, position + 1)
+        else:
+            add = self._stacker.add
+            for position, sample in enumerate(remaining, 1):
+                if (rest := add(sample)) is not None:
+                    self._keep(rest or self._add_unlike(sample, position, names, remarks))
+
         if self._loose or remarks or not self._reusable:
-            return self._packing.pack(self._assemble(names), remarks)
+            return self._irregular.pack(self._assemble(names), remarks)
 
         if self._padding:
             self._padding.apply(self._paddable)
@@ -142,8 +157,8 @@ class Collator:
                 remarks.append(("warning", text + " Give every sample the same keys."))
         return self._stacker.add_leaves(leaves)
 
-    def _keep(self, rest: list[tuple[int, Any]]) -> None:
-        for index, value in rest:
+    def _keep(self, rest: list[tuple[int, Any]] | None) -> None:
+        for index, value in rest or ():
             values = self._loose.get(index)
             if values is None:
                 values = self._loose[index] = self._stacks[index].rows()

@@ -16,6 +16,20 @@ NAME = "torch"
 
 _CPU = torch.device("cpu")
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+_IN_NUMPY = {
+    getattr(torch, name): np.dtype(name).type
+    for name in (
+        "bool",
+        "uint8",
+        "int8",
+        "int16",
+        "int32",
+        "int64",
+        "float16",
+        "float32",
+        "float64",
+    )
+}
 _PLAIN_TYPES = frozenset({torch.Tensor, torch.nn.Parameter})
 
 
@@ -190,6 +204,8 @@ def from_dlpack(array: Any) -> Any:
 def wrap(memory: Any, shape: Any, dtype: Any, channels_last: bool) -> Any:
     if 0 in shape:  # frombuffer refuses an empty one
         return empty(shape, dtype, None, channels_last)[0]
+    if not channels_last and (same := _IN_NUMPY.get(dtype)):  # in less than half the time
+        return torch.from_numpy(np.ndarray(shape, same, memory))
     flat = torch.frombuffer(memory, dtype=dtype)
     shaped = (
         flat.view(_channels_last_order(shape)).movedim(-1, 1) if channels_last else flat.view(shape)

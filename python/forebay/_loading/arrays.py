@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from .. import _native
+from .._feeds.native import NativeSource, rows_in_memory
 from .._frameworks import foreign, load, owner_of
 from .npy import NpyFile
 
@@ -68,51 +68,23 @@ def _as_array(name: object, value: Any) -> Any:
     return array
 
 
-class NativeSource:
-    """A dataset as the native gather reads it."""
-
-    def __init__(self, arrays: Sequence[Any], nest: Any) -> None:
-        self._arrays, self._nest = arrays, nest
-        self.rows = tuple(map(_rows_of, arrays))
-
-    @staticmethod
-    def of(dataset: Any) -> "NativeSource | None":
-        """None unless indexing the dataset is known to give just rows of numbers."""
-        kind = type(dataset)
-        if isinstance(dataset, Arrays):
-            if kind.__getitem__ is not Arrays.__getitem__ or kind.__len__ is not Arrays.__len__:
-                return None
-            arrays, nest = dataset._arrays, dataset._nest
-        else:
-            arrays, nest = (dataset,), lambda leaves: leaves[0]
-        if hasattr(dataset, "set_epoch") or not all(map(holds_numbers, arrays)):
+def native_source(dataset: Any) -> NativeSource | None:
+    """None unless indexing the dataset is known to give just rows of numbers."""
+    kind = type(dataset)
+    if isinstance(dataset, Arrays):
+        if kind.__getitem__ is not Arrays.__getitem__ or kind.__len__ is not Arrays.__len__:
             return None
-        return NativeSource(arrays, nest)
-
-    def example(self, count: int) -> Any:
-        """A batch of that many rows, which takes no memory."""
-        leaves = []
-        for array in self._arrays:
-            shape = (count, *array.shape[1:])
-            if owner_of(type(array)) == "torch":
-                leaves.append(load("torch").empty((), array.dtype, None, False)[0].expand(shape))
-            else:
-                leaves.append(np.broadcast_to(np.zeros((), array.dtype), shape))
-        return self._nest(leaves)
+        arrays, nest = dataset._arrays, dataset._nest
+    else:
+        arrays, nest = (dataset,), lambda leaves: leaves[0]
+    if hasattr(dataset, "set_epoch") or not all(map(_holds_numbers, arrays)):
+        return None
+    rows = [a._rows if type(a) is NpyFile else rows_in_memory(OPERATION, a) for a in arrays]
+    return NativeSource(arrays, rows, nest)
 
 
-def holds_numbers(array: Any) -> bool:
+def _holds_numbers(array: Any) -> bool:
     if type(array) is NpyFile:
         return array.dtype.kind in "fiubc"
     owner = owner_of(type(array))
     return owner != "dlpack" and type(array) is not np.matrix and load(owner).is_plain(array)
-
-
-def _rows_of(array: Any) -> _native.Rows:
-    if isinstance(array, NpyFile):
-        return array._rows
-    owner = owner_of(type(array))
-    # A view of its own, which keeps the memory if the user's object is pointed elsewhere.
-    view = array.detach() if owner == "torch" else array.view()
-    exposed, swap_unit, _ = load(owner).expose(view, False)
-    return _native.Rows.in_memory(OPERATION, exposed, swap_unit)

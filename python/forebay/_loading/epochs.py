@@ -11,13 +11,14 @@ from typing import Any
 
 from .. import _lifetime, _native
 from .._delivery import Delivery
+from .._feeds import Ended
 from .._receiver import closed_error
 from .._workers import generators
 from .._workers.processes import Processes
-from .arrays import NativeSource
+from .arrays import native_source
 from .making import Job, Recipe
 from .order import OPERATION, Order, Position
-from .runs import Ended, NativeRun, ProcessRun, Run, ThreadRun
+from .runs import Run
 
 PATIENCE_S = 0.5  # for a worker to finish the batch that it is making. It may never.
 
@@ -107,7 +108,12 @@ class Epochs:
             self._end_turn("a newer iter()")
             run = self._turn.run if self._turn else None
             self._chosen_at, self._chosen = run.delivered() if run else 0, start  # in case it fails
-            goes_on = run and not run.stopped and run.delivery is delivery and run.order == order
+            goes_on = (
+                run
+                and not run.feed.stopped
+                and run.feed.delivery is delivery
+                and run.order == order
+            )
             if not (run and goes_on and run.delivered() == run.end and start == (run.epoch + 1, 0)):
                 run = self._start(delivery, order, start)
             iterator = _Iterator(self, Turn(run, order.batches(start)))
@@ -131,12 +137,12 @@ class Epochs:
                     f"{OPERATION}: this iterator was ended by {turn.ended_by}. Use one loop at a "
                     "time, or one loader for each."
                 ) from None
-            if not old.stopped:
+            if not old.feed.stopped:
                 return  # another thread has done it
             if self.closed or _lifetime.exiting or not old.broken:
                 raise closed_error(OPERATION) from None
             start = old.position()
-            run = self._start(old.delivery, old.order, start)
+            run = self._start(old.feed.delivery, old.order, start)
             run.open(start.epoch, self._staff.persistent)
             self._chosen_at -= old.delivered()
             turn.run = run
@@ -152,7 +158,7 @@ class Epochs:
     def release(self, delivery: Delivery) -> None:
         if self._pid == os.getpid():
             with self._lock:
-                if self._turn and self._turn.run.delivery is delivery:
+                if self._turn and self._turn.run.feed.delivery is delivery:
                     self._turn.run.broken = False
                     self._halt()
                     self._dismiss()
@@ -169,15 +175,15 @@ class Epochs:
         if wait and processes:
             processes.join(4 * PATIENCE_S)
         if wait and self._turn:
-            self._turn.run.join(PATIENCE_S)
+            self._turn.run.feed.join(PATIENCE_S)
 
     def _end_turn(self, reason: str) -> None:
         if self._turn:
             self._turn.ended_by = self._turn.ended_by or reason
 
     def _halt(self) -> None:
-        if self._turn and not self._turn.run.stopped:
-            demand = self._turn.run.demand()
+        if self._turn and not self._turn.run.feed.stopped:
+            demand = _native.Demand(self._turn.run.feed.lane)
             self._demand = demand if demand.bytes else self._demand
             self._turn.run.stop()
 
@@ -189,17 +195,14 @@ class Epochs:
     def _start(self, delivery: Delivery, order: Order, start: Position) -> Run:
         self._halt()
         mode, count = self._staff.mode, self._staff.count
-        in_process = count or int(delivery.reads_ahead)
-        if delivery.depth == 0:
-            in_process = 0
-        if mode == "native" and (source := NativeSource.of(self._recipe.dataset)):
-            return NativeRun(delivery, order, start, source, in_process)
+        if mode == "native" and (source := native_source(self._recipe.dataset)):
+            return Run.natively(delivery, order, start, source, count)
         if mode in ("native", "thread") or count == 0:
             # A dataset that is given one thread may not bear two.
-            while count <= 1 and self._turn and not self._turn.run.join(0.05):
+            while count <= 1 and self._turn and not self._turn.run.feed.join(0.05):
                 if self.closed:
                     raise closed_error(OPERATION)
-            return ThreadRun(delivery, order, start, self._recipe, in_process)
+            return Run.in_threads(delivery, order, start, self._recipe, count)
 
         if not self._staff.persistent or self._employed_for != (delivery, order.length):
             self._dismiss()
@@ -209,7 +212,7 @@ class Epochs:
             context = multiprocessing.get_context(mode)
             self._processes = Processes(OPERATION, context, count, job)
             self._employed_for = delivery, order.length
-        return ProcessRun(delivery, order, start, self._processes)
+        return Run.in_processes(delivery, order, start, self._processes)
 
     def _warn_of_generators(self) -> None:
         if not self._has_warned:

@@ -8,7 +8,7 @@ from .. import _native
 from .._collate.padding import Padding
 from .._delivery import Delivery, Underlay
 from . import order
-from .arrays import NativeSource
+from .arrays import native_source
 from .epochs import Epochs, Staff
 from .making import Recipe
 from .order import MOST_SAMPLES, OPERATION, Order, Position, whole_number
@@ -85,7 +85,7 @@ class Loader:
         )
         self._order = functools.partial(_order_now, template, dataset, order.check_shard(shard))
         recipe = Recipe(dataset, collate, _padding(collate, pad, pad_multiple), on_error == "skip")
-        is_native = collate is None and pad is None and NativeSource.of(dataset) is not None
+        is_native = collate is None and pad is None and native_source(dataset) is not None
         count = _count_workers(workers, is_native, _length(dataset))
         self._dataset = dataset
         self._staff = Staff("native" if is_native else _MODES[mode], count, bool(persistent))

@@ -10,10 +10,11 @@ from typing import Any
 import numpy as np
 
 from .. import _native
-from .._batch import Packed, Remark
+from .._batch import LocalPacking, Packed, Remark
 from .._collate.collator import Collator, Outlet, Packing
 from .._collate.padding import Padding
 from .._collate.rules import LoaderRules
+from .._delivery import Delivery
 from .._frameworks import load
 from .._keep import KeepOnHost
 from .._placement import Routing
@@ -37,13 +38,18 @@ class Maker:
         self._recipe, self._packing = recipe, packing
         rules = LoaderRules(OPERATION, recipe.padding is not None)
         self._collator = Collator(outlet, packing, rules, recipe.padding)
-        self.release = self._collator.release  # for when the batch has been put, or has failed
+
+    def release(self) -> None:
+        """For when the batch has been put, or has failed."""
+        self._collator.release()
 
     def make(self, indices: list[int]) -> Packed:
         """Takes the samples that it skips out of `indices`."""
         remarks: list[Remark] = []
+        dataset, collate = self._recipe.dataset, self._recipe.collate
         samples: Any = self._fetch(indices, remarks)
-        collate = self._recipe.collate
+        if type(dataset) in (list, tuple) and max(indices) < len(dataset):
+            samples = list(map(dataset.__getitem__, indices))  # they exist, so none is refilled
         try:
             if collate is None:
                 packed = self._collator.collate(samples, len(indices), indices, remarks)
@@ -91,6 +97,19 @@ def _failed(what: str, error: BaseException, advice: str = "") -> BaseException:
 def _listing(indices: list[int]) -> str:
     shown = ", ".join(map(str, indices[:16])) + ", ..." * (len(indices) > 16)
     return f"sample {shown}" if len(indices) == 1 else f"samples {shown}"
+
+
+class LocalMaker(Maker):
+    """For a thread of the loader's own process."""
+
+    def __init__(
+        self, recipe: Recipe, schedule: _native.Schedule, delivery: Delivery, outlet: Outlet
+    ) -> None:
+        super().__init__(recipe, outlet, LocalPacking(OPERATION, delivery.placement, delivery.keep))
+        self._schedule = schedule
+
+    def make_for(self, ticket: int) -> Packed:
+        return self.make(self._schedule.task(ticket)[1])
 
 
 @dataclass(frozen=True)

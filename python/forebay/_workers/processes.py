@@ -13,8 +13,6 @@ from typing import Any
 from .. import _lifetime, _native
 from . import child
 
-CHECK_PERIOD_S = 0.25  # a death usually shows at once, unless something else holds the socket
-
 
 class Processes:
     def __init__(self, operation: str, context: Any, count: int, job: child.Job) -> None:
@@ -23,7 +21,7 @@ class Processes:
                 f"{operation}: daemonic processes are not allowed to have children, so this one "
                 "can have no worker processes. Use none, or threads."
             )
-        self._operation = operation
+        self._operation, self.count = operation, count
         self._forked = context.get_start_method() == "fork"
         self._processes: list[Any] = []
         self._reaper: threading.Thread | None = None

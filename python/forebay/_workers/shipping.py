@@ -7,13 +7,12 @@ import contextlib
 import io
 import pickle
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from .. import _native
-from .._batch import Note, Packed, Remark, Route
+from .._batch import Note, Packed, Remark, Route, Signal
 from .._frameworks import Unsupported, foreign, load, owner_of
 from .._keep import KeepOnHost
 from .._nest import Spec, array_paths, describe, flatten, other_leaves, unflatten
@@ -91,6 +90,9 @@ def pickles(value: Any) -> bool:
     return True
 
 
+END_NOTE = pickle.dumps(("end",))
+
+
 def error_note(kind: type[BaseException], message: str, cause: BaseException | None) -> bytes:
     return pickle.dumps(("error", errors.ship(kind, message, cause)))
 
@@ -147,14 +149,6 @@ def _itself(array: Any) -> Any:
     return array
 
 
-@dataclass(frozen=True, slots=True)
-class Signal:
-    """A note that holds no batch."""
-
-    kind: str  # "error", "lost", or a loader's own
-    detail: Any = None
-
-
 class Dock:
     """The parent's side: reads the note at the front of a lane. Most are like earlier ones."""
 
@@ -169,7 +163,7 @@ class Dock:
             return note
         kind, *parts = pickle.loads(data) if data else ("lost",)
         if kind != "batch":
-            return Signal(kind, *parts)
+            return Signal(kind, errors.land(parts[0]) if kind == "error" else None)
         has_tensors, leaves, skeleton, remarks = parts
         if has_tensors is not None:
             self._placement.choose(has_tensors)

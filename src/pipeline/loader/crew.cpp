@@ -40,7 +40,7 @@ Crew::Crew(Runtime& runtime, std::string operation, std::vector<Descriptor> sock
       operation_(std::move(operation)),
       bell_(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)) {
   if (!bell_) throw std::system_error(errno, std::generic_category(), operation_);
-  for (Descriptor& socket : sockets) workers_.emplace_back(std::move(socket));
+  for (Descriptor& socket : sockets) workers_.emplace_back(workers_.size(), std::move(socket));
   thread_ = start_thread("forebay-crew", [this] { run(); });
 }
 
@@ -49,6 +49,7 @@ void Crew::attach(std::shared_ptr<Lane> lane, bool in_order) {
   if (closed_) throw Closed(operation_, "the pipeline is closed. Make a new one.");
   lane_ = std::move(lane);
   in_order_ = in_order;
+  submitted_ = 0;
 }
 
 void Crew::brief(const std::string& text) {
@@ -74,10 +75,12 @@ void Crew::fill(std::size_t least) {
   for (Worker& worker : workers_) flush(worker);
 }
 
-void Crew::submit(std::size_t worker, std::string text) {
+void Crew::submit(std::size_t number, std::size_t worker, std::string text) {
   const Lock lock(mutex_);
   if (!lane_) throw Closed(operation_, "the pipeline is closed. Make a new one.");
+  if (number < submitted_) return;
   const auto ticket = in_order_ ? std::optional(lane_->claim(Wait(Seconds(0)))) : std::nullopt;
+  ++submitted_;
   assign(workers_.at(worker), ticket, std::move(text));
   flush(workers_[worker]);
 }
@@ -214,6 +217,8 @@ void Crew::complete(Worker& worker, Message done, Lock& lock) {
   }
   Task task = std::move(worker.tasks.front());
   worker.tasks.pop_front();
+  report.parcel->origin = worker.number;
+  ++answers_;
 
   const Unlocked unlocked(lock);
   task.loans.clear();

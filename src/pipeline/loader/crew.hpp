@@ -32,11 +32,13 @@ class Crew {
 
   // Gives the lane's free tickets to the least busy workers, if there are at least `least`.
   void fill(std::size_t least = 1);
-  // Gives one task to that worker. The lane must have room for all that are outstanding.
-  void submit(std::size_t worker, std::string text);
+  // Gives one task to that worker. The lane must have room for all that are outstanding. Tasks are
+  // numbered from 0 for each lane, and one whose number has been used is ignored.
+  void submit(std::size_t number, std::size_t worker, std::string text);
 
   // The first worker whose connection broke. Its tasks end as parcels with no note.
   [[nodiscard]] std::optional<std::size_t> lost() const;
+  [[nodiscard]] std::size_t answers() const { return answers_; }  // from all workers, ever
 
   void close();  // hangs up on the workers
 
@@ -53,8 +55,9 @@ class Crew {
   };
 
   struct Worker {
-    explicit Worker(Descriptor socket) : wire(std::move(socket)) {}
+    Worker(std::size_t place, Descriptor socket) : number(place), wire(std::move(socket)) {}
 
+    std::size_t number;
     Wire wire;               // only the crew's thread receives
     std::deque<Task> tasks;  // it answers them in order
     std::unordered_map<BlockId, std::weak_ptr<const BlockId>> mapped;
@@ -77,10 +80,12 @@ class Crew {
   std::deque<Worker> workers_;
   std::shared_ptr<Lane> lane_;
   bool in_order_ = true;
+  std::size_t submitted_ = 0;
   std::size_t turn_ = 0;
   std::vector<std::pair<std::size_t, Bound>> usual_;  // the blocks of the latest batch
   bool closed_ = false;
   std::atomic<std::size_t> lost_ = SIZE_MAX;
+  std::atomic<std::size_t> answers_ = 0;
 
   std::mutex join_mutex_;
   std::thread thread_;

@@ -16,6 +16,8 @@ namespace {
 
 constexpr std::size_t kPieceBytes = std::size_t{512} << 10U;
 constexpr std::size_t kSharedFrom = std::size_t{4} << 20U;  // threads share a batch this large
+constexpr std::size_t kInlinePieceBytes = std::size_t{96} << 10U;
+constexpr std::size_t kSharedInlineFrom = std::size_t{512} << 10U;  // with no other to work on
 constexpr std::size_t kColdPieces = 32;
 constexpr std::size_t kMostColdRows = 64;  // in a piece, which is as long as closing may take
 
@@ -105,7 +107,11 @@ void Gatherer::read(RowIds ids, const std::vector<std::byte*>& places) {
   if (total == 0) return;
   const bool cold = cold_;
   std::size_t rows = ids.size();
-  if (cold || total >= kSharedFrom) rows = std::max<std::size_t>(1, kPieceBytes / row_bytes_);
+  if (cold || total >= kSharedFrom) {
+    rows = std::max<std::size_t>(1, kPieceBytes / row_bytes_);
+  } else if (!has_threads_ && total >= kSharedInlineFrom) {
+    rows = std::max<std::size_t>(1, kInlinePieceBytes / row_bytes_);
+  }
   if (cold) rows = std::min({rows, kMostColdRows, divide_up(ids.size(), kColdPieces)});
 
   std::atomic<bool> waited = bypasses_cache_;

@@ -1,0 +1,97 @@
+"""Ways to read a dataset in shuffled batches: Forebay's and the others'.
+
+Each takes a function that makes the dataset from the inputs, and returns a contender.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain, islice, repeat
+from typing import Any
+
+import numpy as np
+
+import forebay as fb
+
+from .model import FOREBAY, Array, Contender, Inputs
+
+Dataset = Callable[[Inputs], Any]
+
+DATA_LOADER = "DataLoader"
+
+
+class Labelled:
+    """The plainest Python dataset: the rows of an array, over and over, with their indices."""
+
+    def __init__(self, length: int, inputs: Inputs) -> None:
+        self.length, self.rows = length, inputs[0]
+
+    def __len__(self) -> int:
+        return self.length
+
+    def __getitem__(self, index: int) -> tuple[Array, int]:
+        return self.rows[index % len(self.rows)], index
+
+
+def matches_labels(inputs: Inputs, batch: Any) -> bool:
+    rows, labels = batch
+    distinct = len(set(labels.tolist())) == len(labels)
+    return distinct and np.array_equal(rows, inputs[0][labels % len(inputs[0])])
+
+
+def epochs(loader: Iterable[Any], count: int) -> Iterator[Any]:
+    """Epoch after epoch, so that the cost of starting one is counted."""
+    return islice(chain.from_iterable(repeat(loader)), count)
+
+
+def forebay(dataset: Dataset, batch_size: int, name: str = FOREBAY, **options: Any) -> Contender:
+    def deliver(inputs: Inputs, count: int) -> Iterator[Any]:
+        with fb.Loader(
+            dataset(inputs),
+            batch_size,
+            shuffle=True,
+            drop_last=True,
+            device="cpu",
+            framework="torch",
+            **options,
+        ) as loader:
+            yield from epochs(loader, count)
+
+    return Contender(name, deliver, ("torch",))
+
+
+def data_loader(
+    dataset: Dataset,
+    batch_size: int,
+    workers: int,
+    persistent: bool = True,
+    share: float = 1,
+    **options: Any,
+) -> Contender:
+    def deliver(inputs: Inputs, count: int) -> Iterator[Any]:
+        from torch.utils.data import DataLoader
+
+        loader = DataLoader(
+            dataset(inputs),
+            batch_size,
+            shuffle=True,
+            drop_last=True,
+            num_workers=workers,
+            persistent_workers=persistent and workers > 0,
+            multiprocessing_context="fork" if workers else None,
+            **options,
+        )
+        return epochs(loader, count)
+
+    settings = f", {workers} workers" + ", not persistent" * (workers > 0 and not persistent)
+    return Contender(DATA_LOADER + settings, deliver, ("torch",), share)
+
+
+def grain(dataset: Dataset, batch_size: int) -> Contender:
+    """On the caller's thread, which is its fastest way where samples cost so little."""
+
+    def deliver(inputs: Inputs, count: int) -> Any:
+        from grain import MapDataset, ReadOptions
+
+        shuffled = MapDataset.source(dataset(inputs)).shuffle(seed=0).repeat()
+        return shuffled.batch(batch_size)[:count].to_iter_dataset(ReadOptions(0, 0))
+
+    return Contender("Grain", deliver, ("grain",))

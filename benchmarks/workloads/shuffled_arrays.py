@@ -1,0 +1,76 @@
+"""shuffled batches of arrays that are in memory"""
+
+from collections.abc import Iterator
+from functools import partial
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+import forebay as fb
+
+from .. import datasets
+from ..model import Case, Contender, Inputs, faster
+
+BY_HAND = "index_select by hand"
+
+
+def make_inputs(shape: tuple[int, ...], dtype: type) -> Inputs:
+    rows: Any = np.random.default_rng(0).integers(0, 256, shape, np.uint8).astype(dtype)
+    return [rows, np.arange(len(rows))]
+
+
+def tensor_dataset(inputs: Inputs) -> Any:
+    import torch
+
+    return torch.utils.data.TensorDataset(*map(torch.from_numpy, inputs))
+
+
+def by_hand(batch_size: int, inputs: Inputs, count: int) -> Iterator[Any]:
+    import torch
+
+    def batches() -> Iterator[Any]:
+        rows, labels = map(torch.from_numpy, inputs)
+        while True:
+            order = torch.randperm(len(rows))
+            for start in range(0, len(rows) - batch_size + 1, batch_size):
+                ids = order[start : start + batch_size]
+                yield rows.index_select(0, ids), labels.index_select(0, ids)
+
+    return islice(batches(), count)
+
+
+def tf_data(batch_size: int, inputs: Inputs, count: int) -> Any:
+    """Gathering each batch of indices is several times faster than slicing and batching."""
+    import tensorflow as tf
+
+    rows, labels = map(tf.constant, inputs)
+    orders = tf.data.Dataset.counter().map(lambda _: tf.random.shuffle(tf.range(len(rows))))
+    whole = len(rows) // batch_size * batch_size
+    ids = orders.map(lambda order: tf.reshape(order[:whole], (-1, batch_size))).unbatch()
+    gathered = ids.map(lambda each: (tf.gather(rows, each), tf.gather(labels, each)))
+    return gathered.take(count).prefetch(2)
+
+
+def case(shape: tuple[int, ...], dtype: type, batch_size: int, gain: float) -> Case:
+    return Case(
+        f"{batch_size} rows of {np.dtype(dtype)} {list(shape)}, with labels",
+        partial(make_inputs, shape, dtype),
+        [
+            Contender(BY_HAND, partial(by_hand, batch_size), ("torch",)),
+            datasets.forebay(lambda inputs: fb.Arrays(*inputs), batch_size),
+            datasets.data_loader(tensor_dataset, batch_size, 0, share=0.08),
+            datasets.data_loader(tensor_dataset, batch_size, 2, share=0.08),
+            Contender("tf.data", partial(tf_data, batch_size), ("tensorflow",)),
+        ],
+        batches=2000,  # an epoch or more, so that the fast contenders pay for their shuffles
+        warm_up=50,
+        targets=[faster(gain, BY_HAND)],
+        is_genuine=datasets.matches_labels,
+    )
+
+
+CASES = [
+    case((50_000, 3, 32, 32), np.uint8, 256, 1.2),
+    case((2_000_000, 64), np.float32, 1024, 1.5),
+]

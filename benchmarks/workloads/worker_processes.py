@@ -1,0 +1,115 @@
+"""a Python dataset in worker processes: large samples, tiny ones, and beside a busy step"""
+
+import time
+from collections.abc import Iterator
+from functools import partial
+from itertools import repeat
+from typing import Any
+
+import numpy as np
+
+from .. import datasets, limits
+from ..datasets import DATA_LOADER, Labelled
+from ..model import FOREBAY, Case, Contender, Inputs, Target, faster, within
+
+CACHED = "a cached batch"
+SHORT_EPOCH = 6
+SLEEP_S = 0.06
+
+
+def make_images() -> Inputs:
+    return [np.random.default_rng(0).random((128, 3, 224, 224), np.float32)]
+
+
+def make_rows() -> Inputs:
+    return [np.random.default_rng(0).random((1000, 16), np.float32)]
+
+
+def in_order(inputs: Inputs, count: int) -> Iterator[Inputs]:
+    for start in range(0, 64 * count, 64):
+        first = start % len(inputs[0])
+        yield [inputs[0][first : first + 64], np.arange(start, start + 64)]
+
+
+def cached(inputs: Inputs, count: int) -> Iterator[Any]:
+    import torch
+
+    return repeat([torch.from_numpy(each.copy()) for each in next(in_order(inputs, 1))], count)
+
+
+def tiny_operations(batch: Any) -> None:
+    values = batch[1][:16]
+    for _ in range(4000):
+        values = values + 1
+
+
+def wait_per_epoch(results: Any) -> float:
+    return float(results[FOREBAY].median(lambda t: t.seconds * t.wait_fraction)) * SHORT_EPOCH * 1e3
+
+
+IMAGES, FEW_IMAGES = partial(Labelled, 64 * 30), partial(Labelled, 64 * SHORT_EPOCH)
+ROWS = partial(Labelled, 40_000)
+
+CASES = [
+    Case(
+        "64 of float32 [3, 224, 224], 2 workers, epochs of 30 batches",
+        make_images,
+        [
+            Contender(limits.MEMCPY, lambda *given: limits.parallel_copies(in_order(*given))),
+            datasets.forebay(IMAGES, 64, workers=2),
+            datasets.forebay(IMAGES, 64, "Loader, not persistent", workers=2, persistent=False),
+            datasets.forebay(IMAGES, 64, "Loader, 2 threads", workers=2, mode="thread"),
+            datasets.data_loader(IMAGES, 64, 2),
+            datasets.data_loader(IMAGES, 64, 2, persistent=False),
+            datasets.data_loader(IMAGES, 64, 0),
+            datasets.grain(IMAGES, 64),
+        ],
+        batches=60,
+        warm_up=10,
+        targets=[faster(5, f"{DATA_LOADER}, 2 workers")],
+        is_genuine=datasets.matches_labels,
+    ),
+    Case(
+        f"the same in epochs of {SHORT_EPOCH}, with a step that sleeps {SLEEP_S * 1e3:.0f} ms",
+        make_images,
+        [
+            datasets.forebay(FEW_IMAGES, 64, workers=2),
+            datasets.data_loader(FEW_IMAGES, 64, 2),
+        ],
+        batches=5 * SHORT_EPOCH,
+        warm_up=SHORT_EPOCH,
+        step=lambda _: time.sleep(SLEEP_S),
+        targets=[Target("all the waiting in an epoch", wait_per_epoch, 5, " ms")],
+        is_genuine=datasets.matches_labels,
+    ),
+    Case(
+        "the same in epochs of 30, with a step of 4,000 tiny torch operations",
+        make_images,
+        [
+            Contender(CACHED, cached, ("torch",)),
+            datasets.forebay(IMAGES, 64, workers=2),
+            datasets.data_loader(IMAGES, 64, 2, share=0.3),
+        ],
+        batches=20,
+        warm_up=8,
+        runs=5,
+        step=tiny_operations,
+        targets=[within(1.05, CACHED)],
+        is_genuine=datasets.matches_labels,
+    ),
+    Case(
+        "8 of float32 [16], 2 workers",
+        make_rows,
+        [
+            datasets.forebay(ROWS, 8, workers=2),
+            datasets.forebay(ROWS, 8, "Loader, 0 workers", workers=0),
+            datasets.data_loader(ROWS, 8, 2, share=0.2),
+            datasets.data_loader(ROWS, 8, 0),
+            datasets.grain(ROWS, 8),
+        ],
+        batches=4000,
+        warm_up=200,
+        targets=[faster(25, f"{DATA_LOADER}, 2 workers")],
+        is_genuine=datasets.matches_labels,
+    ),
+]

@@ -1,0 +1,84 @@
+"""Batches gathered from arrays by native threads, and by the consumer's while it would wait."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from .. import _native
+from .._batch import LocalPacking, Note, Signal
+from .._delivery import Delivery
+from .._frameworks import load, owner_of
+from . import Feed, count_threads
+
+
+class NativeSource:
+    """Arrays of numbers, their rows as the gather reads them, and how they make up a batch."""
+
+    def __init__(
+        self,
+        arrays: Sequence[Any],
+        rows: Sequence[_native.Rows],
+        nest: Callable[[Sequence[Any]], Any],
+    ) -> None:
+        self.rows = tuple(rows)
+        self._arrays, self._nest = arrays, nest
+
+    def example(self, count: int) -> Any:
+        """A batch of that many rows, which takes no memory."""
+        leaves = []
+        for array in self._arrays:
+            shape = (count, *array.shape[1:])
+            if owner_of(type(array)) == "torch":
+                leaves.append(load("torch").empty((), array.dtype, None, False)[0].expand(shape))
+            else:
+                leaves.append(np.broadcast_to(np.zeros((), array.dtype), shape))
+        return self._nest(leaves)
+
+
+def rows_in_memory(operation: str, array: Any) -> _native.Rows:
+    owner = owner_of(type(array))
+    # A view of its own, which keeps the memory if the user's object is pointed elsewhere.
+    view = array.detach() if owner == "torch" else array.view()
+    exposed, swap_unit, _ = load(owner).expose(view, False)
+    return _native.Rows.in_memory(operation, exposed, swap_unit)
+
+
+class NativeFeed(Feed):
+    """`count` gives a ticket's number of rows. None is begun before the lane's limit is raised."""
+
+    def __init__(
+        self,
+        delivery: Delivery,
+        workers: int,
+        source: NativeSource,
+        order: _native.Schedule | _native.Picks,
+        count: Callable[[int], int],
+        depth: int | None = None,
+    ) -> None:
+        self._source, self._count = source, count
+        self._packing = LocalPacking(delivery.operation, delivery.placement, delivery.keep)
+        self._notes: dict[int, Note] = {}  # by the number of rows
+        self._gatherer: _native.Gatherer | None = None
+        to_device = [mode[1] for mode in self._note_for(1).route.modes]
+        threads = count_threads(delivery, workers)
+        super().__init__(delivery, threads, depth)
+        self.lane.set_limit(0)
+        self._gatherer = _native.Gatherer(self.lane, source.rows, to_device, order, threads)
+
+    def _note_for(self, count: int) -> Note:
+        note: Note = self._packing.pack(self._source.example(count), ())[2]
+        self._notes[count] = note
+        return note
+
+    def _front(self) -> tuple[int, Note | Signal]:
+        assert self._gatherer is not None
+        self._gatherer.help()
+        ticket: Any = self.lane.front()
+        count = self._count(ticket)
+        return ticket, self._notes.get(count) or self._note_for(count)
+
+    def stop(self) -> None:
+        super().stop()
+        if self._gatherer is not None:
+            self._gatherer.stop()

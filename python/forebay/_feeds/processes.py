@@ -1,0 +1,68 @@
+"""Batches made by worker processes, which may outlast the feed."""
+
+import contextlib
+import time
+from typing import Any
+
+from .. import _native
+from .._batch import Note, Signal
+from .._delivery import Delivery
+from .._workers.processes import Processes
+from .._workers.shipping import Dock
+from . import Ended, Feed
+
+CHECK_PERIOD_S = 0.25  # a death usually shows at once, unless something else holds the socket
+
+
+class ProcessFeed(Feed):
+    """A worker's death gives the Signal "lost", for no ticket in particular.
+
+    With `timeout`, it raises TimeoutError once no worker has answered for that long.
+    """
+
+    def __init__(
+        self,
+        delivery: Delivery,
+        processes: Processes,
+        depth: int | None = None,
+        in_order: bool = True,
+        timeout: float | None = None,
+    ) -> None:
+        super().__init__(delivery, processes.count, depth)
+        self.processes, self.crew, self.timeout = processes, processes.crew, timeout
+        self._dock = Dock(delivery.operation, delivery.placement)
+        self.crew.attach(self.lane, in_order)
+
+    def _front(self) -> tuple[int, Note | Signal]:
+        ticket = self.await_front(self.lane, self.timeout)
+        if ticket is not None:
+            try:
+                note = self._dock.read(self.lane)
+            except TypeError as error:
+                return ticket, Signal("error", error)
+            if isinstance(note, Note) or note.kind != "lost":
+                return ticket, note
+        return -1, self.mourn()
+
+    def await_front(self, lane: _native.Lane, timeout: float | None) -> Any:
+        """The front ticket of a lane that depends on the workers, or None if one has gone."""
+        crew = self.crew
+        if crew.lost() is None and lane.has_front():
+            return lane.front()
+        answers, since = crew.answers(), time.monotonic()
+        while crew.lost() is None:
+            with contextlib.suppress(TimeoutError):
+                return lane.front(min(CHECK_PERIOD_S, timeout or CHECK_PERIOD_S))
+            if self.processes.dismissed or self.processes.death():
+                break
+            if answers != crew.answers():
+                answers, since = crew.answers(), time.monotonic()
+            elif timeout and time.monotonic() - since >= timeout:
+                raise TimeoutError
+        return None
+
+    def mourn(self) -> Signal:
+        death = None if self.stopped or self.processes.dismissed else self.processes.death()
+        if death is None:
+            raise Ended
+        return Signal("lost", death)
