@@ -1,15 +1,100 @@
+import contextlib
+import os
 import re
+import signal
+import socket
+import subprocess
+import sys
 from pathlib import Path
+
+import pytest
+import torch
 
 from support import run_script
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
+DISTRIBUTED = EXAMPLES / "train_distributed.py"
+
+# An epoch of that example has 24 steps, and it saves after every tenth.
+LAST_SAVED_STEP, STALLED_STEP = 30, 34
+
+# Runs the example unchanged, but holds each rank at one step, where the test can kill it.
+STALLING = f"""
+import itertools, os, runpy
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+steps = itertools.count(1)
+
+def stall(*_):
+    if next(steps) == {STALLED_STEP}:
+        os.write(1, b"stalled %d\\n" % os.getpid())
+        os.read(0, 1)  # returns only if the test has gone
+        os._exit(1)
+
+register_optimizer_step_post_hook(stall)
+runpy.run_path({str(DISTRIBUTED)!r}, run_name="__main__")
+"""
 
 
 def run_example(name):
     return run_script(
-        f"import runpy; runpy.run_path({str(EXAMPLES / name)!r}, run_name='__main__')"
+        f"import runpy; runpy.run_path({str(EXAMPLES / name)!r}, run_name='__main__')",
+        OMP_NUM_THREADS="1",  # torch's threads spin against each other on a busy machine
     )
+
+
+@contextlib.contextmanager
+def torchrun(script, checkpoint):
+    """Starts two ranks on loopback. Yields the launcher, whose `stdout` has all their output."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    with subprocess.Popen(
+        [*command, "--master-addr=127.0.0.1", f"--master-port={port}", script, checkpoint],
+        env={
+            **os.environ,
+            "GLOO_SOCKET_IFNAME": "lo",
+            "OMP_NUM_THREADS": "1",
+            "TMPDIR": str(checkpoint.parent),
+        },
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+    ) as launcher:
+        try:
+            yield launcher
+        finally:
+            launcher.terminate()  # it ends its ranks first
+
+
+def train_to_the_end(checkpoint):
+    with torchrun(DISTRIBUTED, checkpoint) as launcher:
+        output = launcher.communicate()[0]
+    assert launcher.returncode == 0, output
+    return output
+
+
+def train_until_killed(checkpoint):
+    script = checkpoint.with_name("stalling.py")
+    script.write_text(STALLING)
+    with torchrun(script, checkpoint) as launcher:
+        output = ""
+        while len(ranks := re.findall(r"stalled (\d+)\n", output)) < 2:
+            line = launcher.stdout.readline()
+            assert line, output
+            output += line
+        for pid in [launcher.pid, *map(int, ranks)]:
+            os.kill(pid, signal.SIGKILL)
+        # The loaders' workers hold the pipe too, so it ends only if none is left as an orphan.
+        launcher.communicate(timeout=30)
+
+
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory):
+    """The output and the last checkpoint of a distributed run that nothing disturbs."""
+    checkpoint = tmp_path_factory.mktemp("unbroken") / "checkpoint.pt"
+    return train_to_the_end(checkpoint), torch.load(checkpoint)
 
 
 def test_training_on_digits_gives_the_same_losses_as_without_forebay():
@@ -21,3 +106,38 @@ def test_training_on_digits_gives_the_same_losses_as_without_forebay():
 
 def test_training_from_a_queue_sees_every_sample_with_its_label():
     assert run_example("train_from_queue.py") == "400 steps on cpu, last loss 0.000000"
+
+
+def test_training_on_an_augmented_dataset_learns_to_read_unseen_digits():
+    output = run_example("train_dataset.py")
+    assert output.startswith("480 steps on cpu")
+    assert float(re.search(r"held-out accuracy: (\S+)", output)[1]) > 0.85
+
+
+def test_training_on_token_windows_learns_from_the_context():
+    output = run_example("train_tokens.py")
+    first, last = map(float, re.search(r"loss: (\S+) at first, (\S+) at last", output).groups())
+    assert first > 5
+    assert last < 2  # knowing only how common each byte is gives about 2.9
+
+
+def test_distributed_training_learns_with_each_rank_taking_half_the_samples(unbroken):
+    output, checkpoint = unbroken
+    losses = [float(loss) for loss in re.findall(r"loss (\S+)", output)]
+    assert losses[-1] < losses[0] / 4
+    assert checkpoint["step"] == 4 * 24
+
+
+def test_distributed_training_killed_mid_epoch_resumes_to_identical_weights(unbroken, tmp_path):
+    checkpoint = tmp_path / "checkpoint.pt"
+    train_until_killed(checkpoint)
+    position = torch.load(checkpoint)["loader"]
+    assert position["epoch"] == 1
+    assert 0 < position["offset"] < position["length"]
+
+    output = train_to_the_end(checkpoint)
+    # Starting afresh would give the same weights too.
+    assert f"resuming after step {LAST_SAVED_STEP}\nepoch 1, step 40:" in output
+    resumed, expected = torch.load(checkpoint), unbroken[1]
+    torch.testing.assert_close(resumed["model"], expected["model"], rtol=0, atol=0)
+    assert (resumed["step"], resumed["loader"]) == (expected["step"], expected["loader"])
