@@ -1,6 +1,7 @@
 """The `forebay` command, the demo and the benchmark harness. Nothing here asserts a speed."""
 
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -12,9 +13,10 @@ import numpy as np
 import pytest
 
 import forebay as fb
-from forebay import _benchmarks, _demo
+from forebay import _benchmarks
 from forebay._benchmarks import limits, workloads
 from forebay._cli import main
+from forebay._demo import loading, reading_ahead
 
 WORKLOAD = '''"""a workload made by a test"""
 import os, time
@@ -59,8 +61,11 @@ def write_workload(tmp_path, monkeypatch):
 
 @pytest.fixture
 def short_demo(monkeypatch):
-    monkeypatch.setattr(_demo, "STEPS", 3)
-    monkeypatch.setattr(_demo, "ROUNDS", 1)
+    monkeypatch.setattr(reading_ahead, "STEPS", 3)
+    monkeypatch.setattr(reading_ahead, "ROUNDS", 1)
+    monkeypatch.setattr(loading, "SAMPLES", 2 * loading.BATCH_SIZE)
+    monkeypatch.setattr(loading, "EPOCHS", 1)
+    monkeypatch.setattr(loading, "ROUNDS", 1)
 
 
 def run(command):
@@ -118,9 +123,43 @@ def test_the_demo_names_its_device_and_what_is_simulated(capsys):
 
 @pytest.mark.usefixtures("short_demo")
 def test_the_demo_fails_if_the_loops_see_different_data(monkeypatch, capsys):
-    monkeypatch.setattr(_demo, "prefetch", lambda source, _: fb.prefetch(list(source)[::-1], "cpu"))
+    monkeypatch.setattr(
+        reading_ahead, "prefetch", lambda source, _: fb.prefetch(list(source)[::-1], "cpu")
+    )
     assert main(["demo"]) == 1
     assert "different data" in capsys.readouterr().err
+
+
+def test_the_demo_compares_the_loader_with_the_usual_ways_on_numpy_alone():
+    program = """
+import sys
+from forebay import _cli, _demo
+_demo.reading_ahead.SCENARIOS = ()
+_demo.loading.ROUNDS = _demo.loading.EPOCHS = 1
+status = _cli.main(["demo"])
+sys.exit(status or "torch" in sys.modules)
+"""
+    done = run([sys.executable, "-c", program])
+    assert (done.returncode, done.stderr) == (0, "")
+    rows = re.findall(r"^  ([\w.]+).* [\d.]+ +[\d.]+x$", done.stdout, re.MULTILINE)
+    assert rows == ["np.stack", "multiprocessing.Pool", "fb.Loader", "x", "fb.Loader"]
+
+
+@pytest.mark.usefixtures("short_demo")
+@pytest.mark.parametrize(
+    ("kind", "group"), [(loading.Crops, "A Python dataset"), (fb.Arrays, "Arrays in memory")]
+)
+def test_the_demo_shows_no_time_for_a_loader_that_gives_other_data(
+    kind, group, monkeypatch, capsys
+):
+    def reseeded(dataset, *arguments, **options):
+        return fb.Loader(dataset, *arguments, seed=int(isinstance(dataset, kind)), **options)
+
+    monkeypatch.setattr(loading, "Loader", reseeded)
+    assert main(["demo"]) == 1
+    printed = capsys.readouterr()
+    assert re.search(f"{group}.*different data", printed.err)
+    assert group not in printed.out
 
 
 def test_a_new_file_is_a_workload_and_a_missed_target_is_only_reported(write_workload):
@@ -187,7 +226,7 @@ def test_every_workload_is_described_and_names_its_contenders_apart(name):
     assert workload.summary
     for case in workload.cases:
         names = [contender.name for contender in case.contenders]
-        assert "Forebay" in names
+        assert "Forebay" in [name.partition(",")[0] for name in names]
         assert len(set(names)) == len(names)
 
 

@@ -1,6 +1,5 @@
-"""`forebay demo`: the same training loop with and without `prefetch`, on NumPy alone."""
+"""The demo of `prefetch`: the same training loop with and without it."""
 
-import sys
 import time
 import zlib
 from collections.abc import Callable, Iterable, Iterator
@@ -10,22 +9,22 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from . import __version__, prefetch
+from .. import prefetch
+from .checking import check_same_data
 
-STEPS = 30
+STEPS = 15
 ROUNDS = 3
 SLEEP_S = 0.012
 IMAGES_SHAPE = (16, 3, 64, 64)
 
 Batch = tuple[NDArray[Any], NDArray[Any]]
 
-INTRODUCTION = """\
-Forebay {version}: one training loop, run two ways
+INTRODUCTION = """
+1. fb.prefetch: one training loop, run two ways
 
     plain      for x, y in batches():              step(x, y)
     Forebay    for x, y in fb.prefetch(batches()): step(x, y)
 
-Device: the CPU. This demo delivers NumPy arrays and uses no GPU.
 Each figure is from the median of {rounds} runs of {steps} steps.
 
                              ms a step                 waiting for data
@@ -97,29 +96,25 @@ SCENARIOS = (
 )
 
 
-def run() -> bool:
-    """Prints the table. False if the two loops saw different data."""
+def run() -> None:
     random = np.random.default_rng(0)
     dataset = [
         (random.integers(0, 256, IMAGES_SHAPE, np.uint8), random.integers(0, 10, IMAGES_SHAPE[0]))
         for _ in range(STEPS)
     ]
-    print(INTRODUCTION.format(version=__version__, rounds=ROUNDS, steps=STEPS), flush=True)
+    print(INTRODUCTION.format(rounds=ROUNDS, steps=STEPS), flush=True)
     for scenario in SCENARIOS:
         plain, ahead = [], []
         for _ in range(ROUNDS):
             plain.append(_train(scenario, _batches(scenario, dataset)))
             with prefetch(_batches(scenario, dataset), "cpu") as batches:
                 ahead.append(_train(scenario, batches))
-        if len({each.checksum for each in plain + ahead}) != 1:
-            print(f"forebay demo: {scenario.name}: the loops saw different data.", file=sys.stderr)
-            return False
+        check_same_data(scenario.name, (each.checksum for each in plain + ahead))
         _print_row(scenario.name, _median(plain), _median(ahead))
     print()
     for scenario in SCENARIOS:
         print(f"{scenario.name + ':':15}{scenario.explanation}")
     print(CONCLUSION)
-    return True
 
 
 def _batches(scenario: Scenario, dataset: list[Batch]) -> Iterator[Batch]:

@@ -1,0 +1,12 @@
+"""No time is shown for loops that saw different data."""
+
+from collections.abc import Iterable
+
+
+class DifferentDataError(Exception):
+    pass
+
+
+def check_same_data(name: str, checksums: Iterable[int]) -> None:
+    if len(set(checksums)) != 1:
+        raise DifferentDataError(f"{name}: the loops saw different data.")
