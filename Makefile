@@ -44,7 +44,7 @@ test-cpp: build
 	$(CTEST) --test-dir build/dev
 
 test-python: build $(VENV)/.group-test
-	CUDA_VISIBLE_DEVICES= $(BIN)/pytest tests/python tests/queue
+	CUDA_VISIBLE_DEVICES= $(BIN)/pytest tests/python tests/queue tests/torch
 
 test-standin: build $(VENV)/.group-test
 	LD_PRELOAD=$(CURDIR)/build/dev/standin/libcuda.so.1 $(BIN)/pytest tests/standin tests/device \

@@ -1,5 +1,8 @@
 """Forebay keeps an accelerator fed: it moves batches to the device ahead of need."""
 
+import importlib
+from typing import Any
+
 from ._loading.arrays import Arrays
 from ._loading.loader import Loader
 from ._loading.npy import NpyFile, open_npy
@@ -21,3 +24,10 @@ __all__ = [
     "prefetch",
     "set_pinned_limit",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    """`fb.torch` and `fb.hf` import torch, so they wait until they are asked for."""
+    if name in ("torch", "hf"):
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

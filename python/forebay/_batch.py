@@ -1,5 +1,7 @@
 """Puts a batch into a lane, and takes it out again as the framework's own arrays."""
 
+import copy
+import functools
 import math
 import pickle
 from collections.abc import Callable, Sequence
@@ -155,7 +157,9 @@ class Packer:
         try:
             for index, array in enumerate(arrays):
                 place = None if kept and kept[index] else gpu
-                if owners[index] == "dlpack":
+                if self._placement.tensors_only and owners[index] != "torch":
+                    route.plans.append(functools.partial(_itself, copy.copy(array)))
+                elif owners[index] == "dlpack":
                     self._add_foreign(route, array, place, staged)
                 else:
                     route.add(array, place, self.borrow, staged)
@@ -172,6 +176,10 @@ class Packer:
             route.plans.append(lambda: array)
         else:
             route.add(view, gpu, self.borrow, staged)
+
+
+def _itself(array: Any) -> Any:
+    return array
 
 
 class LocalPacking:

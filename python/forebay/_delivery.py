@@ -66,6 +66,10 @@ def underlay_of(source: Any) -> Underlay | None:
     return hook(source) if hook else None
 
 
+def is_prepared_by_accelerate(source: Any) -> bool:
+    return any(kind.__name__ == "DataLoaderStateMixin" for kind in type(source).__mro__)
+
+
 def _check_depth(operation: str, depth: Any) -> int | None:
     if isinstance(depth, str) and depth == "auto":
         return None

@@ -17,6 +17,7 @@ class Routing(NamedTuple):
     requested: str | None
     named_gpu: bool
     gpu: int | None
+    tensors_only: bool = False
 
     def choose(self, has_tensors: bool) -> tuple[str, int | None]:
         if self.requested == "numpy" or not (self.requested or has_tensors or self.named_gpu):
@@ -47,6 +48,7 @@ class Placement:
 
         self.requested = framework
         self.named_gpu = device.startswith("cuda")
+        self.tensors_only = False  # other arrays stay what they are, on the host
         self.warning: str | None = None  # for the consumer to issue
         self._auto = device == "auto"
         self._choices: dict[bool, tuple[Framework, int | None]] = {}
@@ -115,7 +117,9 @@ class Placement:
             self.choose(False)
         torch = self._torch()
         unusable = torch and self.gpu is not None and self.gpu >= torch.gpu_count()
-        return Routing(self.requested, self.named_gpu, None if unusable else self.gpu)
+        return Routing(
+            self.requested, self.named_gpu, None if unusable else self.gpu, self.tensors_only
+        )
 
     def _decide(self, has_tensors: bool) -> tuple[Framework, int | None]:
         if Routing(self.requested, self.named_gpu, self.gpu).choose(has_tensors)[0] == "numpy":

@@ -8,7 +8,7 @@ from typing import Any, Literal, TypeVar
 
 from . import _lifetime, _native
 from ._batch import Packer
-from ._delivery import Delivery, Underlay, underlay_of
+from ._delivery import Delivery, Underlay, is_prepared_by_accelerate, underlay_of
 from ._pacer import USUAL_DEPTH, Pacer
 from ._pass import LIVE, OPERATION, Failure, Pass, Shared
 from ._receiver import closed_error
@@ -77,8 +77,11 @@ class Prefetcher:
         inner = self._underlay.delivery if self._underlay else None
         delivery = Delivery(OPERATION, device, framework, depth, keep_on_host, over=inner)
         fixed = delivery.depth
-        if _is_prepared_by_accelerate(source):
-            fixed = 0  # it flags its last batch when it yields it, and metrics rely on the timing
+        if is_prepared_by_accelerate(source):
+            from ._torch.hugging_face import go_beneath
+
+            borrow = go_beneath(source, depth) or borrow
+            fixed = 0
         borrow = bool(borrow) or type(source) in (Prefetcher, _Iterator)
         self._shared = Shared(
             source=source,
@@ -267,7 +270,3 @@ def _is_one_shot(source: Any) -> bool:
         return False
     code = getattr(type(source).__iter__, "__code__", None)
     return code is None or code.co_code == _Iterator.__iter__.__code__.co_code  # `return self`
-
-
-def _is_prepared_by_accelerate(source: Any) -> bool:
-    return any(kind.__name__ == "DataLoaderStateMixin" for kind in type(source).__mro__)

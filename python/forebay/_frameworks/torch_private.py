@@ -4,28 +4,88 @@ Where one is missing, the result is the same, only slower.
 """
 
 import importlib
+from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 
+_STOCK_COLLATION = (
+    "collate_tensor_fn",
+    "collate_numpy_array_fn",
+    "collate_numpy_scalar_fn",
+    "collate_float_fn",
+    "collate_int_fn",
+)
 
-def _find(module: str, name: str) -> Any:
+
+def _module(name: str) -> Any:
     try:
-        return getattr(importlib.import_module(f"torch.utils.data.{module}"), name, None)
+        return importlib.import_module(f"torch.utils.data._utils.{name}")
     except ImportError:
         return None
 
 
+_collate, _worker, _pin_memory = map(_module, ("collate", "worker", "pin_memory"))
+
+
+def can_stand_in(loader: Any, workers: bool, pins: bool) -> bool:
+    """Whether torch's own iterator can be done without."""
+    stock = torch.utils.data.DataLoader
+    hooks = ("_get_iterator", "_index_sampler", "_auto_collation")
+    return (
+        all(getattr(type(loader), name, None) is getattr(stock, name, None) for name in hooks)
+        and (not workers or (hasattr(_worker, "_worker_info") and hasattr(_worker, "WorkerInfo")))
+        and (not pins or hasattr(_pin_memory, "pin_memory"))
+    )
+
+
+def knows_collation() -> bool:
+    return all(hasattr(_collate, name) for name in ("default_collate_fn_map", *_STOCK_COLLATION))
+
+
+def collation_for(kind: type) -> Any:
+    """The function that `default_collate` gives leaves of this type to. None for a container."""
+    functions = _collate.default_collate_fn_map
+    found = (function for key, function in functions.items() if issubclass(kind, key))
+    return functions.get(kind) or next(found, None)
+
+
+def collates_as_stock(kind: type) -> bool:
+    """Whether numbers of this type are just stacked, with nothing registered in between."""
+    if not knows_collation() or (
+        issubclass(kind, np.ndarray) and not collates_as_stock(torch.Tensor)
+    ):
+        return False
+    function = collation_for(kind)
+    return function is _stack or any(function is getattr(_collate, n) for n in _STOCK_COLLATION)
+
+
 def stack_privately() -> None:
     """In a worker, makes `default_collate` stack into ordinary memory."""
-    functions = _find("_utils.collate", "default_collate_fn_map")
-    stock = _find("_utils.collate", "collate_tensor_fn")
-    if not functions or functions.get(torch.Tensor) is not stock:
-        return
+    if collates_as_stock(torch.Tensor):
+        _collate.default_collate_fn_map[torch.Tensor] = _stack
 
-    def stack(batch: Any, **options: Any) -> Any:
-        if batch[0].is_nested or batch[0].layout is not torch.strided:
-            return stock(batch, **options)  # which refuses them
-        return torch.stack(batch)
 
-    functions[torch.Tensor] = stack
+def _stack(batch: Any, **options: Any) -> Any:
+    if batch[0].is_nested or batch[0].layout is not torch.strided:
+        return _collate.collate_tensor_fn(batch, **options)  # which refuses them
+    return torch.stack(batch)
+
+
+def set_worker_info(number: int, count: int, seed: int, dataset: Any) -> None:
+    info = _worker.WorkerInfo(id=number, num_workers=count, seed=seed, dataset=dataset)
+    _worker._worker_info = info
+
+
+def pinner() -> Callable[[Any], Any]:
+    return _pin_memory.pin_memory  # type: ignore[no-any-return]
+
+
+def persistent_iterator(loader: Any) -> Any:
+    """It is kept where torch keeps its own, since trainers clear that to end the workers."""
+    return vars(loader).get("_iterator")
+
+
+def keep_iterator(attributes: dict[str, Any], iterator: Any) -> None:
+    attributes["_iterator"] = iterator

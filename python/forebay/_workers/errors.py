@@ -41,14 +41,15 @@ def history(error: BaseException) -> str:
 
 def ship(kind: type[BaseException], message: str, cause: BaseException | None) -> Shipped:
     """Each part is pickled apart, since any may fail to, here or in the parent."""
-    kinds = [_dumps(base) for base in kind.__mro__ if issubclass(base, BaseException)]
+    bases = (b for b in kind.__mro__[1:] if issubclass(b, Exception) and b is not Exception)
+    kinds = map(_dumps, [kind, *bases])
     return [each for each in kinds if each], message, _dumps(cause) if cause else None
 
 
 def land(shipped: Shipped) -> BaseException:
     kinds, message, cause = shipped
     kind = next(filter(None, map(_loads, kinds)), RuntimeError)
-    error = retold(RuntimeError if kind in (Exception, BaseException) else kind, message)
+    error = retold(kind, message)
     if cause and isinstance(original := _loads(cause), BaseException):
         error.__cause__ = original
     return error

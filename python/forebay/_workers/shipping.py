@@ -60,6 +60,9 @@ class Shipper:
         places: dict[int, _Place] = {}
         moved = []
         for index, array in enumerate(arrays):
+            if routing.tensors_only and owner_of(type(array)) != "torch":
+                moved.append(array)
+                continue
             place = target, None if kept and kept[index] else gpu
             try:
                 array = _convert(array, routing, place)

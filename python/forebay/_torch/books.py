@@ -1,0 +1,69 @@
+"""What a DataLoader remembers from one iterator to the next."""
+
+import os
+import weakref
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from .. import _native
+from .._delivery import Delivery
+from . import OPERATION
+from .passes import Pass
+
+if TYPE_CHECKING:
+    from .iterator import LoaderIterator
+
+
+class Books:
+    """Nothing native is made before the first iteration, since the loader may yet be forked."""
+
+    def __init__(self, saved: dict[str, Any] | None = None) -> None:
+        self.pid = os.getpid()
+        self.saved = saved  # the epoch that the next iterator resumes
+        self.latest: Pass | None = None
+        self.iterators: weakref.WeakSet[LoaderIterator] = weakref.WeakSet()
+        self.promised_length: int | None = None
+        self.has_warned = self.closed = False
+        self._delivery: tuple[Any, Delivery] | None = None
+        self._pinning: _native.Counters | None = None
+        self._demand: _native.Demand | None = None
+
+    def __reduce__(self) -> Any:
+        return Books, (self.saved,)
+
+    def delivery(self, device: Any, keep_on_host: Any) -> Delivery:
+        def make() -> Delivery:
+            if device is None:
+                return Delivery(OPERATION, "cpu", None, "auto", ())
+            return Delivery(OPERATION, device, "torch", "auto", keep_on_host)
+
+        return self.delivery_for((str(device), repr(keep_on_host)), make)
+
+    def delivery_for(self, settings: Any, make: Callable[[], Delivery]) -> Delivery:
+        """The same one for as long as the settings are."""
+        if self._delivery is None or self._delivery[0] != settings:
+            self._delivery = settings, make()
+        return self._delivery[1]
+
+    def pinning_counters(self) -> _native.Counters:
+        self._pinning = self._pinning or _native.Counters(OPERATION)
+        return self._pinning
+
+    def keep_blocks(self, lane: _native.Lane) -> None:
+        """For the next epoch, however long it is in coming."""
+        demand = _native.Demand(lane)
+        self._demand = demand if demand.bytes else self._demand
+
+    def stats(self) -> dict[str, Any]:
+        stats = (self._delivery[1] if self._delivery else self.delivery(None, ())).stats()
+        del stats["skipped"]
+        pinning = self._pinning.read() if self._pinning else None
+        if pinning and pinning["elapsed_s"]:  # the loop is that stage's consumer
+            stats |= {name: pinning[name] for name in ("batches", "consumer_wait_s")}
+        return stats
+
+    def close(self) -> None:
+        self.closed = True
+        for iterator in list(self.iterators):
+            iterator.close(wait=True)
+        self._demand = None

@@ -1,0 +1,208 @@
+"""What `iter(loader)` returns: it owns the workers, and with `persistent_workers` every pass."""
+
+import multiprocessing
+import os
+import sys
+import threading
+import warnings
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
+
+from torch.utils.data import IterableDataset, default_collate
+
+from .. import _lifetime, _native
+from .._delivery import Delivery
+from .._feeds import count_threads
+from .._workers import generators
+from .._workers.processes import Processes
+from . import OPERATION, tensor_datasets
+from .epoch import Epoch
+from .fetching import Job, Recipe
+from .passes import Overdue, Pass
+from .sampling import is_stock
+from .staff import InProcess, InWorkers, Natively, Staff
+
+if TYPE_CHECKING:
+    from .books import Books
+
+PATIENCE_S = 5.0  # for a worker to finish its batch, as torch gives it
+SHORT_PATIENCE_S = 0.5  # after Ctrl-C or a timeout, when one may well be stuck
+
+
+class LoaderIterator:
+    """It takes the loader's settings once, and does not keep the loader alive.
+
+    With `moves`, batches go where the delivery says; otherwise they stay as they are made.
+    """
+
+    def __init__(self, loader: Any, books: "Books", delivery: Delivery, moves: bool, pins: bool):
+        self.delivery = delivery
+        self._pid = os.getpid()
+        self._books, self._moves, self._pins = books, moves, pins
+        self._pass: Pass | None = None
+        self._processes: Processes | None = None
+        self._closed = False
+        self._patience = PATIENCE_S
+        self._workers: int = loader.num_workers
+        self._timeout = loader.timeout
+        if self._workers == 0 and self._timeout != 0:
+            raise AssertionError(f"{OPERATION}: timeout needs workers, and num_workers is 0.")
+        if self._workers < 0 or (self._workers and (loader.prefetch_factor or 0) <= 0):
+            raise AssertionError(
+                f"{OPERATION}: prefetch_factor must be greater than 0 with workers; it is "
+                f"{loader.prefetch_factor}, and num_workers is {self._workers}."
+            )
+        self._window = self._workers and min(
+            self._workers * loader.prefetch_factor, _native.MOST_DEPTH
+        )
+        batched, is_iterable = (
+            loader.batch_sampler is not None,
+            isinstance(loader.dataset, IterableDataset),
+        )
+        self._recipe = Recipe(
+            loader.dataset, loader.collate_fn, is_iterable, batched, loader.drop_last
+        )
+        self._sampler = loader.batch_sampler if batched else loader.sampler
+        self._per_batch = (loader.batch_size or 1) if is_iterable else None
+        self._generator, self._init = loader.generator, loader.worker_init_fn
+        self._context = loader.multiprocessing_context
+        self._in_order = loader.in_order
+        self._persistent = loader.persistent_workers and self._workers > 0
+        self._base_seed: int | None = None
+        self._epochs = 0
+        self._promised: int | None = None  # the length that an iterable dataset claimed
+        self._yielded = 0
+
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        if not is_finalizing() and hasattr(self, "_patience"):
+            self.close()
+
+    @property
+    def can_go_on(self) -> bool:
+        """To another epoch, with the same workers."""
+        return self._pid == os.getpid() and not self._closed
+
+    def begin(self, saved: Mapping[str, Any] | None) -> None:
+        self._end_pass()
+        self._promised, self._yielded = self._books.promised_length, 0
+        epoch = Epoch(self._sampler, self._generator, self._recipe.is_iterable)
+        if saved is not None and self._persistent and self._base_seed is None:
+            self._base_seed = saved["base_seed"] // 2  # the unbroken run would draw none
+        epoch.begin(self._workers > 0, self._base_seed, saved)
+        if self._persistent and self._processes is None:
+            self._base_seed = epoch.base_seed
+        self._epochs += 1
+        staff = self._hire(epoch.base_seed)
+        window = self._window or staff.feed.depth * staff.feed.reads_ahead
+        in_order = self._in_order or not isinstance(staff, InWorkers)
+        pinning = self._books.pinning_counters() if self._pins else None
+        self._pass = Pass(staff, epoch, window, in_order, self._per_batch, pinning)
+        self._books.latest = None if self._recipe.is_iterable else self._pass
+        self._pass.top_up()
+
+    def _hire(self, base_seed: int) -> Staff:
+        recipe, delivery, arrays = self._recipe, self.delivery, is_stock(self._sampler)
+        plain = recipe.batched and recipe.collate is default_collate and not recipe.is_iterable
+        if plain and self._processes is None and not (self._workers and self._init):
+            tensors = tensor_datasets.recognise(recipe.dataset)
+            if tensors is not None:
+                return Natively(recipe, tensors, delivery, self._workers, self._window or None)
+        if self._workers == 0:
+            moves = self._moves or count_threads(delivery, 0) > 0
+            return InProcess(recipe, delivery, moves, arrays)
+        if self._processes is None:
+            self._warn_of_generators()
+            routing = delivery.placement.routing() if self._moves else None
+            job = Job(recipe, self._workers, base_seed, self._init, routing, delivery.keep)
+            context = self._context or multiprocessing.get_context()
+            self._processes = Processes(OPERATION, context, self._workers, job)
+        return InWorkers(
+            self._processes,
+            delivery,
+            self._window,
+            self._in_order,
+            self._timeout,
+            self._epochs,
+            arrays,
+        )
+
+    def _warn_of_generators(self) -> None:
+        """Hugging Face's streams share a seed on purpose, and an init function may reseed."""
+        library = type(self._recipe.dataset).__module__.partition(".")[0]
+        if self._init or library in ("datasets", "accelerate") or self._books.has_warned:
+            return
+        self._books.has_warned = True
+        roots = {"dataset": self._recipe.dataset, "collate_fn": self._recipe.collate}
+        if text := generators.warning_about(OPERATION, roots):
+            warnings.warn(text, stacklevel=6)
+
+    def __iter__(self) -> "LoaderIterator":
+        return self
+
+    def __len__(self) -> int:
+        return len(self._sampler)
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __getstate__(self) -> Any:
+        raise NotImplementedError(f"{OPERATION}: an iterator cannot be pickled.")
+
+    def __next__(self) -> Any:
+        running = self._pass
+        assert running is not None
+        try:
+            batch = running.take()
+        except StopIteration:
+            if self._persistent:
+                self._end_pass()
+            else:
+                self.close()
+            raise
+        except BaseException as error:
+            self._explain(running, error)
+            raise
+        if self._promised is not None:
+            self._count_against_length()
+        return batch
+
+    def _explain(self, running: Pass, error: BaseException) -> None:
+        """Raises another error in its place, where there is a better one."""
+        if running.failure:
+            self._patience = 0
+            self.close()
+        elif isinstance(error, _native.Closed):
+            if _lifetime.exiting and threading.current_thread().daemon:
+                raise SystemExit from None  # ends the thread without a traceback
+        elif isinstance(error, KeyboardInterrupt | Overdue):
+            self._patience = SHORT_PATIENCE_S
+            if isinstance(error, Overdue):
+                raise RuntimeError(
+                    f"{OPERATION} timed out after {self._timeout} seconds in which no worker "
+                    "finished a batch. Raise timeout, or look for a sample that hangs."
+                ) from None
+
+    def _count_against_length(self) -> None:
+        self._yielded += 1
+        if self._promised is not None and self._yielded > self._promised:
+            warnings.warn(
+                f"Length of IterableDataset {self._recipe.dataset} was reported to be "
+                f"{self._promised}(when accessing len(dataloader)), but {self._yielded} samples "
+                "have been fetched. With workers, each must take only its own share.",
+                stacklevel=3,
+            )
+
+    def _end_pass(self) -> None:
+        if self._pass is not None and not self._pass.stopped:
+            self._books.keep_blocks(self._pass.staff.feed.lane)
+            self._pass.stop()
+
+    def close(self, wait: bool = False) -> None:
+        if self._pid != os.getpid():
+            return
+        self._closed = True
+        self._end_pass()
+        if self._processes is not None:
+            self._processes.dismiss(SHORT_PATIENCE_S if wait else self._patience)
+            if wait:
+                self._processes.join(4 * SHORT_PATIENCE_S)

@@ -1,0 +1,94 @@
+"""Asks a sampler for its batches, by their place in the epoch. Asking again gives the same."""
+
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import BatchSampler, RandomSampler, SequentialSampler
+
+END: Any = object()
+
+
+class Draws:
+    """What torch's iterator would get from the sampler, at the same moments."""
+
+    def __init__(self, sampler: Any) -> None:
+        self._items: Iterator[Any] = iter(sampler)
+        self._latest: tuple[int, Any] = -1, None
+
+    def at(self, place: int) -> Any:
+        """Places must not go back. END past the last."""
+        while self._latest[0] < place and self._latest[1] is not END:
+            # Python looks for Ctrl-C after a call of next(), but not after a loop's own.
+            for item in map(next, [self._items], [END]):
+                self._latest = self._latest[0] + 1, item
+        return self._latest[1]
+
+
+class ArrayDraws(Draws):
+    """The stock samplers' batches as slices of one array, with no Python for each index."""
+
+    def __init__(self, batches: Any) -> None:
+        self._sampler, self._size = batches.sampler, batches.batch_size
+        self._drop_last = batches.drop_last
+        self._length = -1
+        self._order: Any = None
+        self._has_run_out = False
+
+    def at(self, place: int) -> Any:
+        if self._length < 0:
+            self._start()
+        start, stop, length = place * self._size, (place + 1) * self._size, self._length
+        if stop > length:
+            self._run_out()
+            if self._drop_last or start >= length:
+                return END
+            stop = length
+        return np.arange(start, stop) if self._order is None else self._order[start:stop]
+
+    def _start(self) -> None:
+        length = len(self._sampler)
+        if type(self._sampler) is RandomSampler:
+            generator = self._sampler.generator
+            if generator is None:
+                generator = torch.Generator().manual_seed(draw_seed(None))
+            self._order = torch.randperm(length, generator=generator).numpy()
+        self._length = length
+
+    def _run_out(self) -> None:
+        """RandomSampler draws one more order, and uses none of it."""
+        generator = getattr(self._sampler, "generator", None)
+        if generator is not None and not self._has_run_out:
+            self._has_run_out = True
+            torch.randperm(self._length, generator=generator)
+
+
+def draw_seed(generator: Any) -> int:
+    return int(torch.empty((), dtype=torch.int64).random_(generator=generator).item())
+
+
+def is_stock(sampler: Any) -> bool:
+    if type(sampler) is not BatchSampler:
+        return False
+    inner: Any = sampler.sampler
+    if type(inner) is not RandomSampler:
+        return type(inner) is SequentialSampler
+    whole = not inner.replacement and 0 < inner.num_samples == len(inner.data_source)
+    return whole and torch.get_default_device().type == "cpu" and _draws_as_known()
+
+
+def draws_from(sampler: Any) -> Draws:
+    return ArrayDraws(sampler) if is_stock(sampler) else Draws(sampler)
+
+
+@functools.cache
+def _draws_as_known() -> bool:
+    """Whether this release's RandomSampler works as ArrayDraws supposes."""
+    results = []
+    for kind in (Draws, ArrayDraws):
+        generator = torch.Generator().manual_seed(1)
+        draws = kind(BatchSampler(RandomSampler(range(50), generator=generator), 30, False))
+        results.append([list(draws.at(0)), list(draws.at(1)), draw_seed(generator)])
+    return results[0] == results[1]

@@ -1,0 +1,122 @@
+"""Who makes a pass's batches, and how a task reaches them."""
+
+import pickle
+from typing import Any
+
+import numpy as np
+
+from .. import _native
+from .._batch import Signal
+from .._delivery import Delivery
+from .._feeds import Feed
+from .._feeds.native import NativeFeed
+from .._feeds.processes import ProcessFeed
+from .._feeds.threads import ThreadFeed
+from .._receiver import not_an_ending
+from .._workers.processes import Processes
+from . import OPERATION
+from .fetching import LocalMaker, Recipe
+from .tensor_datasets import Tensors
+
+
+class Staff:
+    feed: Feed
+    count = 1  # of those that tasks are given to in turn
+
+    def send(self, number: int, worker: int, task: Any) -> None:
+        """May be repeated."""
+        raise NotImplementedError
+
+    def finish(self, number: int, batch: Any) -> Any:
+        """The last word on a batch, on the consumer's thread."""
+        return batch
+
+    def forget(self, number: int) -> None:
+        pass
+
+
+def _listed(task: Any, from_array: bool) -> Any:
+    return task.tolist() if from_array else task
+
+
+class InProcess(Staff):
+    """The caller's thread or, under `prefetch`, one other."""
+
+    def __init__(self, recipe: Recipe, delivery: Delivery, moves: bool, arrays: bool) -> None:
+        self._arrays = arrays
+        tasks: dict[int, Any] = {}
+        self._tasks = tasks
+        samples = recipe.open()
+
+        def equip(outlet: _native.Producer) -> LocalMaker:
+            maker = LocalMaker(recipe, delivery, moves, tasks, outlet)
+            maker.fetcher.start_epoch(samples)
+            return maker
+
+        self.feed = ThreadFeed(delivery, 0, equip)
+
+    def send(self, number: int, worker: int, task: Any) -> None:
+        kept = task.copy() if self.feed.reads_ahead and type(task) is list else task
+        self._tasks[number] = _listed(kept, self._arrays)
+        self.feed.lane.set_limit(number + 1)
+
+    def forget(self, number: int) -> None:
+        self._tasks.pop(number, None)
+
+
+class InWorkers(Staff):
+    def __init__(
+        self,
+        processes: Processes,
+        delivery: Delivery,
+        depth: int,
+        in_order: bool,
+        timeout: float,
+        epoch: int,
+        arrays: bool,
+    ) -> None:
+        self.count = processes.count
+        self.feed = ProcessFeed(delivery, processes, depth, in_order, timeout or None)
+        self._crew, self._epoch, self._arrays = processes.crew, epoch, arrays
+
+    def send(self, number: int, worker: int, task: Any) -> None:
+        self._crew.submit(number, worker, pickle.dumps((self._epoch, _listed(task, self._arrays))))
+
+
+class Natively(Staff):
+    """Indices that the gather cannot take are left to torch, which may well refuse them too."""
+
+    def __init__(
+        self, recipe: Recipe, tensors: Tensors, delivery: Delivery, workers: int, depth: int | None
+    ) -> None:
+        self._recipe, self._tensors = recipe, tensors
+        self._picks = _native.Picks(tensors.length)
+        self._counts: dict[int, int] = {}
+        self._refused: dict[int, Any] = {}
+        threads = min(workers, max(1, _native.allowance()[0] - 1), 4) if workers else 0
+        count = self._counts.__getitem__
+        self.feed = NativeFeed(delivery, threads, tensors.source, self._picks, count, depth)
+
+    def send(self, number: int, worker: int, task: Any) -> None:
+        rows = self._tensors.rows_for(task)
+        if rows is not None and len(rows) and self._picks.put(number, rows):
+            self._counts[number] = len(rows)
+        else:
+            self._picks.put(number, np.empty(0, np.int64))
+            self._counts[number] = 0
+            self._refused[number] = task.copy() if type(task) is list else task
+        self.feed.lane.set_limit(number + 1)
+
+    def finish(self, number: int, batch: Any) -> Any:
+        if number not in self._refused:
+            return batch
+        dataset = self._recipe.dataset
+        try:
+            leaves = self._recipe.collate([dataset[index] for index in self._refused[number]])
+            return [leaf.to(empty.device) for leaf, empty in zip(leaves, batch, strict=True)]
+        except Exception as error:
+            return Signal("error", not_an_ending(OPERATION, error))
+
+    def forget(self, number: int) -> None:
+        self._counts.pop(number, None)
+        self._refused.pop(number, None)
