@@ -1,6 +1,7 @@
 # Every target sets up what it needs, inside this folder. See docs/development.md.
 PYTHON ?= python3
 JOBS ?= $(shell nproc)
+OLDEST_TORCH = 2.6
 VENV := $(CURDIR)/.venv
 BIN := $(VENV)/bin
 SITE = $(shell $(BIN)/python -c "import sysconfig; print(sysconfig.get_path('platlib'))")
@@ -9,7 +10,7 @@ CONFIGURE = $(BIN)/cmake -S . -G Ninja -DCMAKE_MAKE_PROGRAM=$(BIN)/ninja -DFOREB
 CTEST = $(BIN)/ctest --output-on-failure --progress --timeout 300 -j$(JOBS)
 FILES = git ls-files --cached --others --exclude-standard
 
-.PHONY: demo test build test-cpp test-python test-standin test-install sanitize mutants lint \
+.PHONY: demo test build test-cpp test-python test-standin test-install test-oldest sanitize mutants lint \
 	format bench clean
 .NOTPARALLEL:
 
@@ -52,6 +53,13 @@ test-standin: build $(VENV)/.group-test
 
 test-install: build
 	PATH=$(BIN):$$PATH tools/check-install $(PYTHON)
+
+# The drop-in against the oldest torch that it supports, in an environment of its own.
+test-oldest: build
+	test -x build/oldest/bin/pip || $(PYTHON) -m venv build/oldest
+	build/oldest/bin/pip install --quiet "torch==$(OLDEST_TORCH).*" hypothesis numpy pytest pytest-timeout
+	CUDA_VISIBLE_DEVICES= PYTHONPATH=$(CURDIR)/python build/oldest/bin/pytest tests/torch \
+		--ignore tests/torch/test_lightning.py --ignore tests/torch/test_hugging_face.py
 
 sanitize: sanitize-thread sanitize-address
 sanitize-thread: SANITIZERS = thread

@@ -3,6 +3,7 @@
 Each takes a function that makes the dataset from the inputs, and returns a contender.
 """
 
+import importlib
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, islice, repeat
 from typing import Any
@@ -11,7 +12,7 @@ import numpy as np
 
 import forebay as fb
 
-from .model import FOREBAY, Array, Contender, Inputs
+from .model import DROP_IN, FOREBAY, Array, Contender, Inputs
 
 Dataset = Callable[[Inputs], Any]
 
@@ -64,12 +65,13 @@ def data_loader(
     workers: int,
     persistent: bool = True,
     share: float = 1,
+    name: str = DATA_LOADER,
     **options: Any,
 ) -> Contender:
-    def deliver(inputs: Inputs, count: int) -> Iterator[Any]:
-        from torch.utils.data import DataLoader
+    module = "forebay.torch" if name == DROP_IN else "torch.utils.data"
 
-        loader = DataLoader(
+    def deliver(inputs: Inputs, count: int) -> Iterator[Any]:
+        loader = importlib.import_module(module).DataLoader(
             dataset(inputs),
             batch_size,
             shuffle=True,
@@ -82,7 +84,7 @@ def data_loader(
         return epochs(loader, count)
 
     settings = f", {workers} workers" + ", not persistent" * (workers > 0 and not persistent)
-    return Contender(DATA_LOADER + settings, deliver, ("torch",), share)
+    return Contender(name + settings, deliver, ("torch", module), share)
 
 
 def grain(dataset: Dataset, batch_size: int) -> Contender:

@@ -17,6 +17,7 @@ Inputs = Sequence[Array]
 Deliver = Callable[[Inputs, int], Iterable[Any]]
 
 FOREBAY = "Forebay"
+DROP_IN = "Drop-in"
 MB = 1_000_000
 
 

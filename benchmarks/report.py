@@ -11,7 +11,7 @@ from pathlib import Path
 
 from forebay import __version__
 
-from .model import FOREBAY, MB, Case, Results, Target, Workload, best
+from .model import DROP_IN, FOREBAY, MB, Case, Results, Target, Workload, best
 
 LEGEND = """\
 Times are ms a batch, delivered on the host: the median and range of {repeats} interleaved run(s).
@@ -52,8 +52,9 @@ def _print_table(case: Case, results: Results) -> None:
     waiting = ["waiting"] if case.step else []
     rows = [["", "ms", "range", "vs Forebay", "CPU ms", "peak MB", *waiting, ""]]
     ours = None
-    with suppress(KeyError):
-        ours = best(results, FOREBAY)
+    for name in (DROP_IN, FOREBAY):
+        with suppress(KeyError):
+            ours = best(results, name)
     for name, result in results.items():
         times = [timing.seconds * 1e3 for timing in result.timings]
         waiting = [f"{result.median(lambda t: t.wait_fraction):.1%}"] if case.step else []

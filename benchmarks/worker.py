@@ -4,7 +4,6 @@ import dataclasses
 import importlib
 import json
 import math
-import multiprocessing
 import os
 import resource
 import sys
@@ -20,9 +19,11 @@ import numpy as np
 
 from forebay import memory_stats
 
+from . import processes
 from .model import Case, Contender, Timing, load_workload
 
 CHECKED_BATCHES = 8
+FILLING_S = 0.1  # for workers to get ahead
 SPARE_BATCHES = 4  # follow the timed ones, so that the source is still at work when the clock stops
 
 
@@ -38,14 +39,16 @@ class Meter:
         self._inputs = case.make_inputs()
         with suppress(OSError):  # forgets the peak that making the inputs caused
             Path("/proc/self/clear_refs").write_text("5")
-        self._baseline = _read_size("self/status", "VmRSS")
-        self._children_peak = 0
+        self._baseline = processes.read_size("self/status", "VmRSS")
+        self._family_baseline = processes.family_bytes()
+        self._family_peak = 0  # of a contender that has worker processes
 
     def check(self) -> dict[str, Any]:
         """Describes the first batches. It reads slowly, which also fills every queue."""
         fingerprints, passes_references = [], False
         for batch in self._deliver(self._inputs, CHECKED_BATCHES):
-            leaves = list(map(np.asarray, batch if isinstance(batch, tuple | list) else [batch]))
+            parts = batch if isinstance(batch, tuple | list) else [batch]
+            leaves = [np.asarray(part) for part in parts if not isinstance(part, dict)]
             is_genuine = self._case.is_genuine
             if is_genuine and not is_genuine(self._inputs, leaves):
                 raise RuntimeError("it delivered samples that are not the dataset's")
@@ -54,7 +57,10 @@ class Meter:
                 content = f"({len(leaf)}, ...)" if is_genuine else f"{leaf.shape} {checksum:08x}"
                 fingerprints.append(leaf.dtype.str + content)
                 passes_references |= any(np.may_share_memory(leaf, x) for x in self._inputs)
-            self._children_peak = max(self._children_peak, _children_bytes())
+            if processes.workers():
+                time.sleep(FILLING_S)
+                used = processes.family_bytes() - self._family_baseline
+                self._family_peak = max(self._family_peak, used)
         return {"fingerprints": fingerprints, "passes_references": passes_references}
 
     def time(self) -> dict[str, Any]:
@@ -87,7 +93,8 @@ class Meter:
             wait_fraction=1 - step_s / seconds,
             page_faults=(end.page_faults - start.page_faults) / delivered,
             host_allocations=end.host_allocations - start.host_allocations,
-            peak_bytes=_read_size("self/status", "VmHWM") - self._baseline + self._children_peak,
+            peak_bytes=self._family_peak
+            or processes.read_size("self/status", "VmHWM") - self._baseline,
         )
         return dataclasses.asdict(timing)
 
@@ -102,34 +109,11 @@ class _Reading:
     @staticmethod
     def take() -> "_Reading":
         return _Reading(
-            time.process_time() + _children_cpu_s(),
+            time.process_time() + processes.workers_cpu_s(),
             resource.getrusage(resource.RUSAGE_SELF).ru_minflt,
             memory_stats()["host_allocations"],
             time.perf_counter(),
         )
-
-
-def _read_size(file: str, key: str) -> int:
-    """Zero for a process that has ended."""
-    with suppress(OSError):
-        for line in Path("/proc", file).read_text().splitlines():
-            if line.startswith(f"{key}:"):
-                return int(line.split()[1]) * 1024
-    return 0
-
-
-def _children_bytes() -> int:
-    children = multiprocessing.active_children()
-    return sum(_read_size(f"{child.pid}/smaps_rollup", "Private_Dirty") for child in children)
-
-
-def _children_cpu_s() -> float:
-    ticks = 0
-    for child in multiprocessing.active_children():
-        after_name = Path(f"/proc/{child.pid}/stat").read_text().rpartition(")")[2].split()
-        ticks += int(after_name[11]) + int(after_name[12])  # user and system time
-    ended = resource.getrusage(resource.RUSAGE_CHILDREN)
-    return ticks / os.sysconf("SC_CLK_TCK") + ended.ru_utime + ended.ru_stime
 
 
 def _serve(module: str, case_index: str, contender_index: str) -> None:

@@ -10,7 +10,8 @@ import numpy as np
 import forebay as fb
 
 from .. import datasets
-from ..model import Case, Contender, Inputs, faster
+from ..datasets import DATA_LOADER
+from ..model import DROP_IN, Case, Contender, Inputs, faster
 
 BY_HAND = "index_select by hand"
 
@@ -52,25 +53,27 @@ def tf_data(batch_size: int, inputs: Inputs, count: int) -> Any:
     return gathered.take(count).prefetch(2)
 
 
-def case(shape: tuple[int, ...], dtype: type, batch_size: int, gain: float) -> Case:
+def case(shape: tuple[int, ...], dtype: type, batch_size: int, gains: tuple[float, float]) -> Case:
     return Case(
         f"{batch_size} rows of {np.dtype(dtype)} {list(shape)}, with labels",
         partial(make_inputs, shape, dtype),
         [
             Contender(BY_HAND, partial(by_hand, batch_size), ("torch",)),
             datasets.forebay(lambda inputs: fb.Arrays(*inputs), batch_size),
+            datasets.data_loader(tensor_dataset, batch_size, 0, name=DROP_IN),
+            datasets.data_loader(tensor_dataset, batch_size, 2, name=DROP_IN),
             datasets.data_loader(tensor_dataset, batch_size, 0, share=0.08),
             datasets.data_loader(tensor_dataset, batch_size, 2, share=0.08),
             Contender("tf.data", partial(tf_data, batch_size), ("tensorflow",)),
         ],
         batches=2000,  # an epoch or more, so that the fast contenders pay for their shuffles
         warm_up=50,
-        targets=[faster(gain, BY_HAND)],
+        targets=[faster(gains[0], BY_HAND), faster(gains[1], DATA_LOADER, DROP_IN)],
         is_genuine=datasets.matches_labels,
     )
 
 
 CASES = [
-    case((50_000, 3, 32, 32), np.uint8, 256, 1.2),
-    case((2_000_000, 64), np.float32, 1024, 1.5),
+    case((50_000, 3, 32, 32), np.uint8, 256, (1.2, 12)),
+    case((2_000_000, 64), np.float32, 1024, (1.5, 25)),
 ]

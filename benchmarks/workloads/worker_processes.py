@@ -10,9 +10,10 @@ import numpy as np
 
 from .. import datasets, limits
 from ..datasets import DATA_LOADER, Labelled
-from ..model import FOREBAY, Case, Contender, Inputs, Target, faster, within
+from ..model import DROP_IN, FOREBAY, Case, Contender, Inputs, Target, faster, within
 
 CACHED = "a cached batch"
+STOCK, OURS, FRESH = f"{DATA_LOADER}, 2 workers", f"{DROP_IN}, 2 workers", ", not persistent"
 SHORT_EPOCH = 6
 SLEEP_S = 0.06
 
@@ -59,14 +60,25 @@ CASES = [
             datasets.forebay(IMAGES, 64, workers=2),
             datasets.forebay(IMAGES, 64, "Loader, not persistent", workers=2, persistent=False),
             datasets.forebay(IMAGES, 64, "Loader, 2 threads", workers=2, mode="thread"),
-            datasets.data_loader(IMAGES, 64, 2),
-            datasets.data_loader(IMAGES, 64, 2, persistent=False),
-            datasets.data_loader(IMAGES, 64, 0),
+            *(
+                datasets.data_loader(IMAGES, 64, workers, persistent, name=name)
+                for name in (DROP_IN, DATA_LOADER)
+                for workers, persistent in ((2, True), (2, False), (0, False))
+            ),
             datasets.grain(IMAGES, 64),
         ],
         batches=60,
         warm_up=10,
-        targets=[faster(5, f"{DATA_LOADER}, 2 workers")],
+        targets=[
+            faster(5, STOCK),
+            faster(5, STOCK, OURS),
+            faster(5, STOCK + FRESH, OURS + FRESH),
+            Target(
+                f"{OURS}{FRESH}: peak memory against torch's",
+                lambda r: r[OURS + FRESH].peak_bytes / r[STOCK + FRESH].peak_bytes,
+                1,
+            ),
+        ],
         is_genuine=datasets.matches_labels,
     ),
     Case(
@@ -88,13 +100,14 @@ CASES = [
         [
             Contender(CACHED, cached, ("torch",)),
             datasets.forebay(IMAGES, 64, workers=2),
+            datasets.data_loader(IMAGES, 64, 2, name=DROP_IN),
             datasets.data_loader(IMAGES, 64, 2, share=0.3),
         ],
         batches=20,
         warm_up=8,
         runs=5,
         step=tiny_operations,
-        targets=[within(1.05, CACHED)],
+        targets=[within(1.05, CACHED), within(1.05, CACHED, DROP_IN)],
         is_genuine=datasets.matches_labels,
     ),
     Case(
@@ -103,13 +116,15 @@ CASES = [
         [
             datasets.forebay(ROWS, 8, workers=2),
             datasets.forebay(ROWS, 8, "Loader, 0 workers", workers=0),
+            datasets.data_loader(ROWS, 8, 2, name=DROP_IN),
+            datasets.data_loader(ROWS, 8, 0, name=DROP_IN),
             datasets.data_loader(ROWS, 8, 2, share=0.2),
             datasets.data_loader(ROWS, 8, 0),
             datasets.grain(ROWS, 8),
         ],
         batches=4000,
         warm_up=200,
-        targets=[faster(25, f"{DATA_LOADER}, 2 workers")],
+        targets=[faster(25, STOCK), faster(25, STOCK, OURS)],
         is_genuine=datasets.matches_labels,
     ),
 ]

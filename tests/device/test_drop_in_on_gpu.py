@@ -1,0 +1,130 @@
+"""The drop-in with CUDA tensors: by `device=`, and by the user's own copy from pinned memory."""
+
+import collections
+
+import numpy as np
+import pytest
+import torch
+from steps import noise, saw, step
+from torch.utils.data import TensorDataset
+
+import forebay as fb
+import standin
+from forebay.torch import DataLoader
+from loading import Gated, Made
+
+SIZE, LENGTH = 70_000, 16
+ROWS = np.stack([noise(index, SIZE) for index in range(LENGTH)])
+Pair = collections.namedtuple("Pair", "x y")
+
+
+def stacked(samples):
+    return [torch.from_numpy(np.array(leaves)) for leaves in zip(*samples, strict=True)]
+
+
+PYTHON = Made(LENGTH, lambda index: (ROWS[index], index))
+NATIVE = TensorDataset(torch.from_numpy(ROWS), torch.arange(LENGTH))
+WAYS = {
+    "inline": {"dataset": PYTHON},
+    "workers": {"dataset": PYTHON, "num_workers": 2, "persistent_workers": True},
+    "collate_fn": {"dataset": PYTHON, "collate_fn": stacked},
+    "collate_fn in workers": {
+        "dataset": PYTHON,
+        "collate_fn": stacked,
+        "num_workers": 1,
+        "persistent_workers": True,
+    },
+    "tensors": {"dataset": NATIVE},
+    "tensors on threads": {"dataset": NATIVE, "num_workers": 2},
+}
+
+
+def assert_right(loader, move, seeds):
+    """Each batch is dropped with its step still to run."""
+    for seed in seeds:
+        standin.schedule_random(seed) if seed else standin.schedule_late()
+        with torch.cuda.stream(torch.cuda.Stream() if seed % 2 else None):
+            tickets = [(step(move(x)), step(move(y))) for x, y in loader]
+        assert len(tickets) == LENGTH // 2
+        for number, (rows, labels) in enumerate(tickets):
+            assert saw(rows, ROWS[2 * number :][:2]), seed
+            assert saw(labels, np.arange(2 * number, 2 * number + 2)), seed
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_batches_arrive_on_the_device(way):
+    with DataLoader(batch_size=2, device="cuda", pin_memory=True, **WAYS[way]) as loader:
+        assert_right(loader, lambda leaf: leaf, range(20))
+        assert loader.stats()["pageable_bytes"] == 0
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_pinned_batches_are_safe_under_the_users_own_asynchronous_copy(way):
+    def move(leaf):
+        assert leaf.is_pinned()
+        return leaf.to("cuda", non_blocking=True)
+
+    with DataLoader(batch_size=2, pin_memory=True, **WAYS[way]) as loader:
+        assert_right(loader, move, range(20))
+        assert loader.stats()["batches"] == 20 * LENGTH // 2
+
+
+@pytest.mark.parametrize("way", ["inline", "workers", "tensors"])
+def test_unpinned_batches_are_safe_under_it_too_after_blocks_have_been_pinned(way):
+    list(DataLoader(batch_size=2, device="cuda", **WAYS[way]))
+
+    def move(leaf):
+        assert not leaf.is_pinned()
+        return leaf.to("cuda", non_blocking=True)
+
+    assert_right(DataLoader(batch_size=2, **WAYS[way]), move, range(3))
+
+
+@pytest.mark.parametrize("way", ["inline", "workers", "tensors"])
+def test_leaves_can_stay_on_the_host_and_prefetch_can_choose_the_device(way):
+    direct = DataLoader(batch_size=2, device="cuda:1", keep_on_host=["1"], **WAYS[way])
+    under = fb.prefetch(DataLoader(batch_size=2, **WAYS[way]), "cuda:1", keep_on_host=["1"])
+    for rows, labels in (next(iter(direct)), next(iter(under))):
+        assert (rows.device, labels.tolist()) == (torch.device("cuda:1"), [0, 1])
+        assert saw(step(rows), ROWS[:2])
+    under.close()
+
+
+class Custom:
+    def __init__(self, values):
+        self.values = values
+
+    def pin_memory(self):
+        if self.values[0] == 1:
+            raise LookupError("this one cannot")
+        return "pinned its own way"
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_pinning_keeps_containers_and_prefers_an_objects_own_method(workers):
+    def collate(indices):
+        return {"pair": Pair(torch.tensor(indices), "text"), "own": Custom(indices)}
+
+    iterator = iter(DataLoader(range(3), collate_fn=collate, pin_memory=True, num_workers=workers))
+    batch = next(iterator)
+    assert (type(batch["pair"]), batch["pair"].y, batch["own"]) == (
+        Pair,
+        "text",
+        "pinned its own way",
+    )
+    assert batch["pair"].x.is_pinned()
+    with pytest.raises(LookupError, match="this one cannot"):
+        next(iterator)
+    assert [each["pair"].x.item() for each in iterator] == [2]
+
+
+def test_pinning_keeps_timeouts_and_delivery_out_of_order():
+    dataset = Gated(6, at=0)
+    iterator = iter(
+        DataLoader(dataset, num_workers=2, pin_memory=True, in_order=False, timeout=1.5)
+    )
+    assert [next(iterator).item() for _ in range(4)] == [1, 3, 4, 5]
+    with pytest.raises(RuntimeError, match="timed out"):
+        next(iterator)
+    dataset.open()
+    assert [batch.item() for batch in iterator] == [0, 2]
