@@ -193,6 +193,10 @@ def become_worker() -> None:
     torch_private.stack_privately()
 
 
+def defaults_to_cpu() -> bool:
+    return torch.empty(0).is_cpu  # in a tenth of the time of get_default_device()
+
+
 def seeder() -> Callable[[int], object]:
     return torch.default_generator.manual_seed  # torch.manual_seed takes twenty times as long
 

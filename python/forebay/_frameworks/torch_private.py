@@ -3,6 +3,7 @@
 Where one is missing, the result is the same, only slower.
 """
 
+import functools
 import importlib
 from collections.abc import Callable
 from typing import Any
@@ -41,7 +42,14 @@ def can_stand_in(loader: Any, workers: bool, pins: bool) -> bool:
 
 
 def knows_collation() -> bool:
-    return all(hasattr(_collate, name) for name in ("default_collate_fn_map", *_STOCK_COLLATION))
+    return bool(_stock_collation(_collate))
+
+
+@functools.cache
+def _stock_collation(module: Any) -> tuple[Any, ...]:
+    if not all(hasattr(module, name) for name in ("default_collate_fn_map", *_STOCK_COLLATION)):
+        return ()
+    return _stack, *(getattr(module, name) for name in _STOCK_COLLATION)
 
 
 def collation_for(kind: type) -> Any:
@@ -57,8 +65,7 @@ def collates_as_stock(kind: type) -> bool:
         issubclass(kind, np.ndarray) and not collates_as_stock(torch.Tensor)
     ):
         return False
-    function = collation_for(kind)
-    return function is _stack or any(function is getattr(_collate, n) for n in _STOCK_COLLATION)
+    return collation_for(kind) in _stock_collation(_collate)
 
 
 def stack_privately() -> None:

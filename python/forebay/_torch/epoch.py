@@ -34,7 +34,7 @@ class Epoch:
         self._at_iter: States = {}
         self._at_first_draw: States | None = None
         self._uses_torch = False  # the sampler has drawn from the global generator
-        self._first_batch: int | None = None
+        self._first_batch: Any = None
         self._missing: Sequence[int] = ()  # places before the next that are still to come
         self._next = 0
 
@@ -57,7 +57,8 @@ class Epoch:
             return END
         if self._at_first_draw is None:
             before = random_state.capture(self._generators)
-            self._first_batch = _digest(draws.at(0))
+            first = draws.at(0)  # a sampler may refill its list, and a slice holds the whole order
+            self._first_batch = first.copy() if type(first) in (list, np.ndarray) else first
             self._note_use(before)
             self._at_first_draw = before
         missing = self._missing
@@ -81,7 +82,7 @@ class Epoch:
             "at_iter": random_state.to_json(self._at_iter),
             "at_first_draw": random_state.to_json(self._at_first_draw),
             "at_save": random_state.to_json(now),
-            "first_batch": self._first_batch,
+            "first_batch": _digest(self._first_batch),
             "next": self._place(max(unsent, len(self._missing))),
             "missing": missing,
             "exhausted": exhausted,
@@ -120,7 +121,12 @@ class Epoch:
         if same_rank and TORCH in generators:
             random_state.apply({TORCH: generators[TORCH]}, saved["at_save"])
         expected = saved["first_batch"]
-        if not over and same_rank and expected is not None and expected != self._first_batch:
+        if (
+            not over
+            and same_rank
+            and expected is not None
+            and expected != _digest(self._first_batch)
+        ):
             warnings.warn(
                 f"{OPERATION}: the sampler did not repeat the saved epoch's order, so the rest of "
                 "this epoch may repeat some samples and miss others. Give the sampler the same "

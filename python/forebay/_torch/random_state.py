@@ -1,6 +1,7 @@
 """The random generators that a sampler may draw from: their states, and those as plain JSON."""
 
 import base64
+import functools
 import random
 from collections.abc import Iterator
 from typing import Any
@@ -36,13 +37,18 @@ def find(sampler: Any, generator: Any) -> dict[str, Any]:
         f"{path}.{name}": value
         for path, each in chain(sampler)
         for name, value in getattr(each, "__dict__", {}).items()
-        if isinstance(value, _KINDS) and not isinstance(value, random.SystemRandom)
+        if _is_generator(type(value))
     }
     found |= {name: value for name, value in held.items() if value is not generator}
     if not is_stock(sampler):
         return found | {TORCH: torch.default_generator, "random": random, "numpy": np.random}
     uses_global = hasattr(sampler.sampler, "generator") and not held
     return found | {TORCH: torch.default_generator} if uses_global else found
+
+
+@functools.lru_cache(maxsize=256)
+def _is_generator(kind: Any) -> bool:
+    return issubclass(kind, _KINDS) and not issubclass(kind, random.SystemRandom)
 
 
 def capture(generators: dict[str, Any]) -> States:

@@ -11,7 +11,7 @@ from torch.utils.data import default_collate
 from .._collate.collator import Outlet, name_sample
 from .._collate.form import Build, Column, Kind
 from .._collate.rules import check_shapes
-from .._frameworks import Unsupported, torch_adapter, torch_private
+from .._frameworks import Unsupported, numpy_adapter, torch_adapter, torch_private
 from .._workers.errors import retold
 from . import OPERATION
 
@@ -42,10 +42,10 @@ class TorchRules:
         if column.kind is Kind.TENSOR:
             return True
         try:
-            torch_adapter.dtype_named(column.dtype.name)
+            torch_adapter.dtype_named(numpy_adapter.dtype_name(column.dtype))
         except Unsupported:
             return False
-        return column.dtype.kind in "fiubc" and torch.get_default_device().type == "cpu"
+        return column.dtype.kind in "fiubc" and torch_adapter.defaults_to_cpu()
 
     def join(self, column: Column, values: list[Any], names: Sequence[Any], outlet: Outlet) -> Any:
         first = values[0]

@@ -2,11 +2,15 @@
 
 import functools
 from collections.abc import Iterator
+from types import GeneratorType
 from typing import Any
 
 import numpy as np
 import torch
 from torch.utils.data import BatchSampler, RandomSampler, SequentialSampler
+
+from .._frameworks.torch_adapter import defaults_to_cpu
+from . import OPERATION
 
 END: Any = object()
 
@@ -17,13 +21,25 @@ class Draws:
     def __init__(self, sampler: Any) -> None:
         self._items: Iterator[Any] = iter(sampler)
         self._latest: tuple[int, Any] = -1, None
+        self._was_cut_short = False
 
     def at(self, place: int) -> Any:
         """Places must not go back. END past the last."""
         while self._latest[0] < place and self._latest[1] is not END:
-            # Python looks for Ctrl-C after a call of next(), but not after a loop's own.
-            for item in map(next, [self._items], [END]):
-                self._latest = self._latest[0] + 1, item
+            if self._was_cut_short:
+                self._was_cut_short = False
+                raise RuntimeError(
+                    f"{OPERATION}: Ctrl-C landed inside the sampler and ended it, so this epoch "
+                    "would stop short. Start another, or resume from state_dict()."
+                )
+            try:
+                # Python looks for Ctrl-C after a call of next(), but not after a loop's own.
+                for item in map(next, [self._items], [END]):
+                    self._latest = self._latest[0] + 1, item
+            except KeyboardInterrupt:
+                items = self._items
+                self._was_cut_short = type(items) is GeneratorType and items.gi_frame is None
+                raise
         return self._latest[1]
 
 
@@ -76,7 +92,7 @@ def is_stock(sampler: Any) -> bool:
     if type(inner) is not RandomSampler:
         return type(inner) is SequentialSampler
     whole = not inner.replacement and 0 < inner.num_samples == len(inner.data_source)
-    return whole and torch.get_default_device().type == "cpu" and _draws_as_known()
+    return whole and defaults_to_cpu() and _draws_as_known()
 
 
 def draws_from(sampler: Any) -> Draws:
