@@ -28,9 +28,10 @@ class Delivery:
         if over is not None:
             if isinstance(device, str) and device == "auto" and over.placement.named_gpu:
                 device = "cpu" if framework == "numpy" else f"cuda:{over.placement.gpu}"
-            on_host = isinstance(device, str) and device == "cpu"
-            if framework is None and (on_host or over.placement.requested != "numpy"):
-                framework = over.placement.requested
+            made_as = "torch" if over.placement.named_gpu else over.placement.requested
+            may_stay = isinstance(device, str) and not device.startswith("cuda")
+            if framework is None and (may_stay or made_as != "numpy"):
+                framework = made_as
             self.keep = KeepOnHost(operation, self.keep.paths | over.keep.paths)
             self.depth = over.depth or None if self.depth is None else self.depth
         self.placement: Placement = Placement(operation, device, framework)

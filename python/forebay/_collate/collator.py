@@ -61,7 +61,6 @@ class Collator:
         self._reusable = False
         self._known: dict[Any, tuple[list[tuple[int, bool]], Any]] = {}  # packings, by shapes
         self._loose: dict[int, list[Any]] = {}  # by column, the values that are not stacked
-        self._warned: set[str] = set()
 
     def collate(
         self, samples: Iterable[Any], count: int, names: Sequence[Any], remarks: list[Remark]
@@ -150,11 +149,10 @@ class Collator:
                 "equal size. Make them alike, or give a collate function."
             )
             raise retold(problem.kind, message) from None
-        for path in extra:
-            if path not in self._warned:
-                self._warned.add(path)
-                text = f'{operation}: "{path}" is left out of batches whose first sample lacks it.'
-                remarks.append(("warning", text + " Give every sample the same keys."))
+        for path in extra:  # with every such batch, since this one may never be delivered
+            text = f'{operation}: "{path}" is left out of batches whose first sample lacks it.'
+            if (remark := ("warning", text + " Give every sample the same keys.")) not in remarks:
+                remarks.append(remark)
         return self._stacker.add_leaves(leaves)
 
     def _keep(self, rest: list[tuple[int, Any]] | None) -> None:
@@ -182,6 +180,8 @@ class Collator:
 
 def _snapshot(value: Any) -> Any:
     """The dataset may refill it for its next sample."""
+    if type(value) is list and value and type(value[0]) is list:
+        return list(map(_snapshot, value))
     if isinstance(value, np.ndarray) or type(value) is list:
         return value.copy()
     return value.clone() if owner_of(type(value)) == "torch" else value

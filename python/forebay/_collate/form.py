@@ -141,22 +141,26 @@ class Form:
     def take_apart(self, sample: Any, extra: list[str]) -> list[Any]:
         """The leaves of a later sample. Appends to `extra` the paths of keys that it alone has."""
         leaves: list[Any] = []
-
-        def visit(node: _Node | None, value: Any) -> None:
-            if node is None:
-                leaves.append(value)
-                return
-            for child, item in zip(node.children, _items(node, value, extra), strict=False):
-                visit(child, item)
-
-        visit(self._root, sample)
+        _take_apart(self._root, sample, leaves, extra)
         return leaves
 
     def build(self, leaves: Iterator[Any]) -> Any:
-        def visit(node: _Node | None) -> Any:
-            return next(leaves) if node is None else node.build(list(map(visit, node.children)))
+        return _build(self._root, leaves)
 
-        return visit(self._root)
+
+# Not closures: one that calls itself is a cycle, which would keep the leaves until a collection.
+def _take_apart(node: _Node | None, value: Any, leaves: list[Any], extra: list[str]) -> None:
+    if node is None:
+        leaves.append(value)
+        return
+    for child, item in zip(node.children, _items(node, value, extra), strict=False):
+        _take_apart(child, item, leaves, extra)
+
+
+def _build(node: _Node | None, leaves: Iterator[Any]) -> Any:
+    if node is None:
+        return next(leaves)
+    return node.build([_build(child, leaves) for child in node.children])
 
 
 def _items(node: _Node, value: Any, extra: list[str]) -> Sequence[Any]:
@@ -178,7 +182,7 @@ def _items(node: _Node, value: Any, extra: list[str]) -> Sequence[Any]:
             items.append(value[key])
         except KeyError:
             raise Mismatch(KeyError, f"{prefix}{key}", "is missing", "present") from None
-        except TypeError:
+        except (IndexError, TypeError):
             raise Mismatch(TypeError, node.path, *unlike) from None
     if isinstance(value, Mapping) and len(value) != len(node.keys):
         known = set(node.keys)

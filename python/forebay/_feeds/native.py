@@ -22,17 +22,19 @@ class NativeSource:
         nest: Callable[[Sequence[Any]], Any],
     ) -> None:
         self.rows = tuple(rows)
-        self._arrays, self._nest = arrays, nest
+        self._nest = nest
+        # As they are now, like the rows: the user may reshape an array in place.
+        self._forms = [(owner_of(type(a)), a.dtype, tuple(a.shape[1:])) for a in arrays]
 
     def example(self, count: int) -> Any:
         """A batch of that many rows, which takes no memory."""
         leaves = []
-        for array in self._arrays:
-            shape = (count, *array.shape[1:])
-            if owner_of(type(array)) == "torch":
-                leaves.append(load("torch").empty((), array.dtype, None, False)[0].expand(shape))
+        for owner, dtype, row_shape in self._forms:
+            shape = (count, *row_shape)
+            if owner == "torch":
+                leaves.append(load("torch").empty((), dtype, None, False)[0].expand(shape))
             else:
-                leaves.append(np.broadcast_to(np.zeros((), array.dtype), shape))
+                leaves.append(np.broadcast_to(np.zeros((), dtype), shape))
         return self._nest(leaves)
 
 

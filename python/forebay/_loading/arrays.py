@@ -58,6 +58,8 @@ def _as_array(name: object, value: Any) -> Any:
             array = np.asarray(value) if view is None else view
         except ValueError:  # rows of several lengths, for `pad` or `collate`
             array = np.fromiter(value, object, len(value))
+        if array.dtype.kind in "SU" and isinstance(value, list | tuple):
+            array = np.array(value, object)  # or numbers among them would become strings
     else:
         array = value
     if len(array.shape) == 0:

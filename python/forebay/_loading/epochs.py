@@ -56,7 +56,7 @@ class Epochs:
         self._chosen_at = 0  # how much the last one had delivered by then
         self._restored: Position | None = None
         self._processes: Processes | None = None
-        self._employed_for: tuple[Delivery, int] | None = None
+        self._employed_for: object = None  # all that the processes were told, or took for granted
         self._demand: _native.Demand | None = None
         self._has_warned = False
 
@@ -70,15 +70,15 @@ class Epochs:
         chosen, turn = self._chosen, self._turn
         return chosen.epoch if chosen else turn.run.epoch if turn else 0
 
-    def position(self) -> Position:
-        """Where a loader that is restored from here will start."""
+    def position(self) -> tuple[Order, Position]:
+        """Where a loader that is restored from here will start, and in which order."""
         self.delivery.counters.read()  # raises in a forked child
         chosen, turn = self._chosen, self._turn
-        if turn is None:
-            return chosen or Position(0, 0)
-        if chosen and (turn.finished or turn.run.delivered() == self._chosen_at):
-            return chosen
-        return Position(turn.run.epoch + 1, 0) if turn.finished else turn.run.position()
+        if turn is None or turn.finished:
+            return self._order(), chosen or Position(self.epoch() + 1, 0)
+        if chosen and turn.run.delivered() == self._chosen_at:
+            return self._order(), chosen
+        return turn.run.order, turn.run.position()
 
     def choose(self, epoch: int) -> None:
         self.delivery.counters.read()
@@ -92,6 +92,8 @@ class Epochs:
         with self._lock:
             self._end_turn("load_state_dict()")
             self._halt()
+            if not self._staff.persistent:
+                self._dismiss()
             self._restored = position
             self.choose(position.epoch)
 
@@ -100,6 +102,7 @@ class Epochs:
     def iterate(self, delivery: Delivery) -> Iterator[Any]:
         self.delivery.counters.read()
         with self._lock:
+            _end_daemon_at_exit()
             if self.closed:
                 raise closed_error(OPERATION)
             start, order = self._chosen or Position(self.epoch() + 1, 0), self._order()
@@ -128,9 +131,9 @@ class Epochs:
 
     def resume(self, turn: Turn) -> None:
         """Raises, unless the turn's run broke and another can go on from there."""
+        self.delivery.counters.read()
         with self._lock:
-            if _lifetime.exiting and threading.current_thread().daemon:
-                raise SystemExit from None  # ends the thread without a traceback
+            _end_daemon_at_exit()
             old = turn.run
             if turn.ended_by and not self.closed:
                 raise RuntimeError(
@@ -148,10 +151,13 @@ class Epochs:
             turn.run = run
 
     def leave(self, turn: Turn) -> None:
-        """The turn's iterator has finished, or has been dropped."""
-        if self._pid == os.getpid() and not self._staff.persistent:
+        """The turn's iterator has finished, or has been dropped.
+
+        The collector may drop an ended one at any moment, even while the next is being started.
+        """
+        if self._pid == os.getpid() and not self._staff.persistent and not turn.ended_by:
             with self._lock:
-                if turn is self._turn:
+                if not turn.ended_by:
                     self._halt()
                     self._dismiss()
 
@@ -182,7 +188,8 @@ class Epochs:
             self._turn.ended_by = self._turn.ended_by or reason
 
     def _halt(self) -> None:
-        if self._turn and not self._turn.run.feed.stopped:
+        """Also finishes a halt that Ctrl-C cut short."""
+        if self._turn:
             demand = _native.Demand(self._turn.run.feed.lane)
             self._demand = demand if demand.bytes else self._demand
             self._turn.run.stop()
@@ -204,14 +211,16 @@ class Epochs:
                     raise closed_error(OPERATION)
             return Run.in_threads(delivery, order, start, self._recipe, count)
 
-        if not self._staff.persistent or self._employed_for != (delivery, order.length):
+        routing = delivery.placement.routing()
+        terms = routing, delivery.keep.paths, order.length
+        if not self._staff.persistent or self._employed_for != terms:
             self._dismiss()
         if self._processes is None or self._processes.dismissed:
             self._warn_of_generators()
-            job = Job(self._recipe, delivery.placement.routing(), delivery.keep)
+            job = Job(self._recipe, routing, delivery.keep)
             context = multiprocessing.get_context(mode)
             self._processes = Processes(OPERATION, context, count, job)
-            self._employed_for = delivery, order.length
+            self._employed_for = terms
         return Run.in_processes(delivery, order, start, self._processes)
 
     def _warn_of_generators(self) -> None:
@@ -220,6 +229,11 @@ class Epochs:
             roots = {"dataset": self._recipe.dataset, "collate": self._recipe.collate}
             if text := generators.warning_about(OPERATION, roots):
                 warnings.warn(text, stacklevel=5)
+
+
+def _end_daemon_at_exit() -> None:
+    if _lifetime.exiting and threading.current_thread().daemon:
+        raise SystemExit from None  # ends the thread without a traceback
 
 
 class _Iterator:

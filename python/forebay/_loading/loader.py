@@ -133,7 +133,7 @@ class Loader:
 
     def state_dict(self) -> dict[str, int]:
         """The position after the last delivered batch: plain JSON, and the same on all ranks."""
-        return order.save(self._order(), self._epochs.position())
+        return order.save(*self._epochs.position())
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Makes the next `iter()` give the rest of that epoch, and ends the current iterator.

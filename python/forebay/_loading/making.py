@@ -91,7 +91,7 @@ class Maker:
 
 def _failed(what: str, error: BaseException, advice: str = "") -> BaseException:
     message = f"{OPERATION}: {what} failed with {errors.summary(error).rstrip('.')}.{advice}"
-    return errors.retold(type(error), message)
+    return errors.retold_nearly(type(error), message)
 
 
 def _listing(indices: list[int]) -> str:
@@ -134,7 +134,7 @@ class _Worker:
         self._meet_torch()
 
     def _meet_torch(self) -> bool:
-        if "torch" not in sys.modules:
+        if sys.modules.get("torch") is None:
             return False
         child.prepare_torch()
         adapter: Any = load("torch")
@@ -152,7 +152,7 @@ class _Worker:
             self._link.put(*packed)
         except Exception as error:
             original = error.__cause__ or error
-            told = error.args[0] if len(error.args) == 1 else error
+            told = error.args[0] if error.args and isinstance(error.args[0], str) else error
             message = f"{told}\n\nIn worker {self._number}:\n{errors.history(original)}"
             self._link.put([], [], error_note(type(error), message, error.__cause__))
         finally:

@@ -133,7 +133,7 @@ class NpyFile:
 
     def __getitem__(self, key: Any) -> Any:
         first, *rest = key if isinstance(key, tuple) and key else (key,)
-        if not all(part is ... or isinstance(part, slice | int | np.integer) for part in rest):
+        if not all(map(_is_basic_index, rest)):
             raise IndexError(f"{OPERATION}: only the first axis takes arrays. Index the result.")
         ids = self._ids(first)
         rows = np.empty((*ids.shape, *self._shape[1:]), self._dtype)
@@ -166,6 +166,10 @@ class NpyFile:
 
     def __repr__(self) -> str:
         return f"<forebay.NpyFile {self._name}, shape={self._shape}, dtype={self._dtype}>"
+
+
+def _is_basic_index(part: Any) -> bool:
+    return part is ... or (isinstance(part, slice | int | np.integer) and type(part) is not bool)
 
 
 def _reopen(path: str, page_cache: bool, shape: tuple[int, ...], dtype: Any) -> NpyFile:

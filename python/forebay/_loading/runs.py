@@ -5,10 +5,10 @@ import pickle
 from collections.abc import Callable
 from typing import Any
 
-from .. import _native
+from .. import _lifetime, _native
 from .._batch import Signal
 from .._delivery import Delivery
-from .._feeds import Feed
+from .._feeds import Ended, Feed
 from .._feeds.native import NativeFeed, NativeSource
 from .._feeds.processes import ProcessFeed
 from .._feeds.threads import ThreadFeed
@@ -32,6 +32,7 @@ class Run(Receiver):
         self.end = 0  # the first ticket past this epoch
         self.broken = False  # its workers are gone, and a new run can go on from its position
         self._schedule, self._set_epoch = schedule, set_epoch
+        _lifetime.register(self)
 
     @staticmethod
     def natively(
@@ -77,10 +78,19 @@ class Run(Receiver):
             self._close_lane()
         self.feed.stop()
 
+    def join(self, timeout: float) -> bool:
+        return True  # the feed answers for its threads
+
+    def interrupt(self) -> None:
+        pass
+
+    def disown(self) -> None:
+        self._forget_parent()
+
     def _build(self) -> tuple[int, Any]:
         feed = self.feed
-        if self._lane.popped() >= self.end and not feed.stopped:
-            raise StopIteration
+        if self._lane.popped() >= self.end or feed.stopped:
+            raise Ended if feed.stopped else StopIteration
         built = feed.front()
         if type(built[1]) is Signal:
             feed.discard(built[0])
@@ -103,8 +113,8 @@ class _ProcessRun(Run):
 
     def _build(self) -> tuple[int, Any]:
         feed, lane = self.feed, self._lane
-        if lane.popped() >= self.end and not feed.stopped:
-            raise StopIteration
+        if lane.popped() >= self.end or feed.stopped:
+            raise Ended if feed.stopped else StopIteration
         waits = not lane.has_front()
         try:
             if waits:

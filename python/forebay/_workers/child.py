@@ -82,7 +82,7 @@ def main(
 
 
 def prepare_torch() -> None:
-    if "torch" in sys.modules:
+    if sys.modules.get("torch") is not None:
         adapter: Any = load("torch")
         adapter.become_worker()
 

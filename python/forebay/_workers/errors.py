@@ -31,6 +31,21 @@ def retold(kind: type[BaseException], message: str) -> BaseException:
     return error
 
 
+def retold_nearly(kind: type[BaseException], message: str) -> BaseException:
+    """As `retold`, but falls back on the type's bases, and keeps the message as the argument."""
+    for base in _lineage(kind):
+        if type(error := retold(base, message)) is base:
+            if message not in error.args:
+                error.args = (message, *error.args[1:])
+            return error
+    return RuntimeError(message)
+
+
+def _lineage(kind: type[BaseException]) -> list[type[BaseException]]:
+    bases = (b for b in kind.__mro__[1:] if issubclass(b, Exception) and b is not Exception)
+    return [kind, *bases]
+
+
 def summary(error: BaseException) -> str:
     return "".join(traceback.format_exception_only(error)).strip()
 
@@ -41,8 +56,7 @@ def history(error: BaseException) -> str:
 
 def ship(kind: type[BaseException], message: str, cause: BaseException | None) -> Shipped:
     """Each part is pickled apart, since any may fail to, here or in the parent."""
-    bases = (b for b in kind.__mro__[1:] if issubclass(b, Exception) and b is not Exception)
-    kinds = map(_dumps, [kind, *bases])
+    kinds = map(_dumps, _lineage(kind))
     return [each for each in kinds if each], message, _dumps(cause) if cause else None
 
 

@@ -1,7 +1,7 @@
 """Starts worker processes, finds out why one has gone, and ends them."""
 
 import contextlib
-import multiprocessing
+import multiprocessing.util  # now, so that its exit handler, which can hang, runs after ours
 import os
 import pickle
 import signal
@@ -137,6 +137,8 @@ class Processes:
                 process.kill()
 
     def disown(self) -> None:
+        # Or multiprocessing's exit handler would end them, when this child exits.
+        getattr(multiprocessing.process, "_children", set()).difference_update(self._processes)
         self.dismissed = True
         self._reaper = None
         self._processes = []

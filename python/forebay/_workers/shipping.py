@@ -69,8 +69,12 @@ class Shipper:
             except Unsupported as problem:
                 path = describe(array_paths(spec)[index])
                 raise TypeError(f"{self._operation}: {path} {problem}") from None
-            if places.get(id(array), place) != place and owner_of(type(array)) != "dlpack":
-                array = array[...]  # one array that is wanted in two places
+            owner = owner_of(type(array))
+            if owner != "dlpack" and (
+                places.get(id(array), place) != place
+                or (place != (owner, None) and load(owner).is_plain(array))
+            ):
+                array = array[...]  # it may also stand where it is to stay as it is
             places[id(array)] = place
             moved.append(array)
         if any(new is not old for new, old in zip(moved, arrays, strict=True)):
@@ -179,6 +183,7 @@ class Dock:
 
     def _route(self, leaves: list[Any], skeleton: bytes) -> Route:
         route = Route(self._operation, None, None)
+        route.bytes = len(skeleton)  # what is not arrays takes memory too
         for name, shape, dtype, gpu, channels_last in leaves:
             target = load(name)
             try:
