@@ -8,6 +8,7 @@
 #include <array>
 #include <cerrno>
 #include <cstring>
+#include <ctime>
 #include <memory>
 #include <numeric>
 #include <system_error>
@@ -25,8 +26,11 @@ constexpr int kDontCache = 0x80;  // RWF_DONTCACHE, since Linux 6.14
 constexpr std::size_t kRefused = SIZE_MAX;
 constexpr std::size_t kLargestExtent = std::size_t{4} << 20U;
 constexpr std::size_t kExtentsPerCall = 64;
+constexpr std::int64_t kSecond = 1'000'000'000;
 
 std::size_t to_size(std::int64_t value) { return static_cast<std::size_t>(value); }
+
+std::int64_t to_nanoseconds(timespec time) { return time.tv_sec * kSecond + time.tv_nsec; }
 
 }  // namespace
 
@@ -55,14 +59,19 @@ FileRows::~FileRows() {
 void FileRows::read(RowIds ids, std::byte* to, std::size_t /*total*/) const {
   const std::size_t bytes = ids.size() * row_bytes();
   if (bytes == 0) return;
-  // The page at a cut reads as zeros, so only a look at the file afterwards shows a read to be
-  // good. One that met a change is repeated, unless the file just keeps being written in place.
-  constexpr int kAttempts = 3;
+  // The mapped page at a cut reads as zeros, and the file may be whole again a moment later, so
+  // only a look at it afterwards shows a read to be good. One that met a change is repeated without
+  // the mapping, until two agree or the rows prove to be changing all the time.
+  constexpr int kAttempts = 5;
   if (stamp_ < 0) std::ignore = is_unchanged();
+  std::vector<std::byte> last;
   for (int attempt = 0; attempt < kAttempts; ++attempt) {
     const std::int64_t before = stamp_;
-    options_.fortran_order ? read_column_major(ids, to) : read_row_major(ids, to);
+    const bool mapped = attempt == 0 && method_ == Method::kMapped;
+    options_.fortran_order ? read_column_major(ids, to, mapped) : read_row_major(ids, to, mapped);
     if (is_unchanged() && stamp_ == before) break;
+    if (!last.empty() && std::memcmp(last.data(), to, bytes) == 0) break;
+    last.assign(to, to + bytes);
   }
   if (options_.layout.byte_swapped) {
     const bool complex = dtype().kind == DType::Kind::kComplex;
@@ -70,7 +79,7 @@ void FileRows::read(RowIds ids, std::byte* to, std::size_t /*total*/) const {
   }
 }
 
-void FileRows::read_row_major(RowIds ids, std::byte* to) const {
+void FileRows::read_row_major(RowIds ids, std::byte* to, bool mapped) const {
   const std::size_t width = row_bytes();
   std::vector<Extent> extents;
   extents.reserve(ids.size());
@@ -82,14 +91,14 @@ void FileRows::read_row_major(RowIds ids, std::byte* to) const {
       extents.push_back({offset, width});
     }
   }
-  read_extents(extents, to);
+  read_extents(extents, to, mapped);
 }
 
 // Each element of a row lies in a column of its own. Reads a column's share of the rows at a time,
 // with those that lie close together in one piece, then transposes.
-void FileRows::read_column_major(RowIds ids, std::byte* to) const {
+void FileRows::read_column_major(RowIds ids, std::byte* to, bool mapped) const {
   const std::size_t item = dtype().bytes;
-  const std::size_t gap = method_ == Method::kMapped ? 256 : page_size();
+  const std::size_t gap = mapped ? 256 : page_size();
   std::vector<std::size_t> order(ids.size());
   std::iota(order.begin(), order.end(), 0);
   std::ranges::sort(order, {}, [&](std::size_t i) { return ids[i]; });
@@ -113,7 +122,7 @@ void FileRows::read_column_major(RowIds ids, std::byte* to) const {
   std::vector<std::byte> pieces(bytes);
   std::vector<std::byte> columns(ids.size() * row_bytes());
   for (std::byte* next = columns.data(); next != columns.data() + columns.size();) {
-    read_extents(extents, pieces.data());
+    read_extents(extents, pieces.data(), mapped);
     for (const std::size_t place : places) next = std::copy_n(pieces.data() + place, item, next);
     for (Extent& extent : extents) extent.offset += to_size(shape()[0]) * item;
   }
@@ -128,11 +137,11 @@ void FileRows::read_column_major(RowIds ids, std::byte* to) const {
   job.run_shifted(0, 0);
 }
 
-void FileRows::read_extents(std::span<const Extent> extents, std::byte* to) const {
+void FileRows::read_extents(std::span<const Extent> extents, std::byte* to, bool mapped) const {
   while (!extents.empty()) {
     const auto some = extents.first(std::min(extents.size(), kExtentsPerCall));
     extents = extents.subspan(some.size());
-    const bool done = method_ == Method::kMapped && read_mapped(some, to);
+    const bool done = mapped && method_ == Method::kMapped && read_mapped(some, to);
     for (const Extent& extent : some) {
       for (std::size_t at = 0; !done && at < extent.bytes; at += kLargestExtent) {
         read_extent({extent.offset + at, std::min(kLargestExtent, extent.bytes - at)}, to + at);
@@ -209,20 +218,25 @@ std::size_t FileRows::read_some(int file, Extent extent, std::byte* to, int flag
   return done;
 }
 
-// False, once, after each change that leaves the array's shape and place as they were.
+// False for a moment after each change that leaves the array's shape and place as they were.
 bool FileRows::is_unchanged() const {
+  timespec tick{};
+  clock_gettime(CLOCK_REALTIME_COARSE, &tick);
   struct stat status{};
   if (fstat(file_.get(), &status) != 0) {
     fail(concat("cannot be read: ", std::generic_category().message(errno), "."));
   }
   if (to_size(status.st_size) < size_) fail_as_shrunk();
-  const std::int64_t stamp = status.st_ctim.tv_sec * 1'000'000'000 + status.st_ctim.tv_nsec;
+  const std::int64_t stamp = to_nanoseconds(status.st_ctim);
   if (stamp == stamp_) return true;
   std::string header(options_.header.size(), '\0');
   read_extent({0, header.size()}, reinterpret_cast<std::byte*>(header.data()));
   if (header != options_.header)
     fail("was overwritten with another array while in use. Open it again.");
-  stamp_ = stamp;
+  // Until the clock ticks, a further change may get the same stamp. One far ahead is another
+  // clock's.
+  const std::int64_t lead = stamp - to_nanoseconds(tick);
+  if (lead < 0 || lead > kSecond) stamp_ = stamp;
   return false;
 }
 

@@ -57,9 +57,9 @@ class FileRows final : public Rows {
     std::size_t bytes;
   };
 
-  void read_row_major(RowIds ids, std::byte* to) const;
-  void read_column_major(RowIds ids, std::byte* to) const;
-  void read_extents(std::span<const Extent> extents, std::byte* to) const;
+  void read_row_major(RowIds ids, std::byte* to, bool mapped) const;
+  void read_column_major(RowIds ids, std::byte* to, bool mapped) const;
+  void read_extents(std::span<const Extent> extents, std::byte* to, bool mapped) const;
   [[nodiscard]] bool read_mapped(std::span<const Extent> extents, std::byte* to) const;
   void read_extent(Extent extent, std::byte* to) const;
   [[nodiscard]] bool read_direct(Extent extent, std::byte* to) const;
