@@ -87,6 +87,7 @@ class PyLane {
   Memory share(std::size_t index) {
     const auto parcel = front_parcel();
     const detail::Leaf& leaf = parcel->leaves.at(index);
+    if (!leaf.block) throw nb::value_error("that leaf is in no host block");
     auto* data = static_cast<std::byte*>(parcel->data(leaf));
     detail::Runtime& runtime = lane_->runtime();
     if (leaf.block->shared_id() && runtime.blocks().has_many_shared()) {

@@ -77,7 +77,11 @@ std::string to_string(const nb::bytes& bytes) { return {bytes.c_str(), bytes.siz
 
 detail::RowIds ids_of(nb::handle array) {
   const ArrayView view = view_of(array, 0);
-  return {static_cast<const std::int64_t*>(view.data), static_cast<std::size_t>(view.shape.at(0))};
+  if (view.shape.size() != 1 || view.dtype.bytes != 8 ||
+      (view.shape[0] > 0 && !detail::is_dense(view))) {
+    throw nb::value_error("row numbers must be a dense vector of int64");
+  }
+  return {static_cast<const std::int64_t*>(view.data), static_cast<std::size_t>(view.shape[0])};
 }
 
 void bind_schedule(nb::module_& module) {

@@ -25,6 +25,9 @@ struct Inputs {
     for (const nb::handle each : modes) {
       const auto mode = nb::borrow<nb::tuple>(each);
       const std::size_t index = all.size();
+      if (stacker != nullptr && stacker->stack(index).varies()) {
+        throw nb::value_error("rows of several lengths must be padded first");
+      }
       all.push_back({stacker != nullptr ? stacker->view(index)
                                         : view_of(arrays[index], nb::cast<std::size_t>(mode[0])),
                      nb::cast<bool>(mode[1])});

@@ -178,7 +178,8 @@ bool Stacker::open_mapping(const Node& node, nb::handle value) {
   if (first_) {  // whose order of keys the batch will have
     std::size_t i = 0;
     for (const nb::handle key : value) {
-      if (i == node.keys.size() || !key.equal(node.keys[i++])) return false;
+      if (i == node.keys.size() || !key.equal(node.keys[i])) return false;
+      ++i;
     }
   }
   for (std::size_t i = 0; i < node.keys.size(); ++i) {

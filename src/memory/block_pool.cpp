@@ -242,7 +242,11 @@ Lease BlockPool::lend(std::unique_ptr<Block> block) {
 
 void BlockPool::take_back(std::unique_ptr<Block> block) {
   using enum Block::State;
-  if (birthplace_.inherited()) return;
+  if (birthplace_.inherited()) {
+    // NOLINTNEXTLINE(bugprone-unused-return-value): its descriptor's number may be another's now
+    std::ignore = block.release();
+    return;
+  }
   const Lock lock(mutex_);
   const std::size_t size = block->size_;
   const auto state = block->state_;
@@ -268,13 +272,13 @@ void BlockPool::destroy(const Blocks& blocks, Lock& lock) {
     if (block->file_) --open_files_;
     {
       const Unlocked unlocked(lock);
+      // One that stays pinned stays mapped, or the driver would claim its successor.
       if (state == kRing) {
         block->pinner_->free_pinned(block->data_);
       } else if (state != kPinned || block->pinner_->unpin(block->data_)) {
         // Other processes may keep it mapped. Free the pages even so, unless one may read them.
         if (block->id_ && !block->delivery_) madvise(block->data_, block->size_, MADV_REMOVE);
-        munmap(block->data_,
-               block->size_);  // if still pinned, the driver would claim its successor
+        munmap(block->data_, block->size_);
       }
       block->file_.reset();
     }

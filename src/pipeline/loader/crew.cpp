@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <cerrno>
+#include <exception>
 #include <system_error>
 #include <utility>
 
@@ -19,7 +20,7 @@ namespace {
 // fill, and are lent only when it asks, so that tasks that are waiting hold no memory.
 constexpr std::size_t kLargestOffer = std::size_t{8} << 20U;
 
-struct WorkerLost {};
+struct WorkerLost : std::exception {};
 
 // A batch that came out of order takes the next ticket.
 void deliver(Lane& lane, std::optional<Ticket> ticket,
@@ -39,6 +40,7 @@ Crew::Crew(Runtime& runtime, std::string operation, std::vector<Descriptor> sock
     : runtime_(runtime),
       operation_(std::move(operation)),
       bell_(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)) {
+  if (sockets.empty()) throw InvalidArgument(operation_, "a crew needs at least one worker.");
   if (!bell_) throw std::system_error(errno, std::generic_category(), operation_);
   for (Descriptor& socket : sockets) workers_.emplace_back(workers_.size(), std::move(socket));
   thread_ = start_thread("forebay-crew", [this] { run(); });
@@ -79,10 +81,11 @@ void Crew::submit(std::size_t number, std::size_t worker, std::string text) {
   const Lock lock(mutex_);
   if (!lane_) throw Closed(operation_, "the pipeline is closed. Make a new one.");
   if (number < submitted_) return;
+  Worker& chosen = workers_.at(worker);  // first, since a claimed ticket must be ended
   const auto ticket = in_order_ ? std::optional(lane_->claim(Wait(Seconds(0)))) : std::nullopt;
   ++submitted_;
-  assign(workers_.at(worker), ticket, std::move(text));
-  flush(workers_[worker]);
+  assign(chosen, ticket, std::move(text));
+  flush(chosen);
 }
 
 void Crew::assign(Worker& worker, std::optional<Ticket> ticket, std::string text) {
@@ -160,7 +163,7 @@ void Crew::serve(Worker& worker, Lock& lock) {
     while (auto message = worker.wire.next()) messages.push_back(std::move(*message));
   }
   for (Message& message : messages) {
-    if (worker.tasks.empty()) throw WorkerLost();  // a child that it forked is answering too
+    if (worker.tasks.empty()) throw WorkerLost();
     if (message.kind == Message::Kind::kNeed) {
       lend(worker, message, lock);
     } else if (message.kind == Message::Kind::kUnmapped) {

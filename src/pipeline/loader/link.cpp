@@ -28,11 +28,13 @@ Link::Link(std::string operation, Descriptor socket)
     : operation_(std::move(operation)), wire_(std::move(socket)) {}
 
 void Link::send(const Message& message) {
+  birthplace_.check(operation_);
   wire_.post(message);
   if (!wire_.flush(true)) throw Closed(operation_, "the loader has closed.");
 }
 
 void Link::listen(bool block) {
+  birthplace_.check(operation_);
   if (!wire_.receive(block)) throw Closed(operation_, "the loader has closed.");
   while (auto message = wire_.next()) {
     if (message->kind == Message::Kind::kTask) {
@@ -97,6 +99,7 @@ void Link::put(std::span<Input> inputs, std::string note) {
 }
 
 Lease Link::acquire(std::size_t bytes, Bound bound) {
+  birthplace_.check(operation_);
   auto best = offers_.end();
   for (auto offer = offers_.begin(); offer != offers_.end(); ++offer) {
     const std::size_t size = offer->block->size();
@@ -147,7 +150,7 @@ void die_with(pid_t parent) {
     while ((kill(parent, 0) == 0 || errno == EPERM) && (adopter != parent || getppid() == parent) &&
            poll(&ended, 1, kPeriodMs) <= 0) {
     }
-    if ((ended.revents & POLLNVAL) == 0) _exit(1);
+    if (ended.revents != POLLNVAL) _exit(1);
   }).detach();
 }
 

@@ -10,13 +10,15 @@
 #include <unordered_map>
 #include <vector>
 
+#include "core/fork.hpp"
 #include "pipeline/loader/report.hpp"
 #include "pipeline/loader/wire.hpp"
 #include "pipeline/outlet.hpp"
 
 namespace forebay::detail {
 
-// A worker process's connection to its Crew. For one thread.
+// A worker process's connection to its Crew. For one thread. In a child that the worker forks, it
+// throws: a second answer to one task would be taken for the next task's.
 class Link final : public Outlet, BlockSource {
  public:
   struct Task {
@@ -49,6 +51,7 @@ class Link final : public Outlet, BlockSource {
   void send(const Message& message);
   void listen(bool block);
 
+  Birthplace birthplace_;
   std::string operation_;
   Wire wire_;
   ThreadPool alone_{0};  // there is a worker for each core that is to be used

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <stdexcept>
 #include <utility>
 
 #include "core/layout.hpp"
@@ -52,7 +53,7 @@ bool Stack::admit(std::span<const std::int64_t> shape) {
 bool Stack::add(Outlet& outlet, const Row& row, const Wait& wait) {
   if (!admit(row.shape)) return false;
   const std::string_view operation = outlet.blocks().operation();
-  if (rows_ == 0) dense_bytes(operation, dtype_, row_shape_);
+  if (rows_ == 0 || varies_) dense_bytes(operation, dtype_, row_shape_);  // none is larger
   std::size_t bytes = dtype_.bytes;
   for (const auto extent : row.shape) bytes *= static_cast<std::size_t>(extent);
 
@@ -93,7 +94,10 @@ void Stack::write(Outlet& outlet, const Row& row, std::size_t bytes) {
 }
 
 void Stack::pad(Outlet& outlet, std::int64_t length, std::span<const std::byte> fill) {
-  if (!varies_ && length == row_shape_.at(0)) return;
+  if (lengths_.empty() || length < row_shape_[0] || fill.size() != dtype_.bytes) {
+    throw std::logic_error("these rows cannot be padded so");
+  }
+  if (!varies_ && length == row_shape_[0]) return;
   const std::string_view operation = outlet.blocks().operation();
   row_shape_[0] = length;
   const std::size_t width = dense_bytes(operation, dtype_, row_shape_);
@@ -129,8 +133,9 @@ Stack::Storage Stack::take_storage(Outlet& outlet, std::size_t bytes, bool final
     return {block->data(), bytes, std::move(block)};
   }
   if (spare_.size >= bytes) return std::exchange(spare_, {});
-  auto scratch = std::make_unique_for_overwrite<std::byte[]>(bytes);
-  return {scratch.get(), bytes, nullptr, std::move(scratch)};
+  Storage fresh{.size = bytes, .scratch = std::make_unique_for_overwrite<std::byte[]>(bytes)};
+  fresh.data = fresh.scratch.get();
+  return fresh;
 }
 
 void Stack::switch_to(Storage storage) {

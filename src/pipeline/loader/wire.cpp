@@ -6,6 +6,7 @@
 #include <array>
 #include <cerrno>
 #include <cstring>
+#include <stdexcept>
 #include <utility>
 
 namespace forebay::detail {
@@ -20,6 +21,11 @@ struct Header {
   std::uint64_t text;
 
   [[nodiscard]] std::size_t total() const { return sizeof(Header) + 8 * words + text; }
+
+  // Stray bytes would pass for the start of a message so long that it is awaited for ever.
+  [[nodiscard]] bool is_valid() const {
+    return kind <= Message::Kind::kDone && has_file <= 1 && (words | text) >> 48U == 0;
+  }
 };
 
 // A msghdr for some bytes and one descriptor.
@@ -40,7 +46,10 @@ struct Envelope {
 }  // namespace
 
 void Wire::post(const Message& message) {
-  if (outbox_.empty() || message.file) outbox_.push_back({{}, message.file});
+  // One that is partly sent takes no more, or behind a slow reader it might never be freed.
+  if (outbox_.empty() || message.file || outbox_.back().sent > 0) {
+    outbox_.push_back({{}, message.file});
+  }
   const Header header{message.kind, message.file ? 1U : 0U, message.words.size(),
                       message.text.size()};
   std::string& bytes = outbox_.back().bytes;
@@ -65,7 +74,7 @@ bool Wire::flush(bool block) {
       envelope.header.msg_controllen = 0;
     }
     const ssize_t sent =
-        sendmsg(socket(), &envelope.header, MSG_NOSIGNAL | (block ? 0 : MSG_DONTWAIT));
+        sendmsg(socket(), &envelope.header, block ? MSG_NOSIGNAL : MSG_NOSIGNAL | MSG_DONTWAIT);
     if (sent < 0 && errno == EINTR) continue;
     if (sent < 0) return errno == EAGAIN;
     first.file.reset();
@@ -83,15 +92,15 @@ bool Wire::receive(bool block) {
   if (inbox_.size() < filled_ + kLeastRead) inbox_.resize(2 * filled_ + kLeastRead);
 
   Envelope envelope(inbox_.data() + filled_, inbox_.size() - filled_);
-  const ssize_t got =
-      recvmsg(socket(), &envelope.header, MSG_CMSG_CLOEXEC | (block ? 0 : MSG_DONTWAIT));
+  const ssize_t got = recvmsg(socket(), &envelope.header,
+                              block ? MSG_CMSG_CLOEXEC : MSG_CMSG_CLOEXEC | MSG_DONTWAIT);
   if (got <= 0) return got < 0 && (errno == EINTR || errno == EAGAIN);
   filled_ += static_cast<std::size_t>(got);
   if (const cmsghdr* rights = CMSG_FIRSTHDR(&envelope.header)) {
     int number = -1;
     std::memcpy(&number, CMSG_DATA(rights), sizeof number);
     files_.emplace_back(number);
-  } else if ((envelope.header.msg_flags & MSG_CTRUNC) != 0) {
+  } else if ((static_cast<unsigned>(envelope.header.msg_flags) & MSG_CTRUNC) != 0) {
     files_.emplace_back();  // this process has too many open
   }
   return true;
@@ -102,6 +111,7 @@ std::optional<Message> Wire::next() {
   if (filled_ - read_ < sizeof header) return std::nullopt;
   const char* at = inbox_.data() + read_;
   std::memcpy(&header, at, sizeof header);
+  if (!header.is_valid()) throw std::runtime_error("stray bytes on a worker's socket");
   if (filled_ - read_ < header.total()) return std::nullopt;
   read_ += header.total();
 
@@ -116,6 +126,6 @@ std::optional<Message> Wire::next() {
   return message;
 }
 
-void Wire::hang_up() { shutdown(socket(), SHUT_RDWR); }
+void Wire::hang_up() const { shutdown(socket(), SHUT_RDWR); }
 
 }  // namespace forebay::detail

@@ -48,9 +48,10 @@ class Wire {
   [[nodiscard]] bool flush(bool block);
   [[nodiscard]] bool receive(bool block);
 
-  [[nodiscard]] std::optional<Message> next();  // of those received whole
+  // Of those received whole. Throws if something else has written to the socket.
+  [[nodiscard]] std::optional<Message> next();
 
-  void hang_up();  // even if a forked child holds this end too
+  void hang_up() const;  // even if a forked child holds this end too
 
  private:
   struct Outgoing {
