@@ -268,11 +268,12 @@ def test_a_failing_state_dict_troubles_only_whoever_asks():
     assert list(batches) == [2]
 
 
-def test_a_loader_prepared_by_accelerate_flags_its_end_at_the_last_batch():
+def test_a_loader_prepared_by_accelerate_is_read_ahead_and_still_flags_only_its_last_batch():
     accelerator = Accelerator(cpu=True)
-    flags = []
-    for _ in fb.prefetch(accelerator.prepare(DataLoader(range(8), 2)), "cpu"):
-        time.sleep(0.02)
+    flags, read = [], []
+    loader = DataLoader(range(8), 2, collate_fn=lambda indices: read.append(indices) or indices)
+    for _ in fb.prefetch(accelerator.prepare(loader), "cpu", depth=4):
+        eventually(lambda: len(read) == 4)
         flags.append(accelerator.gradient_state.end_of_dataloader)
     assert flags == [False, False, False, True]
 

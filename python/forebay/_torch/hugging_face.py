@@ -13,6 +13,7 @@ import torch.utils.data
 
 from .._delivery import Delivery, is_prepared_by_accelerate
 from .._frameworks import torch_private
+from .._receiver import closed_error
 from . import OPERATION
 from .books import Books
 from .loader import DataLoader
@@ -34,16 +35,18 @@ def enable(trainer_or_loader: _Target) -> _Target:
     target: Any = trainer_or_loader
     if is_prepared_by_accelerate(target):
         if not go_beneath(target):
+            base = vars(target).get("base_dataloader", target)
             warnings.warn(
-                f"hf.enable: this loader is built on {type(target.base_dataloader).__name__}, "
-                "which Forebay cannot stand in for, so it is left as it is.",
+                f"hf.enable: this loader is built on {type(base).__name__}, which Forebay cannot "
+                "stand in for, so it is left as it is.",
                 stacklevel=2,
             )
-    elif hasattr(target, _TRAINER_HOOKS[0]):
+    elif hasattr(type(target), _TRAINER_HOOKS[0]):
         for name in _TRAINER_HOOKS:
             method = getattr(target, name, None)
-            if method is not None and not hasattr(method, "_forebay"):
-                setattr(target, name, _enabling(method))
+            if method is not None and getattr(method, "func", None) is not _build_enabled:
+                # A closure would not pickle, and would tie a copy of the trainer to the original.
+                setattr(target, name, functools.partial(_build_enabled, method))
     else:
         raise TypeError(
             f"hf.enable: a {type(target).__name__} is neither a Trainer nor a loader from "
@@ -52,18 +55,13 @@ def enable(trainer_or_loader: _Target) -> _Target:
     return trainer_or_loader
 
 
-def _enabling(method: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(method)
-    def enabled(*args: Any, **kwargs: Any) -> Any:
-        loader = method(*args, **kwargs)
-        return enable(loader) if is_prepared_by_accelerate(loader) else loader
-
-    vars(enabled)["_forebay"] = True
-    return enabled
+def _build_enabled(method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    loader = method(*args, **kwargs)
+    return enable(loader) if is_prepared_by_accelerate(loader) else loader
 
 
-def go_beneath(prepared: Any, depth: Any = 0) -> bool:
-    """With a `depth`, as for `prefetch`, a loader that has no workers gets a thread."""
+def go_beneath(prepared: Any, depth: Any = None) -> bool:
+    """With a `depth` above 0, as for `prefetch`, a loader that has no workers gets a thread."""
     base = vars(prepared).get("base_dataloader")
     if type(base) is torch.utils.data.DataLoader:
         attributes = vars(base) | {"device": None, "keep_on_host": (), "_forebay_books": Books()}
@@ -76,7 +74,9 @@ def go_beneath(prepared: Any, depth: Any = 0) -> bool:
         prepared.base_dataloader = base
     if type(base) is not _Beneath:
         return False
-    if depth != 0:
+    # Of a loader that dispatches, every rank makes an iterator, and only the first reads it.
+    is_read = getattr(vars(prepared).get("state"), "process_index", 0) == 0
+    if depth is not None and is_read:
         base._thread_depth = depth
     return True
 
@@ -87,6 +87,10 @@ class _Beneath(DataLoader[Any]):
 
     def __iter__(self) -> Any:
         books = self._books()
+        if books.closed:
+            raise closed_error(OPERATION)
+        if not self._can_stand_in():
+            return torch.utils.data.DataLoader.__iter__(self)  # Accelerate will move its batches
         settings = str(self._gpu), self._thread_depth
         delivery = books.delivery_for(settings, self._make_delivery)
         return self._iterate(delivery, self._gpu is not None)
@@ -103,3 +107,11 @@ class _Beneath(DataLoader[Any]):
     def state_dict(self) -> Any:
         """Accelerate would take one for torchdata's, and call it at each batch."""
         raise AttributeError("state_dict")
+
+    @property
+    def __getstate__(self) -> Any:
+        """Before Python 3.11, the outer loader would forward to this one, and pickle its state."""
+        raise AttributeError("__getstate__")
+
+    def __reduce__(self) -> Any:
+        return object.__new__, (_Beneath,), DataLoader.__getstate__(self)

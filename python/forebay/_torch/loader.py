@@ -12,7 +12,7 @@ from .._frameworks import torch_private
 from .._keep import KeepOnHost
 from .._prefetch import prefetch
 from .._receiver import closed_error
-from . import OPERATION, epoch, pinning
+from . import OPERATION, epoch, lightning, pinning
 from .books import Books
 from .iterator import LoaderIterator
 
@@ -38,8 +38,9 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
     framework = "torch"
 
     def __new__(cls, *_args: Any, **options: Any) -> Any:
-        if cls is not DataLoader:
-            _advertise(cls.__init__, [name for name in _OWN_OPTIONS if name in options])
+        if cls is not DataLoader and (given := [name for name in _OWN_OPTIONS if name in options]):
+            own = inspect.signature(DataLoader.__init__).parameters
+            lightning.advertise(cls.__init__, [own[name] for name in given])
         return super().__new__(cls)
 
     def __init__(
@@ -86,9 +87,10 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         )
         # Trainers build the loader again from attributes that are named as its arguments.
         self.device = device
-        self.keep_on_host = (
-            list(keep_on_host) if isinstance(keep_on_host, Iterator) else keep_on_host
-        )
+        self.keep_on_host = keep_on_host
+        if isinstance(keep_on_host, Iterator):
+            self.keep_on_host = list(keep_on_host)
+            lightning.replace_argument(self, keep_on_host, self.keep_on_host)
         KeepOnHost(OPERATION, self.keep_on_host)
         self._forebay_books = Books()
 
@@ -151,7 +153,10 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         books = self._books()
         if isinstance(self.dataset, torch.utils.data.IterableDataset) or not self._can_stand_in():
             return epoch.wrap_state(None, resumable=False)
-        return epoch.wrap_state(books.saved or (books.latest.state() if books.latest else None))
+        state = books.saved or (books.latest.state() if books.latest else None)
+        if state and lightning.is_saving_a_finished_epoch():
+            state = state | {"exhausted": True}
+        return epoch.wrap_state(state)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Makes the next iterator give the rest of that epoch or, if it was over, the next one."""
@@ -197,15 +202,3 @@ class _Underlay:
         for iterator in list(self._loader._books().iterators):
             if iterator.delivery is delivery:
                 iterator.close(wait=True)
-
-
-def _advertise(init: Any, names: list[str]) -> None:
-    """Lightning takes a subclass's `**kwargs` to be torch's alone, and would drop ours."""
-    if not names:
-        return
-    signature = inspect.signature(init)
-    *named, last = signature.parameters.values()
-    own = inspect.signature(DataLoader.__init__).parameters
-    added = [own[name] for name in names if name not in signature.parameters]
-    if added and last.kind is last.VAR_KEYWORD:
-        init.__signature__ = signature.replace(parameters=[*named, *added, last])
