@@ -10,7 +10,17 @@ add_executable(forebay_tests
   prefetcher_test.cpp
   queue_test.cpp
   queue_failure_test.cpp
-  queue_stress_test.cpp)
+  queue_stress_test.cpp
+  shuffle_test.cpp
+  schedule_test.cpp
+  rows_test.cpp
+  file_rows_test.cpp
+  shared_blocks_test.cpp
+  stack_test.cpp
+  wire_test.cpp
+  crew_test.cpp
+  crew_failure_test.cpp
+  gatherer_test.cpp)
 target_link_libraries(forebay_tests
   PRIVATE forebay_internals forebay_cuda_headers standin GTest::gtest_main Threads::Threads)
 gtest_discover_tests(forebay_tests DISCOVERY_TIMEOUT 60)

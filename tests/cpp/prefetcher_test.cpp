@@ -1,6 +1,5 @@
 // The public interface, over the process's own runtime.
 #include <pthread.h>
-#include <sys/wait.h>
 #include <unistd.h>
 
 #include <atomic>
@@ -37,18 +36,6 @@ class Prefetching : public OnStandin {
       buffer.assign(fresh.begin(), fresh.end());
       return {{view_of(buffer)}};
     };
-  }
-
-  // Whether `body` returns true in a forked child.
-  static bool in_child(const std::function<bool()>& body) {
-    const pid_t child = fork();
-    if (child == 0) {
-      alarm(static_cast<unsigned>(kPatience.count()));
-      _exit(body() ? 0 : 1);
-    }
-    int status = -1;
-    waitpid(child, &status, 0);
-    return status == 0;
   }
 
   std::atomic<std::size_t> calls = 0;

@@ -1,8 +1,13 @@
 #include "support.hpp"
 
+#include <sys/socket.h>
+#include <sys/wait.h>
+
 #include <algorithm>
 #include <array>
 #include <cstring>
+#include <filesystem>
+#include <fstream>
 #include <random>
 #include <stdexcept>
 #include <thread>
@@ -59,6 +64,41 @@ bool stays(const std::function<bool()>& condition) {
 testing::AssertionResult mentions(std::string_view text, std::string_view phrase) {
   if (text.find(phrase) != std::string_view::npos) return testing::AssertionSuccess();
   return testing::AssertionFailure() << "the text was: \"" << text << '"';
+}
+
+bool in_child(const std::function<bool()>& body) {
+  const pid_t child = fork();
+  if (child == 0) {
+    alarm(static_cast<unsigned>(kPatience.count()));
+    _exit(body() ? 0 : 1);
+  }
+  int status = -1;
+  waitpid(child, &status, 0);
+  return status == 0;
+}
+
+std::pair<Descriptor, Descriptor> socket_pair() {
+  std::array<int, 2> ends{};
+  if (socketpair(AF_UNIX, SOCK_STREAM, 0, ends.data()) != 0) throw std::runtime_error("no sockets");
+  return {Descriptor(ends[0]), Descriptor(ends[1])};
+}
+
+std::size_t open_descriptors() {
+  return std::distance(std::filesystem::directory_iterator("/proc/self/fd"), {});
+}
+
+std::size_t shared_mappings() {
+  std::ifstream maps("/proc/self/maps");
+  std::size_t count = 0;
+  for (std::string line; std::getline(maps, line);)
+    count += mentions(line, "memfd:forebay") ? 1 : 0;
+  return count;
+}
+
+LoweredLimit::LoweredLimit(int resource, rlim_t value) : resource_(resource) {
+  getrlimit(resource_, &before_);
+  const rlimit lower{value, before_.rlim_max};
+  setrlimit(resource_, &lower);
 }
 
 Lane::Front front_of(Lane& lane) {

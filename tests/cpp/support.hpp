@@ -3,6 +3,7 @@
 
 #include <cuda.h>
 #include <gtest/gtest.h>
+#include <sys/resource.h>
 
 #include <cstddef>
 #include <cstdint>
@@ -13,6 +14,7 @@
 #include <utility>
 #include <vector>
 
+#include "core/descriptor.hpp"
 #include "forebay/forebay.hpp"
 #include "pipeline/lane.hpp"
 #include "pipeline/stage.hpp"
@@ -51,6 +53,25 @@ std::string message_of(const std::function<void()>& body) {
   }
   return "";
 }
+
+// Whether `body` returns true in a forked child.
+bool in_child(const std::function<bool()>& body);
+
+std::pair<Descriptor, Descriptor> socket_pair();
+std::size_t open_descriptors();
+std::size_t shared_mappings();  // of blocks
+
+// Lowers one of the process's soft limits for a scope.
+class LoweredLimit {
+ public:
+  LoweredLimit(int resource, rlim_t value);
+  LoweredLimit(const LoweredLimit&) = delete;
+  ~LoweredLimit() { setrlimit(resource_, &before_); }
+
+ private:
+  int resource_;
+  rlimit before_{};
+};
 
 // The next batch's ticket and parcel. Throws if there is none.
 Lane::Front front_of(Lane& lane);

@@ -1,0 +1,173 @@
+// Batches gathered by native threads and by the consumer.
+#include "pipeline/loader/gatherer.hpp"
+
+#include <atomic>
+#include <thread>
+
+#include "rows_support.hpp"
+
+namespace forebay::detail {
+namespace {
+
+constexpr std::int64_t kRows = 64;
+
+// Rows of noise that count their readers, and can fail or pass for storage.
+class WatchedRows final : public Rows {
+ public:
+  WatchedRows(std::int64_t width, bool cold)
+      : Rows("test", {}, {kRows, width}), data_(noise(width, kRows * width)), cold_(cold) {}
+
+  void read(RowIds ids, std::byte* to, std::size_t /*total*/) const override {
+    if (std::ranges::find(ids, broken.load()) != ids.end()) throw Error("test", "a bad row.");
+    ++readers;
+    std::this_thread::yield();
+    std::ranges::copy(expected(ids), to);
+    --readers;
+  }
+
+  [[nodiscard]] bool bypasses_cache() const override { return cold_; }
+
+  [[nodiscard]] Bytes expected(RowIds ids) const {
+    Bytes out;
+    out.reserve(ids.size() * row_bytes());
+    for (const std::int64_t id : ids) {
+      const std::byte* row = data_.data() + id * shape()[1];
+      out.insert(out.end(), row, row + row_bytes());
+    }
+    return out;
+  }
+
+  mutable std::atomic<int> readers = 0;
+  std::atomic<std::int64_t> broken = -1;
+
+ private:
+  Bytes data_;
+  bool cold_;
+};
+
+class Gatherers : public WithRuntime {
+ protected:
+  struct Options {
+    std::size_t threads = 2;
+    std::size_t depth = 4;
+    std::int64_t width = 100;
+    bool cold = false;
+    bool to_device = false;
+    Ticket limit = UINT64_MAX;
+  };
+
+  void TearDown() override {
+    gatherer.reset();
+    lane.reset();
+    WithRuntime::TearDown();
+  }
+
+  // Each has 30 to 36 rows. Only ticket 5 has the last.
+  static Ids ids_for(Ticket ticket) {
+    std::mt19937_64 random(ticket);
+    Ids ids = random_ids(random, 30 + ticket % 7, kRows - 1);
+    if (ticket == 5) ids[17] = kRows - 1;
+    return ids;
+  }
+
+  void start(const Options& options) {
+    gatherer.reset();
+    to_device_ = options.to_device;
+    lane = Lane::open(*runtime, {.operation = "test",
+                                 .device = to_device_ ? Device::cuda(0) : Device::cpu(),
+                                 .depth = options.depth,
+                                 .most_on_device = 2});
+    lane->set_limit(options.limit);
+    wide = std::make_shared<WatchedRows>(options.width, options.cold);
+    gatherer = std::make_unique<Gatherer>(
+        lane, std::vector<Gatherer::Field>{{wide, to_device_}, {narrow_}},
+        [](Ticket ticket, Ids& ids) { ids = ids_for(ticket); }, options.threads);
+  }
+
+  void expect_batch(Ticket ticket) {
+    gatherer->help({});
+    const Batch batch = take(*lane);
+    const Ids ids = ids_for(ticket);
+    EXPECT_EQ(batch[0].shape, (Shape{std::ssize(ids), wide->shape()[1]}));
+    if (to_device_) step(nullptr, batch[0].data, wide->expected(ids));
+    EXPECT_TRUE(to_device_ || holds(batch[0], wide->expected(ids))) << ticket;
+    EXPECT_TRUE(holds(batch[1], narrow_->expected(ids))) << ticket;
+    check_steps();
+  }
+
+  std::shared_ptr<Lane> lane;
+  std::shared_ptr<WatchedRows> wide;
+  std::unique_ptr<Gatherer> gatherer;
+
+ private:
+  std::shared_ptr<WatchedRows> narrow_ = std::make_shared<WatchedRows>(8, false);
+  bool to_device_ = false;
+};
+
+TEST_F(Gatherers, BatchesAreWholeAndInOrderHoweverTheWorkIsShared) {
+  for (const std::int64_t width : {0, 100, 20'000, 150'000}) {
+    for (const std::size_t threads : {0, 1, 3}) {
+      for (const bool cold : {false, true}) {
+        start({.threads = threads, .depth = 1 + threads, .width = width, .cold = cold});
+        for (Ticket ticket = 0; ticket < (width > 100 ? 3 : 60); ++ticket) expect_batch(ticket);
+      }
+    }
+  }
+}
+
+TEST_F(Gatherers, ADeepLaneKeepsFewBatchesOnTheDevice) {
+  standin_schedule_random(1);
+  start({.depth = 12, .width = 5000, .to_device = true});
+  ASSERT_TRUE(eventually([&] { return lane->room() == 0 && lane->has_front(); }));
+  const std::size_t slot = buffer_size_for(36UL * 5000);
+  EXPECT_TRUE(stays([&] { return runtime->memory_stats().device_bytes <= 2 * slot; }));
+  for (Ticket ticket = 0; ticket < 30; ++ticket) expect_batch(ticket);
+}
+
+TEST_F(Gatherers, NothingIsReadPastTheLimitUntilItIsRaised) {
+  start({.limit = 0});
+  for (Ticket limit = 0; limit < 6; limit += 3) {
+    gatherer->help({});
+    EXPECT_TRUE(stays([&] { return !lane->has_front(); }));
+    lane->set_limit(limit + 3);
+    ASSERT_TRUE(eventually([&] { return lane->has_front(); }));
+    for (Ticket ticket = limit; ticket < limit + 3; ++ticket) expect_batch(ticket);
+  }
+}
+
+TEST_F(Gatherers, AFailedReadFailsItsBatchAndNoOther) {
+  for (const bool cold : {false, true}) {
+    start({.cold = cold, .limit = 0});
+    wide->broken = kRows - 1;
+    lane->set_limit(10);
+    for (Ticket ticket = 0; ticket < 10; ++ticket) {
+      EXPECT_EQ(message_of<Error>([&] { expect_batch(ticket); }),
+                ticket == 5 ? "test: a bad row." : "");
+    }
+  }
+}
+
+TEST_F(Gatherers, StoppingAtAnyMomentGivesNoBatchWithHolesAndEndsAllReading) {
+  for (std::uint64_t seed = 0; seed < 200; ++seed) {
+    std::mt19937_64 random(seed);
+    start({.threads = random() % 4,
+           .depth = 1 + random() % 5,
+           .cold = random() % 2 == 0,
+           .to_device = random() % 4 == 0});
+    const Ticket moment = random() % 8;
+    const auto stop = [&] {
+      while (lane->popped() < moment) std::this_thread::yield();
+      gatherer->stop();
+    };
+    {
+      const std::jthread stoppers[] = {std::jthread(stop), std::jthread(stop)};
+      message_of<Closed>([&] {
+        for (Ticket ticket = 0;; ++ticket) expect_batch(ticket);
+      });
+    }
+    EXPECT_EQ(wide->readers, 0) << seed;
+  }
+}
+
+}  // namespace
+}  // namespace forebay::detail
