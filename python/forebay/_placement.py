@@ -75,7 +75,7 @@ class Placement:
 
     def _torch(self) -> Any:
         """torch's adapter, if batches could become tensors and the program has imported torch."""
-        return load("torch") if self.requested != "numpy" and "torch" in sys.modules else None
+        return load("torch") if self.requested != "numpy" and sys.modules.get("torch") else None
 
     def _named(self, device: str, index: str | None) -> int:
         if self.requested == "numpy":

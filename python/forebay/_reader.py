@@ -16,7 +16,7 @@ class Reader:
 
     def __init__(self, name: str) -> None:
         self._name = name
-        torch: Any = load("torch") if "torch" in sys.modules else None
+        torch: Any = load("torch") if sys.modules.get("torch") else None
         self._settings = torch.thread_state() if torch else contextlib.nullcontext
         self._context = contextvars.copy_context()
         self._once = threading.Lock()
