@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from .. import _native
 from .._delivery import Delivery
 from . import OPERATION
-from .passes import Pass
+from .passes import Pass, Position
 
 if TYPE_CHECKING:
     from .iterator import LoaderIterator
@@ -20,7 +20,7 @@ class Books:
     def __init__(self, saved: dict[str, Any] | None = None) -> None:
         self.pid = os.getpid()
         self.saved = saved  # the epoch that the next iterator resumes
-        self.latest: Pass | None = None
+        self.latest: Pass | Position | None = None
         self.iterators: weakref.WeakSet[LoaderIterator] = weakref.WeakSet()
         self.promised_length: int | None = None
         self.has_warned = self.closed = False

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from torch.utils.data import IterableDataset, default_collate
 
 from .. import _lifetime, _native
+from .._batch import Signal
 from .._delivery import Delivery
 from .._feeds import count_threads
 from .._workers import generators
@@ -41,20 +42,19 @@ class LoaderIterator:
         self._books, self._moves, self._pins = books, moves, pins
         self._pass: Pass | None = None
         self._processes: Processes | None = None
+        self._workers: list[Any] = []  # torch's name, by which training scripts watch them
         self._closed = False
         self._patience = PATIENCE_S
-        self._workers: int = loader.num_workers
+        self._count: int = loader.num_workers
         self._timeout = loader.timeout
-        if self._workers == 0 and self._timeout != 0:
+        if self._count == 0 and self._timeout != 0:
             raise AssertionError(f"{OPERATION}: timeout needs workers, and num_workers is 0.")
-        if self._workers < 0 or (self._workers and (loader.prefetch_factor or 0) <= 0):
+        if self._count < 0 or (self._count and (loader.prefetch_factor or 0) <= 0):
             raise AssertionError(
                 f"{OPERATION}: prefetch_factor must be greater than 0 with workers; it is "
-                f"{loader.prefetch_factor}, and num_workers is {self._workers}."
+                f"{loader.prefetch_factor}, and num_workers is {self._count}."
             )
-        self._window = self._workers and min(
-            self._workers * loader.prefetch_factor, _native.MOST_DEPTH
-        )
+        self._window = self._count and min(self._count * loader.prefetch_factor, _native.MOST_DEPTH)
         batched, is_iterable = (
             loader.batch_sampler is not None,
             isinstance(loader.dataset, IterableDataset),
@@ -67,7 +67,7 @@ class LoaderIterator:
         self._generator, self._init = loader.generator, loader.worker_init_fn
         self._context = loader.multiprocessing_context
         self._in_order = loader.in_order
-        self._persistent = loader.persistent_workers and self._workers > 0
+        self._persistent = loader.persistent_workers and self._count > 0
         self._base_seed: int | None = None
         self._epochs = 0
         self._promised: int | None = None  # the length that an iterable dataset claimed
@@ -88,7 +88,7 @@ class LoaderIterator:
         epoch = Epoch(self._sampler, self._generator, self._recipe.is_iterable)
         if saved is not None and self._persistent and self._base_seed is None:
             self._base_seed = saved["base_seed"] // 2  # the unbroken run would draw none
-        epoch.begin(self._workers > 0, self._base_seed, saved)
+        epoch.begin(self._count > 0, self._base_seed, saved)
         if self._persistent and self._processes is None:
             self._base_seed = epoch.base_seed
         self._epochs += 1
@@ -98,24 +98,27 @@ class LoaderIterator:
         pinning = self._books.pinning_counters() if self._pins else None
         self._pass = Pass(staff, epoch, window, in_order, self._per_batch, pinning)
         self._books.latest = None if self._recipe.is_iterable else self._pass
-        self._pass.top_up()
+        # On resuming, Lightning calls the sampler's set_epoch only after iter().
+        if saved is None or saved["sampler_epoch"] is None:
+            self._pass.top_up()
 
     def _hire(self, base_seed: int) -> Staff:
         recipe, delivery, arrays = self._recipe, self.delivery, is_stock(self._sampler)
         plain = recipe.batched and recipe.collate is default_collate and not recipe.is_iterable
-        if plain and self._processes is None and not (self._workers and self._init):
+        if plain and self._processes is None and not (self._count and self._init):
             tensors = tensor_datasets.recognise(recipe.dataset)
             if tensors is not None:
-                return Natively(recipe, tensors, delivery, self._workers, self._window or None)
-        if self._workers == 0:
+                return Natively(recipe, tensors, delivery, self._count, self._window or None)
+        if self._count == 0:
             moves = self._moves or count_threads(delivery, 0) > 0
             return InProcess(recipe, delivery, moves, arrays)
         if self._processes is None:
             self._warn_of_generators()
             routing = delivery.placement.routing() if self._moves else None
-            job = Job(recipe, self._workers, base_seed, self._init, routing, delivery.keep)
+            job = Job(recipe, self._count, base_seed, self._init, routing, delivery.keep)
             context = self._context or multiprocessing.get_context()
-            self._processes = Processes(OPERATION, context, self._workers, job)
+            self._processes = Processes(OPERATION, context, self._count, job)
+            self._workers = self._processes.processes
         return InWorkers(
             self._processes,
             delivery,
@@ -162,8 +165,16 @@ class LoaderIterator:
         except BaseException as error:
             self._explain(running, error)
             raise
+        # Python looks for Ctrl-C at a call, which from here on would lose what has been taken.
+        if batch.__class__ is Signal:
+            try:
+                raise batch.error  # type: ignore[misc]
+            finally:
+                batch.error = None  # or it would hold this frame, and so the workers, in a cycle
         if self._promised is not None:
-            self._count_against_length()
+            self._yielded += 1
+            if self._yielded > self._promised:
+                self._warn_of_length()
         return batch
 
     def _explain(self, running: Pass, error: BaseException) -> None:
@@ -182,20 +193,26 @@ class LoaderIterator:
                     "finished a batch. Raise timeout, or look for a sample that hangs."
                 ) from None
 
-    def _count_against_length(self) -> None:
-        self._yielded += 1
-        if self._promised is not None and self._yielded > self._promised:
-            warnings.warn(
-                f"Length of IterableDataset {self._recipe.dataset} was reported to be "
-                f"{self._promised}(when accessing len(dataloader)), but {self._yielded} samples "
-                "have been fetched. With workers, each must take only its own share.",
-                stacklevel=3,
-            )
+    def _warn_of_length(self) -> None:
+        warnings.warn(
+            f"Length of IterableDataset {self._recipe.dataset} was reported to be "
+            f"{self._promised}(when accessing len(dataloader)), but {self._yielded} samples "
+            "have been fetched. For multiprocessing data-loading, this could be because each "
+            "worker must take only its own share.",
+            stacklevel=3,
+        )
 
     def _end_pass(self) -> None:
-        if self._pass is not None and not self._pass.stopped:
-            self._books.keep_blocks(self._pass.staff.feed.lane)
-            self._pass.stop()
+        if self._pass is not None:
+            if not self._pass.stopped:
+                self._books.keep_blocks(self._pass.staff.feed.lane)
+            self._pass.stop()  # again, if Ctrl-C cut it short
+            if self._books.latest is self._pass:  # its feed holds the workers' sockets
+                self._books.latest = self._pass.position()
+
+    def _shutdown_workers(self) -> None:
+        """torch's name, by which training scripts end persistent workers."""
+        self.close(wait=True)
 
     def close(self, wait: bool = False) -> None:
         if self._pid != os.getpid():

@@ -1,5 +1,6 @@
 """One pass over the data: hands out the sampler's batches as torch does, and takes the results."""
 
+from dataclasses import dataclass
 from typing import Any
 
 from .. import _native
@@ -17,11 +18,25 @@ class Overdue(Exception):  # noqa: N818
     """No worker has answered within the timeout."""
 
 
+@dataclass(frozen=True)
+class Position:
+    """How far a pass has come. `owed` are the tasks before `unsent` that are not delivered."""
+
+    epoch: Epoch
+    owed: list[int]
+    unsent: int
+    exhausted: bool
+
+    def state(self) -> dict[str, Any]:
+        return self.epoch.state(self.owed, self.unsent, self.exhausted)
+
+
 class Pass(Receiver):
     """Every step may be repeated, so Ctrl-C between any two of them loses nothing.
 
     `window` tasks are kept outstanding; with 0, each is asked for inside `next()`. A task for an
     iterable dataset is `per_batch`. `pinning` is the counters for that stage, if there is one.
+    A batch that failed is taken like any other, as a Signal, so that its error is not lost either.
     """
 
     def __init__(
@@ -46,6 +61,7 @@ class Pass(Receiver):
         self._active = list(range(staff.count))  # an iterable's workers leave as they run out
         self._owed: dict[int, int] = {}  # out of order: each undelivered task's worker
         self._settling: tuple[int, int] | None = None  # the front ticket, and its task
+        self._failed = -1  # the latest ticket that held an error
 
     def top_up(self) -> None:
         self._send(self._lane.popped() + self._window)
@@ -58,9 +74,9 @@ class Pass(Receiver):
             if task is END:
                 return
             worker = self._choose_worker() if staff.count > 1 else 0
+            if not self._in_order:  # if this is a repeat, the first choice may have been sent
+                worker = self._owed.setdefault(number, worker)
             staff.send(number, worker, task)
-            if not self._in_order:
-                self._owed[number] = worker
             self._sent, self._turn = number + 1, worker + 1
 
     def _choose_worker(self) -> int:
@@ -83,8 +99,8 @@ class Pass(Receiver):
             if self._sent <= popped:
                 self._send(popped + max(self._window, 1))
                 if self._sent <= popped:
-                    self.exhausted = True
-                    raise StopIteration
+                    self.exhausted = not self.stopped  # by another thread, just now
+                    continue
             try:
                 ticket, item = self._feed.front()
             except Ended:
@@ -93,28 +109,28 @@ class Pass(Receiver):
             except TimeoutError:  # a sample's own comes as a Signal
                 raise Overdue from None
             if type(item) is not Signal:
-                item = self.staff.finish(ticket, item)
-            if self._pins_here and type(item) is not Signal:
-                item = pinned(item)
+                made, item = item, self.staff.finish(ticket, item)
+                unpinned = self._pins_here or (item is not made and self._pinner)
+                if unpinned and type(item) is not Signal:
+                    item = pinned(item)
             if type(item) is Signal:
-                self._heed(ticket, item)
-                continue
+                if item.kind != "error":
+                    self._heed(ticket, item)
+                    continue
+                self._failed = ticket
             if not self._in_order:
                 self._note_origin(ticket)
             return ticket, item
 
     def _heed(self, ticket: int, signal: Signal) -> None:
         if signal.kind == "lost":
-            self.failure = str(signal.error)
+            self.failure = f"{signal.error}{self.staff.deaths()}"
             self.stop()
-            raise signal.take()
+            return
         origin = self._note_origin(ticket)
-        if signal.kind == "end":
-            self._active = [worker for worker in self._active if worker != origin]
+        self._active = [worker for worker in self._active if worker != origin]
         self._feed.discard(ticket)
         self._settle(ticket)
-        if signal.kind == "error":
-            raise signal.take()
 
     def _note_origin(self, ticket: int) -> int:
         origin = self._pinner.origin(ticket) if self._pinner else self._lane.origin()
@@ -127,7 +143,10 @@ class Pass(Receiver):
         return origin
 
     def _pop(self, ticket: int) -> None:
-        self._feed.pop(ticket)
+        if ticket == self._failed:
+            self._feed.discard(ticket)
+        else:
+            self._feed.pop(ticket)
         self._settle(ticket)
 
     def _settle(self, ticket: int) -> None:
@@ -138,14 +157,18 @@ class Pass(Receiver):
             self._send(ticket + 1 + self._window)
 
     def state(self) -> dict[str, Any]:
+        return self.position().state()
+
+    def position(self) -> Position:
         delivered = self.delivered()
         if self._in_order:
-            return self.epoch.state((), delivered, self.exhausted)
+            return Position(self.epoch, [], delivered, self.exhausted)
         owed = set(self._owed)
         if self._settling:
             ticket, task = self._settling
             owed = owed | {task} if ticket >= delivered else owed - {task}
-        return self.epoch.state(sorted(owed - {-1}), self._sent, self.exhausted)
+        sent = sorted(task for task in owed if 0 <= task < self._sent)
+        return Position(self.epoch, sent, self._sent, self.exhausted)
 
     def stop(self) -> None:
         if not self.stopped:

@@ -78,11 +78,15 @@ class Pinner:
             if goes_on:
                 origin = inner.lane.origin()
                 (inner.discard if type(item) is Signal else inner.pop)(ticket)
+            item = item if type(item) is Signal else pinned(item)
         except (_native.Closed, Ended):
             raise
         except BaseException as error:
-            item = Signal("error", error)
-        self._results[number] = item if type(item) is Signal else pinned(item), origin
+            item = Signal("error", not_an_ending(OPERATION, error))
+            if inner.lane.popped() == number and inner.lane.has_front():
+                origin = inner.lane.origin()  # the error takes its place, to keep the lanes in step
+                inner.discard(number)
+        self._results[number] = item, origin
         lane.put([], [], False)
         return goes_on
 
@@ -98,7 +102,7 @@ class Pinner:
             raise Ended from None
 
     def origin(self, ticket: int) -> int:
-        return self._results[ticket][1]
+        return self._results.get(ticket, (None, 0))[1]  # another thread may have stopped it
 
     def pop(self, ticket: int) -> None:
         self.lane.pop(ticket)

@@ -1,6 +1,7 @@
 """Who makes a pass's batches, and how a task reaches them."""
 
 import pickle
+import signal
 from typing import Any
 
 import numpy as np
@@ -33,6 +34,10 @@ class Staff:
 
     def forget(self, number: int) -> None:
         pass
+
+    def deaths(self) -> str:
+        """A line for each worker that has died, in torch's words, which scripts look for."""
+        return ""
 
 
 def _listed(task: Any, from_array: bool) -> Any:
@@ -75,12 +80,24 @@ class InWorkers(Staff):
         epoch: int,
         arrays: bool,
     ) -> None:
-        self.count = processes.count
+        self.count, self._processes = processes.count, processes
         self.feed = ProcessFeed(delivery, processes, depth, in_order, timeout or None)
         self._crew, self._epoch, self._arrays = processes.crew, epoch, arrays
 
     def send(self, number: int, worker: int, task: Any) -> None:
         self._crew.submit(number, worker, pickle.dumps((self._epoch, _listed(task, self._arrays))))
+
+    def deaths(self) -> str:
+        return "".join(
+            f"\nDataLoader worker (pid {process.pid}) "
+            + (
+                f"is killed by signal: {signal.strsignal(-status)}."
+                if status < 0
+                else f"exited unexpectedly with exit code {status}."
+            )
+            for process in self._processes.processes
+            if (status := process.exitcode) is not None
+        )
 
 
 class Natively(Staff):
