@@ -100,7 +100,7 @@ TEST_P(Files, RowsLongerThanOneReadAreWhole) {
 
 TEST_P(Files, RowsPastFourGibibytesAreFound) {
   constexpr std::int64_t kRows = 5'000'000;
-  const Ids ids{kRows - 1, (1L << 32U) / 1000, (1L << 31U) / 1000};
+  const Ids ids{kRows - 1, 0x1'0000'0000L / 1000, 0x8000'0000L / 1000};
   data = noise(1, 3000);
   write(0, header.data(), header.size());
   for (std::size_t i = 0; i < 3; ++i) write(header.size() + ids[i] * 1000, &data[i * 1000], 1000);

@@ -48,8 +48,8 @@ TEST_P(Gather, RowsOfEveryWidthAreReadToTheirEdgesAndNoFurther) {
   std::vector<std::int64_t> widths(270);
   std::iota(widths.begin(), widths.end(), 1);
   widths.insert(widths.end(), {2047, 2048, 3072, 3073, 6143, 6144, 6145, 6208, 9217, 20'001});
-  std::mt19937_64 random(2);
   for (const std::int64_t width : widths) {
+    std::mt19937_64 random(width);
     const std::int64_t rows = kSize / width;
     Ids ids = random_ids(random, width < 300 ? random() % 60 : 3, rows);
     ids.insert(ids.end(), {0, rows - 1});
@@ -92,7 +92,7 @@ TEST_P(Gather, WindowsMayOverlap) {
 }
 
 TEST_P(Gather, AStridedRowOfManyTilesIsWhole) {
-  const Bytes memory = noise(5, 2 * 300 * 300 * sizeof(double));
+  const Bytes memory = noise(5, sizeof(double) * 2 * 300 * 300);
   EXPECT_TRUE(is_right({memory.data(), {.bytes = 8}, {2, 300, 300}, {720'000, 8, 2400}}, {1, 0}));
 }
 
@@ -105,7 +105,7 @@ TEST_P(Gather, EmptyRowsReadNothing) {
 TEST_P(Gather, RowsPastFourGibibytesAreFound) {
   constexpr std::int64_t kSize = 4 * kGiB + kMiB;
   std::byte* memory = fenced(kSize);
-  const Ids offsets{kSize - 8192, 1L << 31U, (1L << 31U) - 4096, 1L << 32U, 0};
+  const Ids offsets{kSize - 8192, 0x8000'0000L, 0x8000'0000L - 4096, 0x1'0000'0000L, 0};
   for (const auto offset : offsets) std::ranges::copy(noise(offset, 4096), memory + offset);
   for (const std::int64_t width : {1, 8, 64, 4096}) {
     Ids ids = offsets;

@@ -54,7 +54,7 @@ std::size_t range_of(std::int64_t value, std::int64_t length, std::size_t parts)
 }
 
 constexpr std::int64_t kLongLengths[] = {4097,      8192,           8193,
-                                         1'000'003, 10'000'000'000, std::int64_t{1} << 62U};
+                                         1'000'003, 10'000'000'000, 0x4000'0000'0000'0000L};
 
 TEST(Shuffles, EverySampleComesOnceAtAnyLength) {
   std::vector<std::size_t> lengths(70);
@@ -71,11 +71,11 @@ TEST(Shuffles, EverySampleComesOnceAtAnyLength) {
 
 TEST(Shuffles, HugeOrdersStayInRangeAndRepeatNothing) {
   constexpr std::int64_t kCount = 5000;
-  constexpr std::int64_t kLongest = std::int64_t{1} << 62U;
+  constexpr std::int64_t kLongest = 0x4000'0000'0000'0000L;
   for (const std::int64_t length : {10'000'000'000, kLongest / 2 + 1, kLongest - 1, kLongest}) {
     const Shuffle shuffle(1, 2, length);
     std::set<std::int64_t> seen;
-    for (const std::int64_t first : {0L, (1L << 32U) - kCount / 2, length - kCount}) {
+    for (const std::int64_t first : {0L, 0x1'0000'0000L - kCount / 2, length - kCount}) {
       for (const auto value : part_of(shuffle, first, kCount)) seen.insert(value);
     }
     EXPECT_EQ(std::ssize(seen), 3 * kCount);

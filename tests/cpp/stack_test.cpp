@@ -62,7 +62,7 @@ TEST_F(Stacks, RowsLieSideBySideHoweverManyWereExpected) {
 }
 
 TEST_F(Stacks, StridedAndSwappedRowsComeOutRowMajorAndNative) {
-  const Bytes data = noise(1, 3 * 40 * 50 * sizeof(std::uint32_t));
+  const Bytes data = noise(1, sizeof(std::uint32_t) * 3 * 40 * 50);
   for (const bool swapped : {false, true}) {
     Stack stack(kWord, swapped, false);
     stack.begin(3);
@@ -134,7 +134,7 @@ TEST_F(Stacks, ARowWhoseSizeOverflowsIsRefusedWhereverItComes) {
     Stack stack(kWord, false, true);
     stack.begin(2);
     for (std::size_t i = 0; i < before; ++i) ASSERT_TRUE(add(stack, data.data(), {1}));
-    EXPECT_THROW(add(stack, data.data(), {(1L << 62U) + 1}, {0}), OutOfMemory);
+    EXPECT_THROW(add(stack, data.data(), {0x4000'0000'0000'0000L + 1}, {0}), OutOfMemory);
   }
 }
 

@@ -58,7 +58,7 @@ TEST_F(Wires, MessagesKeepTheirOrderAndTheirFilesThroughPartialWrites) {
   const int smallest = 1;
   setsockopt(near.socket(), SOL_SOCKET, SO_SNDBUF, &smallest, sizeof smallest);
   const std::size_t before = open_descriptors();
-  std::mt19937_64 random(1);
+  std::mt19937_64 random(1);  // NOLINT(bugprone-random-generator-seed): repeatable
   for (std::uint64_t posted = 0, taken = 0; taken < 300;) {
     if (posted < 300 && (posted == taken || random() % 2 == 0)) {
       near.post(random_message(posted, posted % 3 == 0));
