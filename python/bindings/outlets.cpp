@@ -107,6 +107,7 @@ void bind_outlets(nb::module_& module) {
       .def("next_task", &next_task)
       .def("put", &put_to_link);
 
+  module.def("expect_device", [](nb::handle outlet) { outlet_of(outlet).expect_device(); });
   module.def("die_with", &detail::die_with);
 }
 

@@ -187,6 +187,7 @@ class LocalPacking:
 
     def __init__(self, operation: str, placement: Placement, keep: KeepOnHost) -> None:
         self._packer = Packer(operation, placement, keep, False)
+        self.all_to_gpu = placement.device != "cpu" and not keep.paths
 
     def pack(self, batch: Any, remarks: Sequence[Remark]) -> Packed:
         route, spec, staged = self._packer.pack(batch)

@@ -253,6 +253,9 @@ class Queue:
     def stats(self) -> dict[str, Any]: ...
 
 def set_main_thread(identifier: int, /) -> None: ...
+def expect_device(outlet: Producer | Link, /) -> None:
+    """Has even its first batch stacked in blocks that may be pinned."""
+
 def die_with(parent: int, /) -> None: ...
 def allowance() -> tuple[int, int]:
     """The CPUs and the bytes of memory that this process may use."""

@@ -8,7 +8,7 @@
 namespace forebay::detail {
 
 Lease Outlet::draft(std::size_t bytes) {
-  if (bounds_.size() == drafts_.size()) bounds_.push_back(Bound::kHost);
+  if (bounds_.size() == drafts_.size()) bounds_.push_back(first_guess_);
   return drafts_.emplace_back(blocks().acquire(bytes, bounds_[drafts_.size()]));
 }
 

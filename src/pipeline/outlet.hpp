@@ -22,6 +22,7 @@ class Outlet {
 
   // A block to build a big leaf of this batch in, before it is known where that leaf will go.
   [[nodiscard]] Lease draft(std::size_t bytes);
+  void expect_device() { first_guess_ = Bound::kDevice; }  // so that even the first may be pinned
 
  protected:
   // Lets the inputs that lie in drafts keep them, and ends the batch's drafts.
@@ -29,6 +30,7 @@ class Outlet {
   void drop_drafts() { drafts_.clear(); }
 
  private:
+  Bound first_guess_ = Bound::kHost;
   std::vector<Lease> drafts_;
   std::vector<Bound> bounds_;  // where each draft went the last time, as the guess for the next
 };

@@ -109,7 +109,7 @@ def test_each_shared_block_is_pinned_once_over_epochs_even_with_new_workers():
         import torch
         sys.path.insert(0, {standin.__file__.rpartition("/")[0]!r})
         import standin
-        for persistent, collate in [(True, None), (False, np.stack)]:
+        for persistent, collate in [(True, None), (False, None), (False, np.stack)]:
             before = standin.count("cuMemHostRegister")
             options = dict(device="cuda", depth=3, persistent=persistent, collate=collate)
             with load(Made(24, wide), 4, **options) as loader:

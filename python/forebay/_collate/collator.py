@@ -18,6 +18,8 @@ _MOST_KNOWN = 1024
 
 
 class Packing(Protocol):
+    all_to_gpu: bool  # as far as can be told before a batch is seen
+
     def pack(self, batch: Any, remarks: Sequence[Remark]) -> Packed: ...
 
 
@@ -52,6 +54,8 @@ class Collator:
         padding: Padding | None = None,
         irregular: Packing | None = None,
     ) -> None:
+        if packing.all_to_gpu:
+            _native.expect_device(outlet)
         self._irregular = irregular or packing
         self._outlet, self._packing, self._rules, self._padding = outlet, packing, rules, padding
         self._form: Form | None = None

@@ -152,6 +152,7 @@ def _stopped(what: str) -> RuntimeError:
 class _AsItIs:
     """For a batch that is made inside `next()` and stays where it is."""
 
+    all_to_gpu = False
     _ROUTE = Route(OPERATION, None, None)
 
     def pack(self, batch: Any, remarks: Sequence[Remark]) -> Packed:

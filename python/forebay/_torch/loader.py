@@ -86,7 +86,8 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
             in_order=in_order,
         )
         # Trainers build the loader again from attributes that are named as its arguments.
-        self.device = device
+        if device is not None or not hasattr(self, "device"):  # a subclass may have set it
+            self.device = device
         self.keep_on_host = keep_on_host
         if isinstance(keep_on_host, Iterator):
             self.keep_on_host = list(keep_on_host)

@@ -37,7 +37,7 @@ def find(sampler: Any, generator: Any) -> dict[str, Any]:
         f"{path}.{name}": value
         for path, each in chain(sampler)
         for name, value in getattr(each, "__dict__", {}).items()
-        if _is_generator(type(value))
+        if _is_generator(type(value))  # type: ignore[arg-type]
     }
     found |= {name: value for name, value in held.items() if value is not generator}
     if not is_stock(sampler):

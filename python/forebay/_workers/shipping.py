@@ -6,6 +6,7 @@ Any object that pickles may hold arrays, and none of them goes through torch's s
 import contextlib
 import io
 import pickle
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -37,6 +38,8 @@ class Shipper:
 
     def __init__(self, operation: str, routing: Routing | None, keep: KeepOnHost) -> None:
         self._operation, self._routing, self._keep = operation, routing, keep
+        gpu = routing.choose(sys.modules.get("torch") is not None)[1] if routing else None
+        self.all_to_gpu = gpu is not None and not keep.paths
 
     def pack(self, batch: Any, remarks: Sequence[Remark]) -> Packed:
         has_tensors = None
