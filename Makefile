@@ -8,6 +8,7 @@ SITE = $(shell $(BIN)/python -c "import sysconfig; print(sysconfig.get_path('pla
 CONFIGURE = $(BIN)/cmake -S . -G Ninja -DCMAKE_MAKE_PROGRAM=$(BIN)/ninja -DFOREBAY_TESTS=ON \
 	-DCMAKE_PREFIX_PATH="$(SITE);$(SITE)/nanobind/cmake" --log-level=WARNING
 CTEST = $(BIN)/ctest --output-on-failure --progress --timeout 300 -j$(JOBS)
+PYTEST = $(BIN)/pytest -n $(JOBS) --maxprocesses 4 --dist loadfile --durations 5
 FILES = git ls-files --cached --others --exclude-standard
 
 .PHONY: demo test build test-cpp test-python test-standin test-install test-oldest sanitize mutants lint \
@@ -45,11 +46,10 @@ test-cpp: build
 	$(CTEST) --test-dir build/dev
 
 test-python: build $(VENV)/.group-test
-	CUDA_VISIBLE_DEVICES= $(BIN)/pytest tests/python tests/queue tests/torch
+	CUDA_VISIBLE_DEVICES= $(PYTEST) tests/python tests/queue tests/torch
 
 test-standin: build $(VENV)/.group-test
-	LD_PRELOAD=$(CURDIR)/build/dev/standin/libcuda.so.1 $(BIN)/pytest tests/standin tests/device \
-		tests/queue
+	LD_PRELOAD=$(CURDIR)/build/dev/standin/libcuda.so.1 $(PYTEST) tests/standin tests/device tests/queue
 
 test-install: build
 	PATH=$(BIN):$$PATH tools/check-install $(PYTHON)

@@ -148,8 +148,9 @@ def check_cpp() -> list[bool]:
     sites = copy_cpp()
     if not sites:
         sys.exit("No wait or record was found in src/. Update CPP_SITE.")
-    # The host copy's tests meet no event, and are slow when unoptimised.
-    command = [str(build_cpp()), "--gtest_fail_fast", "--gtest_filter=-CopyJob.*"]
+    # These meet no event, and are slow when unoptimised.
+    left_out = "CopyJob.*:Shuffles.*:Schedules.*:Stacks.*:Wires.*:*/Gather.*:*/Files.*"
+    command = [str(build_cpp()), "--gtest_fail_fast", f"--gtest_filter=-{left_out}"]
     require_pass(*run(command, {}))
     caught = []
     for number, site in enumerate(sites):

@@ -1,5 +1,6 @@
 """a Python dataset in worker processes: large samples, tiny ones, and beside a busy step"""
 
+import multiprocessing
 import time
 from collections.abc import Iterator
 from functools import partial
@@ -36,6 +37,27 @@ def cached(inputs: Inputs, count: int) -> Iterator[Any]:
     import torch
 
     return repeat([torch.from_numpy(each.copy()) for each in next(in_order(inputs, 1))], count)
+
+
+def cached_beside_a_copy(inputs: Inputs, count: int) -> Iterator[Any]:
+    """The least that any loader must do: another process copies a batch during each step."""
+    context = multiprocessing.get_context("fork")
+    go = context.Semaphore(0)
+
+    def copy_on_demand() -> None:
+        target = inputs[0][:64].copy()
+        while go.acquire():
+            np.copyto(target, inputs[0][:64])
+
+    copier = context.Process(target=copy_on_demand, daemon=True)
+    copier.start()
+    try:
+        for batch in cached(inputs, count):
+            go.release()
+            yield batch
+    finally:
+        copier.kill()
+        copier.join()
 
 
 def tiny_operations(batch: Any) -> None:
@@ -98,14 +120,15 @@ CASES = [
         "the same in epochs of 30, with a step of 4,000 tiny torch operations",
         make_images,
         [
-            Contender(CACHED, cached, ("torch",)),
             datasets.forebay(IMAGES, 64, workers=2),
+            Contender(CACHED, cached, ("torch",)),
             datasets.data_loader(IMAGES, 64, 2, name=DROP_IN),
-            datasets.data_loader(IMAGES, 64, 2, share=0.3),
+            Contender("cached, beside a bare copy", cached_beside_a_copy, ("torch",)),
+            datasets.data_loader(IMAGES, 64, 2, share=0.1),
         ],
-        batches=20,
+        batches=16,
         warm_up=8,
-        runs=5,
+        runs=10,
         step=tiny_operations,
         targets=[within(1.05, CACHED), within(1.05, CACHED, DROP_IN)],
         is_genuine=datasets.matches_labels,

@@ -328,6 +328,16 @@ def test_a_private_name_that_torch_has_dropped_costs_only_speed(module, name, mo
         )
 
 
+def test_a_subclass_keeps_a_device_that_it_set_first():
+    class Placed(DataLoader):
+        def __init__(self, dataset):
+            self.device = torch.device("cpu")
+            super().__init__(dataset)
+
+    loader = Placed(range(2))
+    assert (loader.device, flat(loader)) == (torch.device("cpu"), [0, 1])
+
+
 def test_closing_ends_the_workers_and_every_iterator():
     before = worker_pids()
     with DataLoader(range(9), num_workers=2) as loader:
