@@ -54,12 +54,15 @@ test-standin: build $(VENV)/.group-test
 test-install: build
 	PATH=$(BIN):$$PATH tools/check-install $(PYTHON)
 
-# The drop-in against the oldest torch that it supports, in an environment of its own.
+# The drop-in against the oldest torch that it supports, in an environment of its own. That
+# release needs a NumPy of its time, and its own loader gives a stuck worker more than its share.
 test-oldest: build
 	test -x build/oldest/bin/pip || $(PYTHON) -m venv build/oldest
-	build/oldest/bin/pip install --quiet "torch==$(OLDEST_TORCH).*" hypothesis numpy pytest pytest-timeout
+	build/oldest/bin/pip install --quiet "torch==$(OLDEST_TORCH).*" "numpy<2.3" hypothesis pytest \
+		pytest-timeout
 	CUDA_VISIBLE_DEVICES= PYTHONPATH=$(CURDIR)/python build/oldest/bin/pytest tests/torch \
-		--ignore tests/torch/test_lightning.py --ignore tests/torch/test_hugging_face.py
+		--ignore tests/torch/test_lightning.py --ignore tests/torch/test_hugging_face.py \
+		-k "not own_share[torch]"
 
 sanitize: sanitize-thread sanitize-address
 sanitize-thread: SANITIZERS = thread

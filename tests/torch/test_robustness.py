@@ -84,7 +84,7 @@ def pinned(monkeypatch):
     """Pinning without an accelerator. It gives the tensors that have been through it."""
     made = []
 
-    def pin(tensor):
+    def pin(tensor, _device=None):
         made.append(tensor.clone())
         return made[-1]
 
