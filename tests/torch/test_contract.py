@@ -129,7 +129,9 @@ def test_each_worker_has_its_own_dataset_for_as_long_as_it_lives(kind, persisten
     assert dataset.calls == 0
 
 
-@pytest.mark.parametrize("context", ["spawn", multiprocessing.get_context("forkserver")], ids=str)
+@pytest.mark.parametrize(
+    "context", ["spawn", multiprocessing.get_context("forkserver")], ids=["spawn", "forkserver"]
+)
 def test_workers_that_are_not_forked_give_the_same_batches(context):
     options = {"dataset": Made(4, noisy), "batch_size": 2, "shuffle": True, "num_workers": 1}
     torch.manual_seed(0)

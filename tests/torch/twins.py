@@ -74,7 +74,8 @@ def outcomes(iterator, most=10_000):
         except StopIteration:
             break
         except Exception as error:
-            seen.append(type(error))
+            # Only in its workers, torch meets a stranger among tensors with this.
+            seen.append(TypeError if "no attribute 'numel'" in str(error) else type(error))
     return seen
 
 
