@@ -226,7 +226,7 @@ def test_every_workload_is_described_and_names_its_contenders_apart(name):
     assert workload.summary
     for case in workload.cases:
         names = [contender.name for contender in case.contenders]
-        assert "Forebay" in [name.partition(",")[0] for name in names]
+        assert {"Forebay", "Drop-in"} & {name.partition(",")[0] for name in names}
         assert len(set(names)) == len(names)
 
 

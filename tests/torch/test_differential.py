@@ -156,7 +156,9 @@ def draw_arguments(seed):
 
 
 @pytest.mark.parametrize("group", range(GROUPS))
-def test_batches_types_and_random_state_equal_torchs(group):
+def test_batches_types_and_random_state_equal_torchs(group, monkeypatch):
+    # torch waits this long, by default five seconds, for each of its workers that fails to end.
+    monkeypatch.setattr(data._utils, "MP_STATUS_CHECK_INTERVAL", 0.2)
     for seed in range(group, CASES, GROUPS):
         print("seed", seed)
         options = draw_arguments(seed)
