@@ -24,6 +24,10 @@ add_executable(forebay_tests
 target_link_libraries(forebay_tests
   PRIVATE forebay_internals forebay_cuda_headers standin GTest::gtest_main Threads::Threads)
 gtest_discover_tests(forebay_tests DISCOVERY_TIMEOUT 60)
+if(FOREBAY_SANITIZE)  # not in the build that clang-tidy reads, which cannot use GCC's
+  target_precompile_headers(forebay_tests PRIVATE <gtest/gtest.h> <chrono> <filesystem> <future>
+    <random> <thread>)
+endif()
 
 # A process has one libcuda.so.1, so meeting a driver other than the stand-in takes a second program.
 add_library(old_driver SHARED old_driver/libcuda.cpp)

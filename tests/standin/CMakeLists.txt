@@ -34,6 +34,11 @@ target_link_options(standin PRIVATE
 # Unoptimised, checksumming a large batch takes many seconds.
 set_source_files_properties(model/work.cpp PROPERTIES COMPILE_OPTIONS -O2)
 
+# The library's tests put the stand-in through the sanitizers, so its own need not be built again.
+if(FOREBAY_SANITIZE)
+  return()
+endif()
+
 add_executable(standin_tests
   selftest/capture_test.cpp
   selftest/faults_test.cpp
