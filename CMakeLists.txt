@@ -15,6 +15,8 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 
 if(FOREBAY_SANITIZE)
   add_compile_options(-fsanitize=${FOREBAY_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer)
+  # The check of vtables opens a pipe, so reports falsely in tests that use up the descriptors.
+  add_compile_options(-fno-sanitize=vptr)
   add_link_options(-fsanitize=${FOREBAY_SANITIZE})
 endif()
 
