@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from .._frameworks import load, owner_of
+from .._frameworks import load, numpy_adapter, owner_of
 from .._nest import MOST_LEVELS, MOST_NODES
 
 Build = Callable[[list[Any]], Any]
@@ -64,9 +64,7 @@ class Column:
 
     def for_stacker(self) -> tuple[Any, ...]:
         dtype = self.dtype
-        swap_unit = 0
-        if self.kind is Kind.ARRAY and not dtype.isnative:
-            swap_unit = dtype.itemsize // (2 if dtype.kind == "c" else 1)
+        swap_unit = numpy_adapter.swap_unit(dtype) if self.kind is Kind.ARRAY else 0
         to_check = dtype if self.kind in (Kind.ARRAY, Kind.TENSOR) else None
         item = 0 if dtype is None else dtype.itemsize
         return int(self.kind), self.type, to_check, item, swap_unit, self.may_vary

@@ -41,11 +41,13 @@ def is_plain(array: Any) -> bool:
     return is_number and type(array) in _PLAIN_TYPES
 
 
+def swap_unit(dtype: Any) -> int:
+    """The size of the numbers whose bytes must be reversed; zero in native order."""
+    return 0 if dtype.isnative else int(dtype.itemsize) // (2 if dtype.kind == "c" else 1)
+
+
 def expose(array: Any, keep_format: bool) -> tuple[Any, int, bool]:
-    dtype = array.dtype
-    if dtype.isnative:
-        return array, 0, False
-    return array, dtype.itemsize // (2 if dtype.kind == "c" else 1), False
+    return array, swap_unit(array.dtype), False
 
 
 def carry(array: Any, gpu: int | None, borrow: bool) -> Callable[[], Any]:

@@ -11,6 +11,7 @@ from numpy.lib import format as npy
 from numpy.typing import NDArray
 
 from .. import _native
+from .._frameworks.numpy_adapter import swap_unit
 
 OPERATION = "open_npy"
 
@@ -72,7 +73,7 @@ class NpyFile:
                 header,
                 self._shape,
                 stored.itemsize,
-                swapped * stored.itemsize // (2 if stored.kind == "c" else 1),
+                swap_unit(stored) if swapped else 0,
                 fortran_order and len(self._shape) > 1,
                 self._page_cache,
             )
