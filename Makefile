@@ -27,11 +27,13 @@ test: test-cpp test-python test-standin
 $(VENV)/.made:
 	tools/system-packages compiler googletest
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet "pip>=25.1"
+	$(BIN)/pip install --quiet "pip>=25.1" uv
 	touch $@
 
+# uv takes a tenth of pip's time, but does not read its settings, such as a mirror's address.
 $(VENV)/.group-%: pyproject.toml $(VENV)/.made
-	$(BIN)/pip install --quiet --group $*
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --group $* || \
+		$(BIN)/pip install --quiet --no-compile --group $*
 	touch $@
 
 # Builds in build/dev, and makes .venv import the package from this folder.
