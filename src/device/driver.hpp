@@ -34,7 +34,9 @@
   CALL(cuMemHostUnregister, 4000, unregister_host)          \
   CALL(cuPointerGetAttributes, 7000, pointer_attributes)    \
   CALL(cuMemcpyHtoDAsync, 3020, copy_to_device)             \
-  CALL(cuMemcpyDtoDAsync, 3020, copy_on_device)
+  CALL(cuMemcpyDtoHAsync, 3020, copy_to_host)               \
+  CALL(cuMemcpyDtoDAsync, 3020, copy_on_device)             \
+  CALL(cuMemcpyPeerAsync, 4000, copy_from_peer)
 
 namespace forebay::detail {
 

@@ -128,6 +128,19 @@ void Gpu::copy_on_device(DeviceAddress to, DeviceAddress from, std::size_t bytes
   check(driver_.copy_on_device(to, from, bytes, handle(stream)), "cuMemcpyDtoDAsync");
 }
 
+void Gpu::copy_to_host(void* to, DeviceAddress from, std::size_t bytes, Stream stream) {
+  const Scope scope(*this);
+  check(driver_.copy_to_host(to, from, bytes, handle(stream)), "cuMemcpyDtoHAsync");
+}
+
+void Gpu::copy_from(const Gpu& owner, DeviceAddress to, DeviceAddress from, std::size_t bytes,
+                    Stream stream) {
+  if (&owner == this) return copy_on_device(to, from, bytes, stream);
+  const Scope scope(*this);
+  check(driver_.copy_from_peer(to, context_, from, owner.context_, bytes, handle(stream)),
+        "cuMemcpyPeerAsync");
+}
+
 DeviceAddress Gpu::allocate(std::size_t bytes) {
   const Scope scope(*this);
   CUdeviceptr address = 0;

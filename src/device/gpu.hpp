@@ -57,7 +57,11 @@ class Gpu {
   void sleep_until(const Event& event);
 
   void copy_to_device(DeviceAddress to, const void* from, std::size_t bytes, Stream stream);
+  void copy_to_host(void* to, DeviceAddress from, std::size_t bytes, Stream stream);
   void copy_on_device(DeviceAddress to, DeviceAddress from, std::size_t bytes, Stream stream);
+  // As copy_on_device, from memory of any GPU. The stream is this one's.
+  void copy_from(const Gpu& owner, DeviceAddress to, DeviceAddress from, std::size_t bytes,
+                 Stream stream);
 
   // Freeing and unpinning are no fence: the caller must have seen all work on the memory end.
   [[nodiscard]] DeviceAddress allocate(std::size_t bytes);  // zero when the device is full

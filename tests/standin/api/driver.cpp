@@ -330,3 +330,14 @@ CUresult cuMemcpyDtoDAsync(CUdeviceptr to, CUdeviceptr from, size_t bytes, CUstr
     enqueue_copy(call, stream, {to, Side::kDevice}, {from, Side::kDevice}, bytes);
   });
 }
+
+CUresult cuMemcpyPeerAsync(CUdeviceptr to, CUcontext to_context, CUdeviceptr from,
+                           CUcontext from_context, size_t bytes, CUstream stream) {
+  return in_context(__func__, [&](Call& call) {
+    for (const auto& [address, context] : {std::pair(to, to_context), {from, from_context}}) {
+      const Location location = call.machine.memory.locate(address);
+      require(location.on_device() && location.allocation->device == device_of(call, context));
+    }
+    enqueue_copy(call, stream, {to, Side::kDevice}, {from, Side::kDevice}, bytes);
+  });
+}

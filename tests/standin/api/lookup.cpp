@@ -64,6 +64,7 @@ Lookup find_driver_function(std::string_view base_name, int version) {
                                   STANDIN_ENTRY(cuMemFreeHost, 2000),
                                   STANDIN_ENTRY(cuMemHostUnregister, 4000),
                                   STANDIN_ENTRY(cuPointerGetAttributes, 7000),
+                                  STANDIN_ENTRY(cuMemcpyPeerAsync, 4000),
                                   STANDIN_FOR_EACH_OLD_ABI(STANDIN_BOTH_ABIS)};
 
   Lookup found;
