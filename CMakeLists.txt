@@ -27,41 +27,10 @@ target_compile_options(forebay_warnings INTERFACE -Wall -Wextra -Wshadow
 find_package(Threads REQUIRED)
 include(GNUInstallDirs)
 include(cmake/CudaHeaders.cmake)
+include(cmake/Sources.cmake)
 
-add_library(forebay STATIC
-  src/core/fork.cpp
-  src/core/layout.cpp
-  src/core/system.cpp
-  src/core/text.cpp
-  src/core/thread_pool.cpp
-  src/device/driver.cpp
-  src/device/gpu.cpp
-  src/memory/block_pool.cpp
-  src/memory/pages.cpp
-  src/memory/slot_pool.cpp
-  src/ops/copy.cpp
-  src/ops/file_rows.cpp
-  src/ops/kernels.cpp
-  src/ops/rows.cpp
-  src/ops/shuffle.cpp
-  src/pipeline/lane.cpp
-  src/pipeline/loader/crew.cpp
-  src/pipeline/loader/gatherer.cpp
-  src/pipeline/loader/link.cpp
-  src/pipeline/loader/schedule.cpp
-  src/pipeline/loader/stack.cpp
-  src/pipeline/loader/wire.cpp
-  src/pipeline/outlet.cpp
-  src/pipeline/parcel.cpp
-  src/pipeline/prefetcher.cpp
-  src/pipeline/queue/chunk.cpp
-  src/pipeline/queue/claim.cpp
-  src/pipeline/queue/queue.cpp
-  src/pipeline/queue/row_queue.cpp
-  src/pipeline/queue/store.cpp
-  src/pipeline/runtime.cpp
-  src/pipeline/stage.cpp
-  src/pipeline/uploader.cpp)
+add_library(forebay STATIC)
+forebay_sources(forebay src/*.cpp)
 add_library(forebay::forebay ALIAS forebay)
 target_compile_features(forebay PUBLIC cxx_std_20)
 target_include_directories(forebay

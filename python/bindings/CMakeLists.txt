@@ -4,8 +4,8 @@ find_package(nanobind CONFIG REQUIRED)
 if(FOREBAY_TESTS)
   set(keep_symbols NOSTRIP)  # for profiles
 endif()
-nanobind_add_module(_native ${keep_symbols} NOMINSIZE NB_SUPPRESS_WARNINGS arrays.cpp gil.cpp lane.cpp loader.cpp
-  module.cpp outlets.cpp pattern.cpp queue.cpp stacker.cpp)
+nanobind_add_module(_native ${keep_symbols} NOMINSIZE NB_SUPPRESS_WARNINGS)
+forebay_sources(_native *.cpp)
 target_link_libraries(_native PRIVATE forebay_internals)
 # Keeps the library's symbols apart from those of a program that links it too.
 target_link_options(_native PRIVATE LINKER:--exclude-libs,ALL)

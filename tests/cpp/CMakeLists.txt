@@ -1,33 +1,11 @@
-add_executable(forebay_tests
-  support.cpp
-  core_test.cpp
-  memory_test.cpp
-  copy_test.cpp
-  lane_test.cpp
-  uploader_test.cpp
-  uploader_failure_test.cpp
-  device_test.cpp
-  prefetcher_test.cpp
-  queue_test.cpp
-  queue_failure_test.cpp
-  queue_stress_test.cpp
-  shuffle_test.cpp
-  schedule_test.cpp
-  rows_test.cpp
-  file_rows_test.cpp
-  shared_blocks_test.cpp
-  stack_test.cpp
-  wire_test.cpp
-  crew_test.cpp
-  crew_failure_test.cpp
-  gatherer_test.cpp)
+add_executable(forebay_tests support.cpp)
+forebay_sources(forebay_tests *_test.cpp)
+# Optimising the tests would take longer than running them. Their data is made in support.cpp.
+target_compile_options(forebay_tests PRIVATE -O0)
+set_source_files_properties(support.cpp PROPERTIES COMPILE_OPTIONS -O1)
 target_link_libraries(forebay_tests
   PRIVATE forebay_internals forebay_cuda_headers standin GTest::gtest_main Threads::Threads)
 gtest_discover_tests(forebay_tests DISCOVERY_TIMEOUT 60)
-if(FOREBAY_SANITIZE)  # not in the build that clang-tidy reads, which cannot use GCC's
-  target_precompile_headers(forebay_tests PRIVATE <gtest/gtest.h> <chrono> <filesystem> <future>
-    <random> <thread>)
-endif()
 
 # A process has one libcuda.so.1, so meeting a driver other than the stand-in takes a second program.
 add_library(old_driver SHARED old_driver/libcuda.cpp)

@@ -10,8 +10,6 @@
 namespace forebay::detail {
 namespace {
 
-constexpr std::size_t kBig = kBigLeafBytes;
-
 // A resident queue uploads each sample of this size by itself.
 constexpr std::size_t kParcel = 4 * kMiB;
 

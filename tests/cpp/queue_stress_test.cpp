@@ -31,8 +31,8 @@ class Dice {
 
 struct Consumer {
   Stream stream = nullptr;
-  std::vector<Ids> batches;
-  Ids given_back;
+  std::vector<Numbers> batches;
+  Numbers given_back;
   std::vector<std::pair<std::uint64_t, std::uint32_t>> steps;  // and what each must read
 };
 
@@ -114,7 +114,7 @@ class QueueStress : public WithRuntime, public testing::WithParamInterface<Place
       try {
         Claim claim = queue_->claim("get", want, dice.wait());
         if (dice.below(8) == 0) {
-          Ids ids(claim.rows());
+          Numbers ids(claim.rows());
           claim.hand_over(std::array<void*, 2>{ids.data(), nullptr}, self.stream);
           self.given_back.insert(self.given_back.end(), ids.begin(), ids.end());
           std::this_thread::yield();
@@ -149,11 +149,11 @@ class QueueStress : public WithRuntime, public testing::WithParamInterface<Place
     for (const Consumer& consumer : consumers) {
       given_back.insert(consumer.given_back.begin(), consumer.given_back.end());
     }
-    Ids delivered;
+    Numbers delivered;
     for (const Consumer& consumer : consumers) {
       for (const auto& [ticket, crc] : consumer.steps) ASSERT_EQ(standin_step_result(ticket), crc);
       std::array<std::uint64_t, kProducers> next{};
-      for (const Ids& batch : consumer.batches) {
+      for (const Numbers& batch : consumer.batches) {
         std::array<std::uint64_t, kProducers> next_in_batch{};
         for (const std::uint64_t id : batch) {
           delivered.push_back(id);
@@ -164,9 +164,9 @@ class QueueStress : public WithRuntime, public testing::WithParamInterface<Place
         }
       }
     }
-    Ids expected;
+    Numbers expected;
     for (std::size_t i = 0; i < kProducers; ++i) {
-      const Ids ids = ids_from(i * kIdsEach, stored[i]);
+      const Numbers ids = ids_from(i * kIdsEach, stored[i]);
       expected.insert(expected.end(), ids.begin(), ids.end());
     }
     std::ranges::sort(delivered);

@@ -12,19 +12,20 @@
 
 namespace forebay::detail {
 
-using Ids = std::vector<std::uint64_t>;
+using Numbers = std::vector<std::uint64_t>;
 
 inline constexpr Seconds kAtOnce{0};
 
-inline Ids ids_from(std::uint64_t first, std::size_t count) {
-  Ids ids(count);
+inline Numbers ids_from(std::uint64_t first, std::size_t count) {
+  Numbers ids(count);
   std::iota(ids.begin(), ids.end(), first);
   return ids;
 }
 
 // Each sample is an id, which stays on the host, and a payload that follows from the id.
 struct Samples {
-  Samples(Ids numbers, std::size_t payload_bytes) : ids(std::move(numbers)), width(payload_bytes) {
+  Samples(Numbers numbers, std::size_t payload_bytes)
+      : ids(std::move(numbers)), width(payload_bytes) {
     static const Bytes kNoise = noise(1, 5 * kMiB);
     payloads.resize(ids.size() * width);
     for (std::size_t i = 0; i < ids.size(); ++i) {
@@ -55,12 +56,12 @@ struct Samples {
     std::memcpy(reserved[1].data, payloads.data(), reserved[1].bytes);
   }
 
-  Ids ids;
+  Numbers ids;
   std::size_t width;
   Bytes payloads;
 };
 
-inline Ids ids_in(const Batch& batch) {
+inline Numbers ids_in(const Batch& batch) {
   const auto* first = static_cast<const std::uint64_t*>(batch[0].data);
   const std::size_t count = batch[0].bytes / batch[0].dtype.bytes;
   return {first, first + count};

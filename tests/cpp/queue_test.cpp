@@ -10,7 +10,6 @@ namespace forebay::detail {
 namespace {
 
 constexpr std::size_t kSmall = 24;
-constexpr std::size_t kBig = kBigLeafBytes;
 
 class Queueing : public OnStandin {
  protected:
@@ -66,12 +65,12 @@ TEST_F(Queueing, TheFirstGoodPutFixesTheFieldsAndMayBeStrided) {
   Queue queue(Queue::kUnbounded);
   EXPECT_THROW(std::ignore = queue.reserve(1), InvalidArgument);
   EXPECT_THROW(std::ignore = queue.get_many(0), InvalidArgument);
-  const Ids ids = ids_from(0, 5);
+  const Numbers ids = ids_from(0, 5);
   EXPECT_THROW(queue.put({}), InvalidArgument);
   EXPECT_THROW(queue.put_many({{ids.data(), dtype_of<float>()}}), InvalidArgument);
   queue.put_many({{&ids.back(), dtype_of<std::uint64_t>(), {3}, {-16}}});
   EXPECT_THROW(queue.put({{ids.data(), dtype_of<float>()}}), InvalidArgument);
-  EXPECT_EQ(ids_in(queue.get_many(3)), (Ids{4, 2, 0}));
+  EXPECT_EQ(ids_in(queue.get_many(3)), (Numbers{4, 2, 0}));
 }
 
 TEST_F(Queueing, APutThatDoesNotFitNamesTheFieldAndStoresNothing) {
@@ -213,9 +212,9 @@ TEST_F(Queueing, BatchesEndWithTheRestOrLeaveIt) {
 
 TEST_F(Queueing, SeveralLoopsShareTheBatchesAndLoseNone) {
   Queue queue = make(4);
-  std::array<Ids, 4> seen;
+  std::array<Numbers, 4> seen;
   std::deque<Background> loops;
-  for (Ids& own : seen) {
+  for (Numbers& own : seen) {
     loops.emplace_back([&] {
       for (const Batch& batch : queue.batches(3)) {
         for (const std::uint64_t id : ids_in(batch)) own.push_back(id);
@@ -224,9 +223,9 @@ TEST_F(Queueing, SeveralLoopsShareTheBatchesAndLoseNone) {
   }
   queue.put_many(samples(0, 200).all());
   queue.close();
-  Ids all;
+  Numbers all;
   for (Background& loop : loops) loop.join();
-  for (const Ids& own : seen) all.insert(all.end(), own.begin(), own.end());
+  for (const Numbers& own : seen) all.insert(all.end(), own.begin(), own.end());
   std::ranges::sort(all);
   EXPECT_EQ(all, ids_from(0, 200));
 }

@@ -12,19 +12,20 @@
 namespace forebay::detail {
 namespace {
 
-using Ids = std::vector<std::int64_t>;
+using Indices = std::vector<std::int64_t>;
 
 // One rank's batches of an epoch, from the whole order written out.
-std::vector<Ids> model(const Schedule::Options& options, std::uint64_t epoch) {
-  Ids order(options.length);
+std::vector<Indices> model(const Schedule::Options& options, std::uint64_t epoch) {
+  Indices order(options.length);
   std::iota(order.begin(), order.end(), 0);
   if (options.shuffle) Shuffle(options.seed, epoch, options.length).apply(order);
-  Ids rest(order.begin() + static_cast<std::ptrdiff_t>(epoch == options.epoch ? options.offset : 0),
-           order.end());
+  Indices rest(
+      order.begin() + static_cast<std::ptrdiff_t>(epoch == options.epoch ? options.offset : 0),
+      order.end());
   for (std::size_t i = 0; options.equal_shards && rest.size() % options.world_size != 0; ++i) {
     rest.push_back(order[i % order.size()]);
   }
-  std::vector<Ids> batches;
+  std::vector<Indices> batches;
   for (std::size_t i = options.rank; i < rest.size(); i += options.world_size) {
     if (batches.empty() || batches.back().size() == options.batch_size) batches.emplace_back();
     batches.back().push_back(rest[i]);
@@ -35,8 +36,8 @@ std::vector<Ids> model(const Schedule::Options& options, std::uint64_t epoch) {
   return batches;
 }
 
-Ids picked(const Schedule& schedule, Ticket ticket) {
-  Ids ids;
+Indices picked(const Schedule& schedule, Ticket ticket) {
+  Indices ids;
   schedule.pick(schedule.step(ticket), ids);
   return ids;
 }
@@ -64,7 +65,7 @@ TEST(Schedules, TicketsStandForWhatTheWholeOrderWouldGive) {
     Ticket ticket = 0;
     for (std::uint64_t epoch = options.epoch; epoch < options.epoch + 4; ++epoch) {
       ASSERT_EQ(schedule.start_of(epoch), ticket) << seed;
-      for (const Ids& batch : model(options, epoch)) {
+      for (const Indices& batch : model(options, epoch)) {
         ASSERT_EQ(schedule.step(ticket).epoch, epoch) << seed;
         ASSERT_EQ(picked(schedule, ticket++), batch) << seed;
       }
@@ -78,7 +79,7 @@ TEST(Schedules, ResumingAtAnyTicketGivesExactlyTheRest) {
     auto options = random_options(random);
     const Schedule schedule(options);
     const std::uint64_t epoch = options.epoch + random() % 2;
-    std::vector<Ids> rest = model(options, epoch);
+    std::vector<Indices> rest = model(options, epoch);
     options.epoch = epoch;
     for (Ticket ticket = schedule.start_of(epoch);; ++ticket) {
       options.offset = schedule.offset_at(epoch, ticket);
@@ -93,12 +94,12 @@ TEST(Schedules, TheLargestNumbersDoNotOverflow) {
   constexpr std::uint64_t kLength = std::uint64_t{1} << 62U;
   const Schedule wide({.length = kLength, .batch_size = 4, .rank = 2, .world_size = 3});
   const Ticket end = wide.start_of(1);
-  EXPECT_EQ(picked(wide, end - 1), (Ids{kLength - 2, 1}));
+  EXPECT_EQ(picked(wide, end - 1), (Indices{kLength - 2, 1}));
   EXPECT_EQ(wide.offset_at(0, end), kLength);
-  EXPECT_EQ(picked(wide, end), (Ids{2, 5, 8, 11}));
+  EXPECT_EQ(picked(wide, end), (Indices{2, 5, 8, 11}));
 
   const Schedule deep({.length = 10, .batch_size = kLength, .rank = 7, .world_size = kLength});
-  EXPECT_EQ(picked(deep, 5), Ids{7});
+  EXPECT_EQ(picked(deep, 5), Indices{7});
   EXPECT_EQ(deep.offset_at(5, 6), 10U);
 }
 
@@ -130,7 +131,7 @@ TEST(Schedules, ThreadsInDifferentEpochsEachGetTheirOwnOrder) {
   threads.reserve(4);
   for (std::uint64_t epoch = 0; epoch < 4; ++epoch) {
     threads.emplace_back([&, epoch] {
-      const Ids expected = model(options, epoch)[0];
+      const Indices expected = model(options, epoch)[0];
       for (int i = 0; i < 2000; ++i) ASSERT_EQ(picked(schedule, epoch), expected);
     });
   }
@@ -138,15 +139,15 @@ TEST(Schedules, ThreadsInDifferentEpochsEachGetTheirOwnOrder) {
 
 TEST(ChosenRows, NegativeOnesCountFromTheEndAndOneOutOfRangeVoidsItsTicket) {
   Picks picks(10);
-  Ids ids;
-  EXPECT_TRUE(picks.put(0, Ids{0, 9, -1, -10}));
+  Indices ids;
+  EXPECT_TRUE(picks.put(0, Indices{0, 9, -1, -10}));
   for (const std::int64_t bad : {10L, -11L, INT64_MIN, INT64_MAX}) {
-    EXPECT_FALSE(picks.put(1, Ids{3, bad}));
+    EXPECT_FALSE(picks.put(1, Indices{3, bad}));
     picks.take(1, ids);
-    EXPECT_EQ(ids, Ids{});
+    EXPECT_EQ(ids, Indices{});
   }
   picks.take(0, ids);
-  EXPECT_EQ(ids, (Ids{0, 9, 9, 0}));
+  EXPECT_EQ(ids, (Indices{0, 9, 9, 0}));
 }
 
 }  // namespace

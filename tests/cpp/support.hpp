@@ -15,6 +15,7 @@
 #include <vector>
 
 #include "core/descriptor.hpp"
+#include "core/layout.hpp"
 #include "forebay/forebay.hpp"
 #include "pipeline/lane.hpp"
 #include "pipeline/stage.hpp"
@@ -25,6 +26,7 @@ namespace forebay::detail {
 inline constexpr std::size_t kKiB = 1024;
 inline constexpr std::size_t kMiB = 1024 * kKiB;
 inline constexpr std::size_t kGiB = 1024 * kMiB;
+inline constexpr std::size_t kBig = kBigLeafBytes;
 
 // Only a hang lasts this long.
 inline constexpr Seconds kPatience{20};

@@ -7,8 +7,6 @@
 namespace forebay::detail {
 namespace {
 
-constexpr std::size_t kBig = kBigLeafBytes;
-
 class Trouble : public WithRuntime {
  protected:
   static void leave_room_for(std::size_t bytes) {

@@ -14,8 +14,6 @@ namespace {
 
 using Uploads = WithRuntime;
 
-constexpr std::size_t kBig = kBigLeafBytes;
-
 // Small, big and empty leaves, in sizes that change from batch to batch.
 std::vector<Bytes> ragged(std::size_t index) {
   return {noise(index, 1 + index * 37), noise(index + 100, kBig - 2000 + index % 4 * 1501), Bytes(),

@@ -1,21 +1,8 @@
 # The stand-in CUDA driver and its own tests. Never installed. See docs/standin.md.
 find_package(Threads REQUIRED)
 
-add_library(standin SHARED
-  api/control.cpp
-  api/describe.cpp
-  api/driver.cpp
-  api/lookup.cpp
-  api/runtime.cpp
-  model/call.cpp
-  model/capture.cpp
-  model/history.cpp
-  model/lifetime.cpp
-  model/machine.cpp
-  model/memory.cpp
-  model/ordering.cpp
-  model/scheduler.cpp
-  model/work.cpp)
+add_library(standin SHARED)
+forebay_sources(standin api/*.cpp model/*.cpp)
 set_target_properties(standin PROPERTIES
   OUTPUT_NAME cuda
   SUFFIX .so.1
@@ -39,13 +26,9 @@ if(FOREBAY_SANITIZE)
   return()
 endif()
 
-add_executable(standin_tests
-  selftest/capture_test.cpp
-  selftest/faults_test.cpp
-  selftest/memory_test.cpp
-  selftest/process_test.cpp
-  selftest/races_test.cpp
-  selftest/schedule_test.cpp)
+add_executable(standin_tests)
+forebay_sources(standin_tests selftest/*.cpp)
+target_compile_options(standin_tests PRIVATE -O0)
 target_link_libraries(standin_tests
   PRIVATE standin forebay_cuda_headers forebay_warnings GTest::gtest_main Threads::Threads)
 gtest_discover_tests(standin_tests)

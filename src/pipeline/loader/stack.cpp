@@ -11,7 +11,7 @@
 namespace forebay::detail {
 namespace {
 
-constexpr std::size_t kSharedFrom = std::size_t{2} << 20U;  // threads share a row this large
+constexpr std::size_t kSharedRowFrom = std::size_t{2} << 20U;  // threads share a row this large
 
 void fill_with(std::span<std::byte> to, std::span<const std::byte> element) {
   if (to.empty()) return;
@@ -78,7 +78,7 @@ bool Stack::add(Outlet& outlet, const Row& row, const Wait& wait) {
 void Stack::write(Outlet& outlet, const Row& row, std::size_t bytes) {
   std::byte* to = storage_.data + used_;
   outlet.count_copy(bytes);
-  if (row.strides.empty() && !byte_swapped_ && bytes < kSharedFrom) {
+  if (row.strides.empty() && !byte_swapped_ && bytes < kSharedRowFrom) {
     if (storage_.block && copies_past_cache(bytes, storage_.size)) {
       best_kernels().copy_past_cache(to, row.data, bytes);
     } else {

@@ -32,13 +32,13 @@ CUresult remember(CUresult result) {
 
 // Activates no context, unless the body names a default stream.
 template <typename Body>
-CUresult after_init(std::string_view symbol, const Body& body) {
+CUresult after_start(std::string_view symbol, const Body& body) {
   return remember(dispatch(Api::kRuntime, symbol, Needs::kInit, body));
 }
 
 // Activates the primary context of the thread's device, and makes it current.
 template <typename Body>
-CUresult in_context(std::string_view symbol, const Body& body) {
+CUresult on_current_device(std::string_view symbol, const Body& body) {
   return remember(dispatch(Api::kRuntime, symbol, Needs::kContext, body));
 }
 
@@ -128,15 +128,15 @@ CUresult cudaGetDriverEntryPoint(const char* symbol, void** function, unsigned l
 
 CUresult cudaGetDeviceCount(int* count) {
   if (count != nullptr) *count = 0;
-  return after_init(__func__, [&](Call& call) { out(count) = call.machine.config.devices; });
+  return after_start(__func__, [&](Call& call) { out(count) = call.machine.config.devices; });
 }
 
 CUresult cudaGetDevice(int* device) {
-  return after_init(__func__, [&](Call&) { out(device) = this_thread().device(); });
+  return after_start(__func__, [&](Call&) { out(device) = this_thread().device(); });
 }
 
 CUresult cudaSetDevice(int device) {
-  return after_init(__func__, [&](Call& call) {
+  return after_start(__func__, [&](Call& call) {
     this_thread().runtime_device = checked_device(call, device);
     this_thread().set_context(device);
     call.device();
@@ -144,82 +144,82 @@ CUresult cudaSetDevice(int device) {
 }
 
 CUresult cudaGetDeviceProperties(char* properties, int device) {
-  return after_init(
+  return after_start(
       __func__, [&](Call& call) { write_properties(call, properties, device, kCuda13Properties); });
 }
 
 CUresult cudaGetDeviceProperties_v2(char* properties, int device) {
-  return after_init(
+  return after_start(
       __func__, [&](Call& call) { write_properties(call, properties, device, kCuda12Properties); });
 }
 
 CUresult cudaDeviceGetAttribute(int* value, int attribute, int device) {
-  return after_init(__func__, [&](Call& call) {
+  return after_start(__func__, [&](Call& call) {
     out(value) = device_attribute(attribute, checked_device(call, device));
   });
 }
 
 CUresult cudaDeviceCanAccessPeer(int* can_access, int /*device*/, int /*peer*/) {
-  return after_init(__func__, [&](Call&) { out(can_access) = 0; });
+  return after_start(__func__, [&](Call&) { out(can_access) = 0; });
 }
 
 CUresult cudaDeviceGetStreamPriorityRange(int* least, int* greatest) {
-  return in_context(__func__, [&](Call&) {
+  return on_current_device(__func__, [&](Call&) {
     if (least != nullptr) *least = 0;
     if (greatest != nullptr) *greatest = -1;
   });
 }
 
 CUresult cudaDeviceSynchronize() {
-  return in_context(__func__, [&](Call& call) { synchronize_device(call, call.device()); });
+  return on_current_device(__func__, [&](Call& call) { synchronize_device(call, call.device()); });
 }
 
 // Streams
 
 CUresult cudaStreamCreate(CUstream* stream) {
-  return in_context(__func__,
-                    [&](Call& call) { out(stream) = create_stream(call, CU_STREAM_DEFAULT); });
+  return on_current_device(
+      __func__, [&](Call& call) { out(stream) = create_stream(call, CU_STREAM_DEFAULT); });
 }
 
 CUresult cudaStreamCreateWithFlags(CUstream* stream, unsigned flags) {
-  return in_context(__func__, [&](Call& call) { out(stream) = create_stream(call, flags); });
+  return on_current_device(__func__, [&](Call& call) { out(stream) = create_stream(call, flags); });
 }
 
 CUresult cudaStreamCreateWithPriority(CUstream* stream, unsigned flags, int /*priority*/) {
-  return in_context(__func__, [&](Call& call) { out(stream) = create_stream(call, flags); });
+  return on_current_device(__func__, [&](Call& call) { out(stream) = create_stream(call, flags); });
 }
 
 CUresult cudaStreamDestroy(CUstream stream) {
-  return after_init(__func__, [&](Call& call) { destroy_stream(call, stream); });
+  return after_start(__func__, [&](Call& call) { destroy_stream(call, stream); });
 }
 
 CUresult cudaStreamQuery(CUstream stream) {
-  return after_init(__func__, [&](Call& call) { return query_stream(call, stream); });
+  return after_start(__func__, [&](Call& call) { return query_stream(call, stream); });
 }
 
 CUresult cudaStreamSynchronize(CUstream stream) {
-  return after_init(__func__, [&](Call& call) { synchronize_stream(call, stream); });
+  return after_start(__func__, [&](Call& call) { synchronize_stream(call, stream); });
 }
 
 CUresult cudaStreamWaitEvent(CUstream stream, CUevent event, unsigned /*flags*/) {
-  return after_init(__func__, [&](Call& call) { wait_for_event(call, stream, event); });
+  return after_start(__func__, [&](Call& call) { wait_for_event(call, stream, event); });
 }
 
 // Graph capture
 
 CUresult cudaThreadExchangeStreamCaptureMode(CUstreamCaptureMode* mode) {
-  return after_init(__func__, [&](Call&) { exchange_capture_mode(out(mode)); });
+  return after_start(__func__, [&](Call&) { exchange_capture_mode(out(mode)); });
 }
 
 CUresult cudaStreamIsCapturing(CUstream stream, CUstreamCaptureStatus* status) {
-  return after_init(
+  return after_start(
       __func__, [&](Call& call) { out(status) = capture_status(call, stream_of(call, stream)); });
 }
 
 // The parameters that follow `id` differ between versions. They describe the graph, and stay unset.
 CUresult cudaStreamGetCaptureInfo(CUstream stream, CUstreamCaptureStatus* status,
                                   unsigned long long* id) {
-  return after_init(__func__, [&](Call& call) {
+  return after_start(__func__, [&](Call& call) {
     const Stream& target = stream_of(call, stream);
     out(status) = capture_status(call, target);
     if (id != nullptr) *id = target.capture ? target.capture->origin : 0;
@@ -234,80 +234,81 @@ CUresult cudaStreamGetCaptureInfo_v2(CUstream stream, CUstreamCaptureStatus* sta
 // Events
 
 CUresult cudaEventCreateWithFlags(CUevent* event, unsigned flags) {
-  return in_context(__func__, [&](Call& call) { out(event) = create_event(call, flags); });
+  return on_current_device(__func__, [&](Call& call) { out(event) = create_event(call, flags); });
 }
 
 CUresult cudaEventDestroy(CUevent event) {
-  return after_init(__func__, [&](Call& call) { destroy_event(call, event); });
+  return after_start(__func__, [&](Call& call) { destroy_event(call, event); });
 }
 
 CUresult cudaEventRecord(CUevent event, CUstream stream) {
-  return after_init(__func__, [&](Call& call) { record_event(call, event, stream); });
+  return after_start(__func__, [&](Call& call) { record_event(call, event, stream); });
 }
 
 CUresult cudaEventRecordWithFlags(CUevent event, CUstream stream, unsigned /*flags*/) {
-  return after_init(__func__, [&](Call& call) { record_event(call, event, stream); });
+  return after_start(__func__, [&](Call& call) { record_event(call, event, stream); });
 }
 
 CUresult cudaEventQuery(CUevent event) {
-  return after_init(__func__, [&](Call& call) { return query_event(call, event); });
+  return after_start(__func__, [&](Call& call) { return query_event(call, event); });
 }
 
 CUresult cudaEventSynchronize(CUevent event) {
-  return after_init(__func__, [&](Call& call) { synchronize_event(call, event); });
+  return after_start(__func__, [&](Call& call) { synchronize_event(call, event); });
 }
 
 CUresult cudaEventElapsedTime(float* milliseconds, CUevent start, CUevent end) {
-  return after_init(
+  return after_start(
       __func__, [&](Call& call) { out(milliseconds) = elapsed_milliseconds(call, start, end); });
 }
 
 // Memory
 
 CUresult cudaMalloc(void** pointer, size_t bytes) {
-  return in_context(__func__, [&](Call& call) {
+  return on_current_device(__func__, [&](Call& call) {
     out(pointer) = bytes == 0 ? nullptr : reinterpret_cast<void*>(allocate_device(call, bytes));
   });
 }
 
 CUresult cudaFree(void* pointer) {
-  return in_context(__func__, [&](Call& call) {
+  return on_current_device(__func__, [&](Call& call) {
     if (pointer != nullptr) release_memory(call, address_of(pointer), Allocation::Kind::kDevice);
   });
 }
 
 CUresult cudaMemGetInfo(size_t* available, size_t* total) {
-  return in_context(__func__, [&](Call& call) {
+  return on_current_device(__func__, [&](Call& call) {
     out(available) = call.machine.memory.available(call.device());
     out(total) = call.machine.memory.capacity();
   });
 }
 
 CUresult cudaHostAlloc(void** pointer, size_t bytes, unsigned /*flags*/) {
-  return in_context(__func__, [&](Call& call) {
+  return on_current_device(__func__, [&](Call& call) {
     out(pointer) = bytes == 0 ? nullptr : allocate_host(call, bytes);
   });
 }
 
 CUresult cudaFreeHost(void* pointer) {
-  return in_context(__func__, [&](Call& call) {
+  return on_current_device(__func__, [&](Call& call) {
     if (pointer == nullptr) return;
     release_memory(call, address_of(pointer), Allocation::Kind::kHostAllocated);
   });
 }
 
 CUresult cudaHostRegister(void* pointer, size_t bytes, unsigned flags) {
-  return in_context(__func__, [&](Call& call) { register_host(call, pointer, bytes, flags); });
+  return on_current_device(__func__,
+                           [&](Call& call) { register_host(call, pointer, bytes, flags); });
 }
 
 CUresult cudaHostUnregister(void* pointer) {
-  return in_context(__func__, [&](Call& call) {
+  return on_current_device(__func__, [&](Call& call) {
     release_memory(call, address_of(pointer), Allocation::Kind::kHostRegistered);
   });
 }
 
 CUresult cudaPointerGetAttributes(PointerAttributes* attributes, const void* pointer) {
-  return in_context(__func__, [&](Call& call) {
+  return on_current_device(__func__, [&](Call& call) {
     const auto [allocation, offset] = call.machine.memory.locate(address_of(pointer));
     if (!allocation) {
       out(attributes) = {0, CU_DEVICE_INVALID, nullptr, pointer};
@@ -323,16 +324,16 @@ CUresult cudaPointerGetAttributes(PointerAttributes* attributes, const void* poi
 // Work
 
 CUresult cudaMemcpyAsync(void* to, const void* from, size_t bytes, int /*kind*/, CUstream stream) {
-  return in_context(__func__, [&](Call& call) { copy(call, to, from, bytes, stream); });
+  return on_current_device(__func__, [&](Call& call) { copy(call, to, from, bytes, stream); });
 }
 
 CUresult cudaMemcpyPeerAsync(void* to, int /*to_device*/, const void* from, int /*from_device*/,
                              size_t bytes, CUstream stream) {
-  return in_context(__func__, [&](Call& call) { copy(call, to, from, bytes, stream); });
+  return on_current_device(__func__, [&](Call& call) { copy(call, to, from, bytes, stream); });
 }
 
 CUresult cudaMemsetAsync(void* pointer, int value, size_t bytes, CUstream stream) {
-  return in_context(__func__, [&](Call& call) {
+  return on_current_device(__func__, [&](Call& call) {
     enqueue_fill(call, stream_of(call, stream), address_of(pointer), bytes,
                  static_cast<std::uint8_t>(value));
   });
