@@ -1,6 +1,16 @@
 #include "arrays.hpp"
 
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+
 #include <array>
+#include <optional>
+#include <string>
+
+#include "core/layout.hpp"
+#include "gil.hpp"
+#include "ops/narrow.hpp"
+#include "pipeline/runtime.hpp"
 
 namespace forebay::python {
 namespace {
@@ -33,6 +43,23 @@ int export_memory(PyObject* self, Py_buffer* buffer, int flags) {
   const Memory& memory = *nb::inst_ptr<Memory>(self);
   return PyBuffer_FillInfo(buffer, self, memory.data, static_cast<Py_ssize_t>(memory.bytes),
                            memory.read_only ? 1 : 0, flags);
+}
+
+Memory pooled_memory(const std::string& operation, std::size_t bytes) {
+  auto block = detail::Runtime::get().blocks().acquire(operation, bytes, detail::Bound::kHost);
+  return {block, block->data(), bytes};
+}
+
+// `kind` is NumPy's letter for the array's numbers.
+std::optional<std::size_t> narrow_array(nb::handle array, char kind, nb::handle target) {
+  using enum DType::Kind;
+  const Buffer from(array, PyBUF_CONTIG_RO);
+  auto* to = static_cast<std::byte*>(destination_of(target));
+  const auto bytes = static_cast<std::size_t>(from->len);
+  const WithoutGil released(bytes >= detail::kBigLeafBytes);
+  return detail::narrow(kind == 'i' ? kInt : (kind == 'u' ? kUInt : kFloat),
+                        static_cast<const std::byte*>(from->buf), to, bytes / 8,
+                        detail::Runtime::get().threads());
 }
 
 }  // namespace
@@ -77,6 +104,8 @@ void bind_memory(nb::module_& module) {
       {{Py_bf_getbuffer, reinterpret_cast<void*>(export_memory)}, {0, nullptr}}};
   nb::class_<Memory>(module, "Memory", nb::type_slots(slots.data()))
       .def_rw("read_only", &Memory::read_only);
+  module.def("pooled_memory", &pooled_memory);
+  module.def("narrow", &narrow_array, nb::arg(), nb::arg(), nb::arg().none());
 }
 
 }  // namespace forebay::python

@@ -2,6 +2,8 @@
 
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
 
 #include <utility>
 #include <vector>
@@ -14,6 +16,7 @@
 #include "ops/copy.hpp"
 #include "outlets.hpp"
 #include "pipeline/lane.hpp"
+#include "pipeline/split.hpp"
 #include "stats.hpp"
 
 namespace forebay::python {
@@ -38,9 +41,9 @@ struct PyCounters {
 // A lane with one consumer, in Python, and one producer of its own.
 class PyLane {
  public:
-  PyLane(const PyCounters& counters, std::optional<int> gpu, std::size_t depth, bool settle,
+  PyLane(const PyCounters& counters, const std::vector<int>& gpus, std::size_t depth, bool settle,
          std::optional<std::size_t> most_on_device)
-      : lane_(open(counters, gpu, depth, settle, most_on_device)),
+      : lane_(open(counters, gpus, depth, settle, most_on_device)),
         producer_(lane_, settle),
         on_demand_(depth == 0) {}
   PyLane(const PyLane&) = delete;
@@ -122,6 +125,11 @@ class PyLane {
                       lane_->runtime().threads());
   }
 
+  void hand_over_shares(std::size_t shard, const PyShares& shares, std::uintptr_t stream) {
+    const detail::Part whole{front_parcel()};
+    python::hand_over_shares(*lane_, {&whole, 1}, shard, shares, stream);
+  }
+
   void set_depth(std::size_t depth) {
     lane_->set_depth(depth);
     on_demand_ = depth == 0;
@@ -136,14 +144,16 @@ class PyLane {
   [[nodiscard]] Producer& producer() { return producer_; }
 
  private:
-  static std::shared_ptr<detail::Lane> open(const PyCounters& counters, std::optional<int> gpu,
-                                            std::size_t depth, bool settle,
+  static std::shared_ptr<detail::Lane> open(const PyCounters& counters,
+                                            const std::vector<int>& gpus, std::size_t depth,
+                                            bool settle,
                                             std::optional<std::size_t> most_on_device) {
     counters.birthplace.check(counters.operation);
-    const WithoutGil released(gpu.has_value());
+    const WithoutGil released(!gpus.empty());
     return detail::Lane::open(detail::Runtime::get(),
                               {.operation = counters.operation,
-                               .device = gpu ? Device::cuda(*gpu) : Device::cpu(),
+                               .device = first_device(gpus),
+                               .more_gpus = later_gpus(gpus),
                                .depth = depth,
                                .settle = settle,
                                .most_on_device = most_on_device.value_or(SIZE_MAX),
@@ -204,6 +214,24 @@ const std::shared_ptr<detail::Lane>& lane_of(nb::handle lane) {
   return nb::cast<PyLane&>(lane).lane();
 }
 
+Device first_device(const std::vector<int>& gpus) {
+  return gpus.empty() ? Device::cpu() : Device::cuda(gpus[0]);
+}
+
+std::vector<int> later_gpus(const std::vector<int>& gpus) {
+  return {gpus.begin() + (gpus.empty() ? 0 : 1), gpus.end()};
+}
+
+void hand_over_shares(detail::Lane& lane, std::span<const detail::Part> parts, std::size_t shard,
+                      const PyShares& shares, std::uintptr_t stream) {
+  const WithoutGil released;
+  std::vector<detail::Share> wanted;
+  wanted.reserve(shares.size());
+  for (const auto& [to, begin, bytes] : shares) wanted.push_back({to, begin, bytes});
+  detail::hand_over_shares(lane.operation(), parts, wanted, shard, lane.uploader(shard).gpu(),
+                           reinterpret_cast<Stream>(stream));
+}
+
 void bind_lane(nb::module_& module) {
   nb::class_<PyCounters>(module, "Counters")
       .def(nb::init<std::string>(), "operation"_a)
@@ -216,10 +244,9 @@ void bind_lane(nb::module_& module) {
       .def_prop_ro("bytes", &Demand::bytes);
 
   nb::class_<PyLane>(module, "Lane")
-      .def(nb::init<const PyCounters&, std::optional<int>, std::size_t, bool,
+      .def(nb::init<const PyCounters&, const std::vector<int>&, std::size_t, bool,
                     std::optional<std::size_t>>(),
-           "counters"_a, "gpu"_a.none(), "depth"_a, "settle"_a,
-           "most_on_device"_a.none() = nb::none())
+           "counters"_a, "gpus"_a, "depth"_a, "settle"_a, "most_on_device"_a.none() = nb::none())
       .def("claim", &PyLane::claim)
       .def("put", &PyLane::put)
       .def("fail", [](PyLane& self) { self.producer().fail(); })
@@ -230,11 +257,13 @@ void bind_lane(nb::module_& module) {
       .def("note", &PyLane::note)
       .def("share", &PyLane::share)
       .def("hand_over", &PyLane::hand_over)
+      .def("hand_over_shares", &PyLane::hand_over_shares)
       .def("close", &PyLane::close)
       .def("pop", [](PyLane& self, Ticket ticket) { self.lane()->pop(ticket); })
       .def("discard", [](PyLane& self, Ticket ticket) { self.lane()->pop(ticket, false); })
       .def("popped", [](PyLane& self) { return self.lane()->popped(); })
       .def("has_front", [](PyLane& self) { return self.lane()->has_front(); })
+      .def("has_batch", [](PyLane& self) { return self.lane()->has_batch(); })
       .def("needs_batch", &PyLane::needs_batch)
       .def("set_depth", &PyLane::set_depth)
       .def("set_limit", [](PyLane& self, Ticket limit) { self.lane()->set_limit(limit); });

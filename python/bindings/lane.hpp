@@ -3,6 +3,9 @@
 #include <nanobind/nanobind.h>
 
 #include <memory>
+#include <span>
+#include <tuple>
+#include <vector>
 
 #include "pipeline/lane.hpp"
 
@@ -11,6 +14,16 @@ namespace forebay::python {
 // Adds Counters and Lane, which _native.pyi describes.
 // The lane inside a Python `Lane`.
 const std::shared_ptr<detail::Lane>& lane_of(nanobind::handle lane);
+
+// Python names a lane's devices by a list of GPUs, which is empty for the CPU.
+Device first_device(const std::vector<int>& gpus);
+std::vector<int> later_gpus(const std::vector<int>& gpus);
+
+// For each leaf: the address to copy to, the first byte wanted, and how many.
+using PyShares = std::vector<std::tuple<std::uintptr_t, std::size_t, std::size_t>>;
+
+void hand_over_shares(detail::Lane& lane, std::span<const detail::Part> parts, std::size_t shard,
+                      const PyShares& shares, std::uintptr_t stream);
 
 void bind_lane(nanobind::module_& module);
 

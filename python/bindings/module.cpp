@@ -4,6 +4,7 @@
 #include "arrays.hpp"
 #include "core/layout.hpp"
 #include "core/text.hpp"
+#include "dlpack.hpp"
 #include "forebay/error.hpp"
 #include "gil.hpp"
 #include "lane.hpp"
@@ -42,6 +43,7 @@ void bind(nb::module_& module) {
   nb::set_leak_warnings(false);  // daemon threads and forked children leak on purpose
   translate_errors(module);
   bind_memory(module);
+  bind_dlpack(module);
   bind_lane(module);
   bind_queue(module);
   bind_outlets(module);
@@ -50,6 +52,7 @@ void bind(nb::module_& module) {
 
   module.attr("BIG_LEAF_BYTES") = detail::kBigLeafBytes;
   module.attr("MOST_DEPTH") = detail::Lane::kMostDepth;
+  module.attr("MOST_GPUS") = detail::Lane::kMostGpus;
   module.attr("KERNELS") = detail::best_kernels().name;
 
   module.def("set_main_thread", &set_main_thread);

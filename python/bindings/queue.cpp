@@ -13,6 +13,7 @@
 #include "core/layout.hpp"
 #include "forebay/error.hpp"
 #include "gil.hpp"
+#include "lane.hpp"
 #include "pattern.hpp"
 #include "pipeline/queue/claim.hpp"
 #include "stats.hpp"
@@ -69,12 +70,13 @@ class PyFilling {
 // Python compares dtypes, since it alone knows them all. Here they are only sizes.
 class PyQueue {
  public:
-  PyQueue(std::int64_t capacity, std::optional<int> gpu, std::size_t batch_size, bool resident) {
-    const WithoutGil released(gpu.has_value());
-    rows_ = detail::RowQueue::open(detail::Runtime::get(), capacity,
-                                   {.device = gpu ? Device::cuda(*gpu) : Device::cpu(),
-                                    .batch_size = batch_size,
-                                    .resident = resident});
+  PyQueue(std::int64_t capacity, const std::vector<int>& gpus, std::size_t batch_size,
+          bool resident) {
+    const WithoutGil released(!gpus.empty());
+    rows_ = detail::RowQueue::open(
+        detail::Runtime::get(), capacity,
+        {.device = first_device(gpus), .batch_size = batch_size, .resident = resident},
+        later_gpus(gpus));
   }
   PyQueue(const PyQueue&) = delete;
   ~PyQueue() { close(true); }
@@ -143,10 +145,17 @@ class PyQueue {
   std::optional<Pattern> pattern_;
 };
 
-std::tuple<Memory, bool> host_block(const Claim& claim, std::size_t column) {
+Memory share_column(const Claim& claim, std::size_t column) {
+  const auto& columns = claim.schema().columns;
+  const std::size_t bytes = claim.rows() * columns.at(column).row_bytes;
   const auto [block, is_filled] = claim.host_block(column);
-  const std::size_t bytes = claim.rows() * claim.schema().columns.at(column).row_bytes;
-  return {Memory{block, block->data(), bytes}, is_filled};
+  if (!is_filled) {
+    const WithoutGil released;
+    std::vector<void*> to(columns.size());
+    to[column] = block->data();
+    claim.hand_over(to, nullptr);
+  }
+  return {block, block->data(), bytes};
 }
 
 void hand_over(const Claim& claim, const nb::list& targets, std::uintptr_t stream) {
@@ -170,7 +179,12 @@ void bind_queue(nb::module_& module) {
 
   nb::class_<Claim>(module, "Claim")
       .def_prop_ro("rows", &Claim::rows)
-      .def("host_block", &host_block)
+      .def("share", &share_column)
+      .def(
+          "hand_over_shares",
+          [](const Claim& claim, std::size_t shard, const PyShares& shares, std::uintptr_t stream) {
+            hand_over_shares(claim.lane(), claim.parts(), shard, shares, stream);
+          })
       .def("hand_over", &hand_over)
       .def_prop_rw(
           "delivered", [](const Claim& /*claim*/) { return false; },
@@ -178,8 +192,8 @@ void bind_queue(nb::module_& module) {
       .def("give_back", &Claim::give_back);
 
   nb::class_<PyQueue>(module, "Queue")
-      .def(nb::init<std::int64_t, std::optional<int>, std::size_t, bool>(), "capacity"_a,
-           "gpu"_a.none(), "batch_size"_a, "resident"_a)
+      .def(nb::init<std::int64_t, const std::vector<int>&, std::size_t, bool>(), "capacity"_a,
+           "gpus"_a, "batch_size"_a, "resident"_a)
       .def("define", &PyQueue::define)
       .def("set_pattern", &PyQueue::set_pattern, "spec"_a.none())
       .def("try_put", &PyQueue::try_put, "sample"_a.none(), "timeout"_a.none())

@@ -7,16 +7,15 @@
 
 namespace forebay::detail {
 
-SlotUse::SlotUse(std::string_view operation, std::shared_ptr<Slot> slot, Stream stream)
-    : slot_(std::move(slot)), stream_(stream) {
-  Gpu& gpu = slot_->gpu_;
-  const Gpu::Scope scope(gpu);
-  if (gpu.is_capturing(stream_)) {
+SlotUse::SlotUse(std::string_view operation, std::shared_ptr<Slot> slot, Stream stream, Gpu* gpu)
+    : slot_(std::move(slot)), gpu_(gpu != nullptr ? *gpu : slot_->gpu_), stream_(stream) {
+  const Gpu::Scope scope(gpu_);
+  if (gpu_.is_capturing(stream_)) {
     throw Error(operation,
                 "a batch cannot be delivered to a stream that is capturing a CUDA graph. Take the "
                 "batch before the capture, and copy it into the graph's input. No batch was lost.");
   }
-  if (slot_->written) gpu.wait_on(stream_, slot_->written);
+  if (slot_->written) gpu_.wait_on(stream_, slot_->written);
 }
 
 SlotUse::~SlotUse() {
@@ -37,11 +36,10 @@ void SlotUse::finish() {
     if (event) slot->pending_.push_back(std::move(event));
   };
   try {
-    Gpu& gpu = slot->gpu_;
-    const Gpu::Scope scope(gpu);
+    const Gpu::Scope scope(gpu_);
     // A graph that was captured meanwhile may read the slot at any time.
-    if (gpu.is_capturing(stream_)) return fence(nullptr);
-    fence(gpu.record(stream_));
+    if (gpu_.is_capturing(stream_)) return fence(nullptr);
+    fence(gpu_.record(stream_));
   } catch (...) {
     fence(nullptr);
     throw;

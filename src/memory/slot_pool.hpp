@@ -43,8 +43,10 @@ class Slot {
 // the slot's contents and before its reuse. The host waits for nothing.
 class SlotUse {
  public:
-  // Throws Error, having enqueued nothing, if the stream is capturing a graph.
-  SlotUse(std::string_view operation, std::shared_ptr<Slot> slot, Stream stream);
+  // Throws Error, having enqueued nothing, if the stream is capturing a graph. `gpu` is the
+  // stream's, if that may not be the slot's.
+  SlotUse(std::string_view operation, std::shared_ptr<Slot> slot, Stream stream,
+          Gpu* gpu = nullptr);
   SlotUse(const SlotUse&) = delete;
   ~SlotUse();
 
@@ -54,6 +56,7 @@ class SlotUse {
   const Birthplace birthplace_;
   const std::thread::id consumer_ = std::this_thread::get_id();
   std::shared_ptr<Slot> slot_;
+  Gpu& gpu_;
   Stream stream_;
 };
 

@@ -5,6 +5,7 @@
 
 #include "core/text.hpp"
 #include "forebay/error.hpp"
+#include "pipeline/split.hpp"
 
 namespace forebay::detail {
 namespace {
@@ -27,7 +28,12 @@ std::shared_ptr<Lane> Lane::open(Runtime& runtime, LaneOptions options) {
     throw InvalidArgument(options.operation, concat("depth is ", options.depth, ", but at most ",
                                                     kMostDepth, " batches can be read ahead."));
   }
+  if (options.more_gpus.size() >= kMostGpus) {
+    throw InvalidArgument(options.operation, concat("a batch can be split among at most ",
+                                                    kMostGpus, " GPUs. List fewer."));
+  }
   if (options.device.is_cuda()) runtime.require_gpu(options.operation, options.device.index());
+  for (const int gpu : options.more_gpus) runtime.require_gpu(options.operation, gpu);
   return {new Lane(runtime, std::move(options)), [](Lane* lane) {
             if (lane->inherited()) return;
             lane->close();
@@ -82,20 +88,33 @@ std::optional<Ticket> Lane::try_claim() {
 
 void Lane::commit(Ticket ticket, std::shared_ptr<Parcel> parcel) {
   if (parcel->transfers.empty()) return resolve(ticket, {Entry::State::kReady, std::move(parcel)});
-  if (const Lock lock = enter(); !running_) return;
-  Uploader& device = uploader();
-  if (const Lock lock = enter(); running_ && !channel_) {
-    uploader_ = &device;
-    channel_ = device.open({.operation = options_.operation,
-                            .counters = options_.counters,
-                            .settle = options_.settle,
-                            .retries = options_.stores,
-                            .answer = [self = weak_from_this()](Ticket done, auto error) {
-                              if (auto lane = self.lock()) lane->answer(done, std::move(error));
-                            }});
-    announce_depth();
-  }
+  connect();
+  if (shards() > 1) split(*parcel, shards());
   resolve(ticket, {Entry::State::kUploading, std::move(parcel)});
+}
+
+void Lane::connect() {
+  if (const Lock lock = enter(); !running_ || !uplinks_.empty()) return;
+  std::vector<Uploader*> uploaders(shards());
+  for (std::size_t shard = 0; shard < shards(); ++shard) uploaders[shard] = &uploader(shard);
+  const Lock lock = enter();
+  if (!running_ || !uplinks_.empty()) return;
+  const auto self = weak_from_this();
+  for (Uploader* device : uploaders) {
+    const auto answered = [self, shard = uplinks_.size()](Ticket done, auto error) {
+      if (auto lane = self.lock()) lane->answer(shard, done, std::move(error));
+    };
+    const auto faulted = [self](auto error) {
+      if (auto lane = self.lock()) lane->note_fault(std::move(error));
+    };
+    uplinks_.push_back({device, device->open({.operation = options_.operation,
+                                              .counters = options_.counters,
+                                              .settle = options_.settle,
+                                              .retries = options_.stores,
+                                              .answer = answered,
+                                              .faulted = faulted})});
+  }
+  announce_depth();
 }
 
 void Lane::fail(Ticket ticket, std::exception_ptr error) {
@@ -115,26 +134,52 @@ void Lane::resolve(Ticket ticket, Entry entry) {
   if (!running_) return;
   entries_.at(ticket - popped_) = std::move(entry);
   for (; submitted_ < popped_ + entries_.size(); ++submitted_) {
-    const Entry& next = entries_[submitted_ - popped_];
+    Entry& next = entries_[submitted_ - popped_];
     if (next.state == Entry::State::kClaimed) break;
-    if (next.state == Entry::State::kUploading) {
-      uploader_->submit(*channel_, submitted_, next.parcel);
-    }
+    if (next.state == Entry::State::kUploading) submit(submitted_, next);
   }
   const bool arrived = ticket == popped_ && front_is_known();
   lock.unlock();
   if (arrived) arrival_.notify_all();
 }
 
-void Lane::answer(Ticket ticket, std::exception_ptr error) {
+void Lane::submit(Ticket ticket, Entry& entry) {
+  for (std::size_t shard = 0; shard < uplinks_.size(); ++shard) {
+    const auto& parcel = shards() > 1 ? entry.parcel->shards[shard] : entry.parcel;
+    if (parcel->transfers.empty()) continue;  // there are more GPUs than rows
+    entry.awaited |= std::uint64_t{1} << shard;
+    uplinks_[shard].uploader->submit(*uplinks_[shard].channel, ticket, parcel);
+  }
+}
+
+void Lane::answer(std::size_t shard, Ticket ticket, std::exception_ptr error) {
   Lock lock = enter();
   if (!running_) return;
   Entry& entry = entries_.at(ticket - popped_);
-  entry.state = Entry::State::kReady;
-  if (!error) answered_ = ticket + 1;
-  entry.error = std::move(error);
+  const std::uint64_t bit = std::uint64_t{1} << shard;
+  entry.awaited &= ~bit;
+  entry.failed = error ? entry.failed | bit : entry.failed & ~bit;
+  if (entry.failed == 0 || (error && (!entry.error || is_refusal(entry.error)))) {
+    entry.error = std::move(error);
+  }
+  if (entry.awaited == 0) entry.state = Entry::State::kReady;
+  for (answered_ = std::max(answered_, popped_); answered_ < submitted_; ++answered_) {
+    const Entry& next = entries_[answered_ - popped_];
+    if (next.state != Entry::State::kReady || next.error) break;
+  }
   lock.unlock();
   arrival_.notify_all();
+}
+
+void Lane::note_fault(std::exception_ptr error) {
+  if (const Lock lock = enter(); !fault_) fault_ = std::move(error);
+  arrival_.notify_all();
+  if (options_.faulted) options_.faulted();
+}
+
+std::exception_ptr Lane::fault() const {
+  const Lock lock = enter();
+  return fault_;
 }
 
 std::optional<Lane::Front> Lane::front(const Wait& wait) {
@@ -151,9 +196,10 @@ std::optional<Lane::Front> Lane::front(const Wait& wait) {
       wait.slow_work_begins();
       room_.notify_one();
     }
-    if (!wait.until(arrival_, lock, [&] { return front_is_known(); })) {
+    if (!wait.until(arrival_, lock, [&] { return front_is_known() || fault_; })) {
       throw Timeout(options_.operation, "timed out waiting for a batch. No batch was lost.");
     }
+    if (!front_is_known()) std::rethrow_exception(fault_);
   }
   throw_if_closed();
   if (end_ == popped_) {
@@ -184,7 +230,7 @@ void Lane::pop(Ticket ticket, bool counted) {
 void Lane::drop_front() {
   entries_.pop_front();
   ++popped_;
-  if (channel_) announce_depth();
+  if (!uplinks_.empty()) announce_depth();
   if (waiting_consumers_ > 0) arrival_.notify_all();
 }
 
@@ -198,11 +244,16 @@ bool Lane::has_front() const {
   return front_is_known();
 }
 
+bool Lane::has_batch() const {
+  const Lock lock = enter();
+  return !closed_ && end_ != popped_ && front_is_known() && !entries_.front().error;
+}
+
 bool Lane::await_uploads(std::size_t most, const Wait& wait) {
   Lock lock = enter();
   const auto first = [&] { return std::max(answered_, popped_) - popped_; };
   const auto few = [&] {
-    return !awaits_uploads_ || !channel_ || entries_.size() <= first() + most;
+    return !awaits_uploads_ || uplinks_.empty() || entries_.size() <= first() + most;
   };
   if (few()) return true;
   retry_refused();
@@ -223,8 +274,10 @@ void Lane::stop_awaiting_uploads() {
 void Lane::retry_refused() {
   const std::size_t first = std::max(answered_, popped_) - popped_;
   if (!options_.stores || first >= entries_.size() || !is_refusal(entries_[first].error)) return;
-  entries_[first].state = Entry::State::kUploading;
-  entries_[first].error = nullptr;
+  Entry& entry = entries_[first];
+  entry.state = Entry::State::kUploading;
+  entry.error = nullptr;
+  entry.awaited |= std::exchange(entry.failed, 0);
   announce_depth();
 }
 
@@ -273,11 +326,14 @@ void Lane::announce_depth() {
   const std::size_t depth = std::max<std::size_t>(options_.depth, 1);
   const std::size_t demand = running_ ? (depth + 2) * largest_ : 0;
   if (demand != demand_) runtime_.blocks().change_demand(std::exchange(demand_, demand), demand);
-  if (channel_) uploader_->set_window(*channel_, popped_, std::min(depth, options_.most_on_device));
+  for (const auto& [uploader, channel] : uplinks_) {
+    uploader->set_window(*channel, popped_, std::min(depth, options_.most_on_device));
+  }
 }
 
-Uploader& Lane::uploader() const {
-  return runtime_.uploader(options_.operation, options_.device.index());
+Uploader& Lane::uploader(std::size_t shard) const {
+  const int gpu = shard == 0 ? options_.device.index() : options_.more_gpus.at(shard - 1);
+  return runtime_.uploader(options_.operation, gpu);
 }
 
 void Lane::close() {
@@ -290,7 +346,7 @@ void Lane::close() {
 void Lane::shut_down() {
   running_.reset();
   room_.notify_all();
-  if (channel_) uploader_->close(*std::exchange(channel_, nullptr));
+  for (const auto& [uploader, channel] : std::exchange(uplinks_, {})) uploader->close(*channel);
   for (Entry& entry : entries_) entry = {};
   announce_depth();
 }

@@ -5,10 +5,12 @@
 #include <cstdint>
 #include <deque>
 #include <exception>
+#include <functional>
 #include <memory>
 #include <mutex>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "core/fork.hpp"
 #include "core/wait.hpp"
@@ -24,6 +26,7 @@ using Ticket = std::uint64_t;
 struct LaneOptions {
   std::string operation;  // names the pipeline in errors
   Device device = Device::cpu();
+  std::vector<int> more_gpus = {};  // with these, each batch is split between `device` and them
   std::size_t depth = 2;  // tickets out at once; with 0, one while the consumer is waiting
   bool settle = false;    // deliver only after the upload has finished
 
@@ -35,10 +38,13 @@ struct LaneOptions {
   bool stores = false;
 
   std::shared_ptr<Counters> counters = std::make_shared<Counters>();
+
+  // For an owner that has waiters of its own: fault() has changed. Called with no lock held.
+  std::function<void()> faulted = {};
 };
 
-// An ordered stream of batches to one device. Order, back-pressure, errors, timeouts, closing and
-// counting live here and nowhere else.
+// An ordered stream of batches to one device, or split among several. Order, back-pressure, errors,
+// timeouts, closing and counting live here and nowhere else.
 //
 // Any number of producers claim a ticket, then end it with commit, fail or finish, in any order.
 // The consumer looks at the front, and pops it only once the batch is safely handed over, so an
@@ -46,6 +52,7 @@ struct LaneOptions {
 class Lane : public std::enable_shared_from_this<Lane> {
  public:
   static constexpr std::size_t kMostDepth = std::size_t{1} << 16U;
+  static constexpr std::size_t kMostGpus = 64;
 
   struct Front {
     Ticket ticket;
@@ -64,7 +71,7 @@ class Lane : public std::enable_shared_from_this<Lane> {
   void finish(Ticket ticket);  // the stream ends before this ticket
 
   // Waits for the oldest batch; nothing at the end. Rethrows a failure, and pops it unless the lane
-  // stores. Throws Closed or Timeout.
+  // stores. Throws Closed or Timeout, or the fault() if it would have to wait.
   [[nodiscard]] std::optional<Front> front(const Wait& wait = {});
   // Does nothing unless that ticket is the front. A parcel that was no batch is not `counted`.
   void pop(Ticket ticket, bool counted = true);
@@ -77,6 +84,9 @@ class Lane : public std::enable_shared_from_this<Lane> {
   // Whether the call would return without waiting.
   [[nodiscard]] bool can_claim() const;
   [[nodiscard]] bool has_front() const;
+  [[nodiscard]] bool has_batch() const;  // and it would neither throw nor give nothing
+
+  [[nodiscard]] std::exception_ptr fault() const;  // the driver's final failure, if there is one
 
   [[nodiscard]] std::size_t room() const;  // how many tickets could be claimed at once
   [[nodiscard]] Ticket popped() const;
@@ -89,7 +99,8 @@ class Lane : public std::enable_shared_from_this<Lane> {
 
   // Tells the pool, before allocating, that a batch needs this many bytes of blocks.
   void expect(std::size_t bytes);
-  [[nodiscard]] Uploader& uploader() const;  // may start the GPU
+  [[nodiscard]] Uploader& uploader(std::size_t shard = 0) const;  // may start the GPU
+  [[nodiscard]] std::size_t shards() const { return 1 + options_.more_gpus.size(); }
 
   [[nodiscard]] Runtime& runtime() const { return runtime_; }
   [[nodiscard]] const std::string& operation() const { return options_.operation; }
@@ -102,13 +113,23 @@ class Lane : public std::enable_shared_from_this<Lane> {
     State state = State::kClaimed;
     std::shared_ptr<Parcel> parcel = nullptr;
     std::exception_ptr error = nullptr;
+    std::uint64_t awaited = 0;  // a bit for each GPU that has yet to answer,
+    std::uint64_t failed = 0;   // and for each whose answer was an error
+  };
+
+  struct Uplink {
+    Uploader* uploader;
+    std::shared_ptr<Uploader::Channel> channel;
   };
 
   Lane(Runtime& runtime, LaneOptions options);
 
   [[nodiscard]] Lock enter() const;
   void resolve(Ticket ticket, Entry entry);
-  void answer(Ticket ticket, std::exception_ptr error);
+  void connect();
+  void submit(Ticket ticket, Entry& entry);
+  void answer(std::size_t shard, Ticket ticket, std::exception_ptr error);
+  void note_fault(std::exception_ptr error);
   void retry_refused();
   void drop_front();
   void announce_depth();
@@ -128,7 +149,7 @@ class Lane : public std::enable_shared_from_this<Lane> {
   std::deque<Entry> entries_;  // from ticket popped_ on
   Ticket popped_ = 0;
   Ticket submitted_ = 0;  // the uploader gets parcels in order, so the front never waits for a slot
-  Ticket answered_ = 0;   // one past the latest parcel that it has brought to the device
+  Ticket answered_ = 0;   // the parcels before this one are on the device
   std::optional<Ticket> end_;
   Ticket limit_ = UINT64_MAX;
   std::size_t waiting_consumers_ = 0;
@@ -138,8 +159,8 @@ class Lane : public std::enable_shared_from_this<Lane> {
   std::optional<Stopwatch::Interval> running_;
   std::size_t largest_ = 0;
   std::size_t demand_ = 0;
-  Uploader* uploader_ = nullptr;
-  std::shared_ptr<Uploader::Channel> channel_;
+  std::vector<Uplink> uplinks_;  // one for each shard, from the first upload until the end
+  std::exception_ptr fault_;
 };
 
 }  // namespace forebay::detail

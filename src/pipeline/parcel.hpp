@@ -22,8 +22,9 @@ struct Leaf {
   Shape shape = {};
   std::size_t bytes = 0;
   bool on_device = false;
-  std::size_t offset = 0;  // in the block or the slot
-  Lease block = nullptr;   // null on the device, and when empty
+  std::size_t offset = 0;   // in the block or the slot
+  Lease block = nullptr;    // null on the device, and when empty
+  std::size_t skipped = 0;  // in a shard: how many of the whole leaf's bytes come before these
 };
 
 // A run of host bytes for the uploader to put in the slot.
@@ -41,6 +42,7 @@ struct Parcel {
   std::vector<Transfer> transfers;  // the uploader's to empty; none if all stays on the host
   std::size_t slot_bytes = 0;
   std::shared_ptr<Slot> slot;
+  std::vector<std::shared_ptr<Parcel>> shards;  // for several GPUs: these travel in its place
   std::string note;  // from a worker process to the consumer: all of the batch that is no array
   std::size_t origin = 0;  // that worker's number
 

@@ -101,13 +101,14 @@ void stage(Lane& lane, Ticket ticket, std::span<const Input> inputs) {
   Layout layout = lay_out(blocks, inputs);
   const auto& parcel = layout.parcel;
 
-  // Big leaves for the device are copied last, so that their upload can follow close behind.
+  // Big leaves for one GPU are copied last, so that their upload can follow close behind.
+  if (lane.shards() > 1) layout.trailing_bytes = 0;
   CopyJob first;
   CopyJob last;
   for (std::size_t i = 0; i < inputs.size(); ++i) {
     if (layout.places[i] == nullptr) continue;
     const Leaf& leaf = parcel->leaves[i];
-    const bool trails = leaf.on_device && leaf.bytes >= kBigLeafBytes;
+    const bool trails = layout.trailing_bytes > 0 && leaf.on_device && leaf.bytes >= kBigLeafBytes;
     (trails ? last : first).add(layout.places[i], inputs[i].view);
     lane.counters().copied_bytes += leaf.bytes;
   }

@@ -216,12 +216,24 @@ Uploader::Step Uploader::take_slot(Channel& channel, Job& job) {
   if (slots_.has_spare()) return Step::kNeedsSlot;
   // A producer may be waiting for a settled parcel, so that one cannot wait for the consumer.
   if (ahead > 0 && !channel.client.settle) return Step::kIdle;
+  refuse(channel.client.operation, bytes);
+}
+
+std::shared_ptr<Slot> Uploader::lend_slot(std::string_view operation, std::size_t bytes) {
+  slots_.reclaim();
+  auto slot = slots_.acquire(bytes, std::make_shared<std::atomic<std::size_t>>(0));
+  if (!slot) refuse(operation, bytes);
+  return slot;
+}
+
+void Uploader::refuse(std::string_view operation, std::size_t bytes) const {
   throw OutOfMemory(
-      channel.client.operation,
+      operation,
       concat(gpu_.name(), " has no room for a batch of ", format_size(bytes),
              ". Batches on their way lie outside the framework's allocator, so leave them some "
              "memory: use smaller batches, call torch.cuda.empty_cache(), or cap the framework's "
-             "share."));
+             "share (torch.cuda.set_per_process_memory_fraction, XLA_PYTHON_CLIENT_MEM_FRACTION, "
+             "TF_FORCE_GPU_ALLOW_GROWTH, CUPY_GPU_MEMORY_LIMIT)."));
 }
 
 // Enqueues up to one piece of what is filled. False if nothing is.
@@ -275,6 +287,10 @@ void Uploader::break_down(std::exception_ptr error) {
   for (const Piece& piece : std::exchange(in_flight_, {})) {
     if (piece.settles) piece.settles->client.answer(piece.ticket, fault_);
   }
+  Lock lock(mutex_);
+  const auto channels = channels_;
+  lock.unlock();
+  for (const auto& channel : channels) channel->client.faulted(fault_);
 }
 
 std::size_t Uploader::slot_demand() const {

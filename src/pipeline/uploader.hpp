@@ -44,6 +44,8 @@ class Uploader {
 
     // Called for each parcel, or each try, on the uploader's thread, with no lock held.
     std::function<void(std::uint64_t ticket, std::exception_ptr error)> answer;
+    // Called likewise when the driver fails, whether or not the lane has a parcel here.
+    std::function<void(std::exception_ptr error)> faulted;
   };
   class Channel;
 
@@ -60,6 +62,9 @@ class Uploader {
   void set_window(Channel& channel, std::uint64_t first, std::size_t count);
   void close(Channel& channel);
   void wake();  // a parcel was filled further
+
+  // A slot outside any lane's quota, for a consumer to fill. Throws OutOfMemory.
+  [[nodiscard]] std::shared_ptr<Slot> lend_slot(std::string_view operation, std::size_t bytes);
 
   [[nodiscard]] Gpu& gpu() { return gpu_; }
   [[nodiscard]] SlotPool& slots() { return slots_; }
@@ -90,6 +95,7 @@ class Uploader {
   bool send_piece(Channel& channel, Job& job);
   void retire_piece();
   void break_down(std::exception_ptr error);
+  [[noreturn]] void refuse(std::string_view operation, std::size_t bytes) const;
   [[nodiscard]] std::size_t slot_demand() const;
 
   Gpu gpu_;

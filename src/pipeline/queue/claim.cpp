@@ -4,7 +4,6 @@
 #include <utility>
 
 #include "core/layout.hpp"
-#include "core/text.hpp"
 #include "forebay/error.hpp"
 
 namespace forebay::detail {
@@ -63,11 +62,15 @@ Claim::HostBlock Claim::host_block(std::size_t column) const {
   return {queue_->lane().runtime().blocks().acquire(operation_, bytes, Bound::kHost)};
 }
 
-void Claim::hand_over(std::span<void* const> to, Stream stream) const {
+std::vector<Part> Claim::parts() const {
   std::vector<Part> parts;
   parts.reserve(arrivals_.size());
   for (const Arrival& arrival : arrivals_) parts.push_back(arrival.part);
-  detail::hand_over(operation_, parts, to, stream, queue_->lane().runtime().threads());
+  return parts;
+}
+
+void Claim::hand_over(std::span<void* const> to, Stream stream) const {
+  detail::hand_over(operation_, parts(), to, stream, queue_->lane().runtime().threads());
 }
 
 Batch Claim::deliver(Stream stream, bool batched) {
@@ -96,7 +99,11 @@ Batch Claim::deliver(Stream stream, bool batched) {
     }
     needs_copy.push_back(!is_filled);
   }
-  batch->slot = is_parcel ? arrivals_[0].part.parcel->slot : slot_for(batch->slot_bytes);
+  if (is_parcel) {
+    batch->slot = arrivals_[0].part.parcel->slot;
+  } else if (batch->slot_bytes > 0) {
+    batch->slot = lane().uploader().lend_slot(operation_, batch->slot_bytes);
+  }
 
   Batch lent = lend(operation_, std::move(batch), stream);
   std::vector<void*> to;
@@ -104,16 +111,6 @@ Batch Claim::deliver(Stream stream, bool batched) {
   hand_over(to, stream);
   commit();
   return lent;
-}
-
-std::shared_ptr<Slot> Claim::slot_for(std::size_t bytes) const {
-  if (bytes == 0) return nullptr;
-  SlotPool& slots = queue_->lane().uploader().slots();
-  slots.reclaim();
-  auto slot = slots.acquire(bytes, std::make_shared<std::atomic<std::size_t>>(0));
-  if (slot) return slot;
-  throw OutOfMemory(operation_, concat("the device has no room for a batch of ", format_size(bytes),
-                                       ". Ask for fewer samples. None was taken."));
 }
 
 void Claim::commit() {

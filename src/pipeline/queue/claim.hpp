@@ -50,6 +50,8 @@ class Claim {
 
   [[nodiscard]] HostBlock host_block(std::size_t column) const;
   void hand_over(std::span<void* const> to, Stream stream) const;
+  [[nodiscard]] std::vector<Part> parts() const;
+  [[nodiscard]] Lane& lane() const { return queue_->lane(); }
 
   // Delivers the rows in Forebay's own memory, and commits.
   [[nodiscard]] Batch deliver(Stream stream, bool batched);
@@ -58,8 +60,6 @@ class Claim {
   void give_back();
 
  private:
-  [[nodiscard]] std::shared_ptr<Slot> slot_for(std::size_t bytes) const;
-
   std::shared_ptr<RowQueue> queue_;  // null once it has ended
   std::string operation_;
   const Schema& schema_;

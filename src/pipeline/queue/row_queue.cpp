@@ -76,28 +76,37 @@ class RowQueue::Waiter {
 };
 
 std::shared_ptr<RowQueue> RowQueue::open(Runtime& runtime, std::int64_t capacity,
-                                         const QueueOptions& options) {
+                                         const QueueOptions& options, std::vector<int> more_gpus) {
   if (capacity == 0) {
     throw InvalidArgument("Queue",
                           "the capacity is 0. Give a number of samples, or -1 for no bound.");
   }
-  std::shared_ptr<RowQueue> queue(new RowQueue(runtime, capacity, options), [](RowQueue* spent) {
-    if (!spent->birthplace_.inherited()) delete spent;
-  });
+  const auto self = std::make_shared<std::weak_ptr<RowQueue>>();
+  const auto faulted = [self] {
+    if (const auto queue = self->lock()) queue->note_fault();
+  };
+  std::shared_ptr<RowQueue> queue(
+      new RowQueue(runtime, capacity, options, std::move(more_gpus), faulted), [](RowQueue* spent) {
+        if (!spent->birthplace_.inherited()) delete spent;
+      });
+  *self = queue;
   if (!options.example.empty()) queue->define("Queue", options.example);
   return queue;
 }
 
-RowQueue::RowQueue(Runtime& runtime, std::int64_t capacity, const QueueOptions& options)
+RowQueue::RowQueue(Runtime& runtime, std::int64_t capacity, const QueueOptions& options,
+                   std::vector<int> more_gpus, std::function<void()> faulted)
     : capacity_(capacity < 0 ? kNoBound : static_cast<std::size_t>(capacity)),
       batch_size_(options.batch_size),
       has_gpu_(options.device.is_cuda()),
       resident_(options.resident && has_gpu_),
       lane_(Lane::open(runtime, {.operation = "Queue",
                                  .device = options.device,
+                                 .more_gpus = std::move(more_gpus),
                                  .depth = resident_ ? Lane::kMostDepth : 2,
                                  .settle = resident_,
-                                 .stores = true})),
+                                 .stores = true,
+                                 .faulted = std::move(faulted)})),
       store_(*lane_, batch_size_, resident_) {}
 
 Lock RowQueue::enter(std::string_view operation) const {
@@ -108,7 +117,9 @@ Lock RowQueue::enter(std::string_view operation) const {
 void RowQueue::define(std::string_view operation, std::span<const Field> fields) {
   birthplace_.check(operation);
   auto schema = std::make_unique<const Schema>(operation, fields, has_gpu_);
-  if (schema->on_device) std::ignore = lane_->uploader();  // now, and not under the lock
+  for (std::size_t shard = 0; schema->on_device && shard < lane_->shards(); ++shard) {
+    std::ignore = lane_->uploader(shard);  // now, and not under the lock
+  }
   const Lock lock(mutex_);
   if (owned_schema_) return;
   owned_schema_ = std::move(schema);
@@ -155,6 +166,14 @@ void RowQueue::wake() {
   }
   if (closed_ && putters_.empty() && !store_.is_writing()) store_.stop_writing();
   if (is_dry() && store_.ready() == 0) lane_->close();
+}
+
+void RowQueue::note_fault() {
+  const Lock lock(mutex_);
+  fault_ = lane_->fault();
+  for (const Line* line : {&putters_, &getters_}) {
+    for (Waiter* waiter : *line) waiter->turn.notify_one();
+  }
 }
 
 void RowQueue::put(std::string_view operation, std::span<const ArrayView> arrays, bool batched,
@@ -255,6 +274,7 @@ void RowQueue::await_room(std::string_view operation, Waiter& self, Lock& lock, 
   self.has_reservation = store_.rows_before_own_reservation().has_value();
   const auto has_turn = [&] {
     if (self.has_reservation) check_own_room(operation, self);
+    if (fault_ && !can_put(self)) std::rethrow_exception(fault_);
     return can_put(self);
   };
   bool in_time = true;
@@ -298,6 +318,7 @@ Claim RowQueue::claim(std::string_view operation, Want want, const Wait& wait) {
     const Stopwatch::Interval waiting(lane_->counters().consumer_wait);
     const bool in_time = wait.until(self.turn, lock, [&] {
       if (can_get(self)) return true;
+      if (fault_) std::rethrow_exception(fault_);
       if (self.has_reservation) check_own_reservation(operation, self);
       return false;
     });

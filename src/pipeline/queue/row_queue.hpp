@@ -34,7 +34,8 @@ struct Want {
 class RowQueue : public std::enable_shared_from_this<RowQueue> {
  public:
   static std::shared_ptr<RowQueue> open(Runtime& runtime, std::int64_t capacity,
-                                        const QueueOptions& options);
+                                        const QueueOptions& options,
+                                        std::vector<int> more_gpus = {});
 
   // Fixes the fields, unless they are fixed already. May start the GPU.
   void define(std::string_view operation, std::span<const Field> fields);
@@ -63,7 +64,8 @@ class RowQueue : public std::enable_shared_from_this<RowQueue> {
   class Waiter;
   using Line = std::vector<Waiter*>;  // in the order of the calls
 
-  RowQueue(Runtime& runtime, std::int64_t capacity, const QueueOptions& options);
+  RowQueue(Runtime& runtime, std::int64_t capacity, const QueueOptions& options,
+           std::vector<int> more_gpus, std::function<void()> faulted);
 
   [[nodiscard]] Lock enter(std::string_view operation) const;
   void put_rows(std::string_view operation, std::span<const ArrayView> arrays, bool batched,
@@ -75,6 +77,7 @@ class RowQueue : public std::enable_shared_from_this<RowQueue> {
   [[nodiscard]] bool finish(Run& run, Run::State state);
   void settle(std::vector<Arrival> arrivals, bool delivered);
   void wake();
+  void note_fault();
 
   [[nodiscard]] std::size_t drained() const;
   [[nodiscard]] std::size_t room() const;
@@ -99,6 +102,7 @@ class RowQueue : public std::enable_shared_from_this<RowQueue> {
   bool closed_ = false;
   bool cancelled_ = false;
   std::exception_ptr error_;
+  std::exception_ptr fault_;  // of the driver, for those who would wait
 };
 
 }  // namespace forebay::detail

@@ -25,6 +25,8 @@ Store::~Store() { set_demand(0); }
 // A chunk is as long as a get, and ends where one will, so that the get needs no copy. Small gets
 // are copied out anyway, and share a chunk.
 std::size_t Store::rows_for_next_chunk(std::size_t pending) const {
+  // Split among GPUs, rows are on the right one only if their parcel is a get.
+  if (lane_.shards() > 1 && batch_size_ != 0) return batch_size_ - admitted() % batch_size_;
   if (resident_) return std::max<std::size_t>(1, kResidentChunk / row_bytes_);
   const std::size_t most = std::max<std::size_t>(1, kLargestChunk / row_bytes_);
   const std::size_t get = batch_size_ != 0 ? batch_size_ : usual_get_ <= most ? usual_get_ : 0;
@@ -90,9 +92,9 @@ void Store::advance() {
     tail_.end = run.end;
     open_rows_ -= run.size();
     ready_ += run.size();
-    if (tail_.end == chunk->rows() || (resident_ && tail_.size() * row_bytes_ >= kResidentParcel)) {
-      seal();
-    }
+    const bool goes_early = resident_ && (lane_.shards() == 1 || batch_size_ == 0) &&
+                            tail_.size() * row_bytes_ >= kResidentParcel;
+    if (tail_.end == chunk->rows() || goes_early) seal();
   }
 }
 
