@@ -3,6 +3,7 @@
 #include <dlfcn.h>
 #include <unistd.h>
 
+#include <array>
 #include <atomic>
 
 #include "core/text.hpp"
@@ -49,19 +50,19 @@ Driver::Driver(std::string_view operation) {
       reinterpret_cast<PFN_cuGetProcAddress_v12000>(dlsym(library, "cuGetProcAddress_v2"));
   if (find == nullptr) throw refuse("the driver is older than CUDA 12.0. Update it");
 
-  const auto load = [&]<class Call>(const char* name, int version, Call& call) {
+  const auto load = [&]<class Call>(const char* name, int abi, Call& call) {
     void* address = nullptr;
-    const CUresult result =
-        find(name, &address, version, CU_GET_PROC_ADDRESS_LEGACY_STREAM, nullptr);
+    const CUresult result = find(name, &address, abi, CU_GET_PROC_ADDRESS_LEGACY_STREAM, nullptr);
     if (result != CUDA_SUCCESS) throw refuse(describe(result), ". ", advice_for(result));
     if (address == nullptr) throw refuse("the driver lacks ", name, ". Update it");
     call = reinterpret_cast<Call>(address);
   };
-#define FOREBAY_LOAD(name, version, member) load(#name, version, member);
+#define FOREBAY_LOAD(name, abi, member) load(#name, abi, member);
   FOREBAY_DRIVER_CALLS(FOREBAY_LOAD)
 #undef FOREBAY_LOAD
 
   CUresult result = init(0);
+  if (result == CUDA_SUCCESS) result = driver_version(&version);
   if (result == CUDA_SUCCESS) result = device_count(&gpus);
   if (result != CUDA_SUCCESS) throw refuse(describe(result), ". ", advice_for(result));
   started_in = getpid();
@@ -74,6 +75,39 @@ std::string Driver::describe(CUresult result) const {
   if (error_string != nullptr) error_string(result, &meaning);
   return concat(name != nullptr ? name : "CUDA error", " (", static_cast<int>(result), ")",
                 meaning != nullptr ? concat(": ", meaning) : "");
+}
+
+GpuFacts Driver::facts(std::string_view operation, int gpu) const {
+  const auto check = [&](CUresult result) {
+    if (result == CUDA_SUCCESS) return;
+    throw DeviceError(operation, concat("the driver cannot describe cuda:", gpu, ": ",
+                                        describe(result), ". ", advice_for(result), "."));
+  };
+  CUdevice handle = 0;
+  check(device(&handle, gpu));
+
+  GpuFacts found;
+  std::array<char, 256> text{};
+  check(device_name(text.data(), text.size() - 1, handle));
+  found.name = text.data();
+  check(device_bus_id(text.data(), text.size() - 1, handle));
+  found.pci_bus_id = text.data();
+  check(device_memory(&found.total_memory, handle));
+  check(device_attribute(&found.capability_major, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR,
+                         handle));
+  check(device_attribute(&found.capability_minor, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR,
+                         handle));
+  return found;
+}
+
+std::optional<int> Driver::attribute(int gpu, int number) const noexcept {
+  CUdevice handle = 0;
+  int value = 0;
+  if (device(&handle, gpu) != CUDA_SUCCESS ||
+      device_attribute(&value, static_cast<CUdevice_attribute>(number), handle) != CUDA_SUCCESS) {
+    return std::nullopt;
+  }
+  return value;
 }
 
 }  // namespace forebay::detail

@@ -1,5 +1,6 @@
 #include "device/gpu.hpp"
 
+#include <algorithm>
 #include <array>
 
 #include "core/text.hpp"
@@ -9,6 +10,13 @@
 
 namespace forebay::detail {
 namespace {
+
+constexpr char kGatherPtx[] =
+#include "device/gather.ptx.inc"
+    ;
+
+// The bus limits a gather, and this many blocks keep more loads in flight than it can carry.
+constexpr int kMultiprocessorsPerBlock = 4;
 
 thread_local const Gpu* entered = nullptr;
 
@@ -37,7 +45,8 @@ Gpu::Scope::~Scope() {
   gpu_.driver_.swap_mode(&mode);
 }
 
-Gpu::Gpu(const Driver& driver, int index) : driver_(driver), name_(concat("cuda:", index)) {
+Gpu::Gpu(const Driver& driver, int index)
+    : driver_(driver), index_(index), name_(concat("cuda:", index)) {
   CUdevice device = 0;
   check(driver_.device(&device, index), "cuDeviceGet");
   check(driver_.retain_context(&context_, device), "cuDevicePrimaryCtxRetain");
@@ -82,19 +91,24 @@ void Gpu::drain(Stream stream) noexcept {
 }
 
 Event Gpu::record(Stream stream) {
+  return record_from(spare_events_, CU_EVENT_BLOCKING_SYNC | CU_EVENT_DISABLE_TIMING, stream);
+}
+
+Event Gpu::record_timed(Stream stream) {
+  return record_from(spare_timed_events_, CU_EVENT_BLOCKING_SYNC, stream);
+}
+
+Event Gpu::record_from(std::vector<CUevent>& spares, unsigned flags, Stream stream) {
   const Scope scope(*this);
   CUevent spare = nullptr;
-  if (const Lock lock(mutex_); !spare_events_.empty()) {
-    spare = spare_events_.back();
-    spare_events_.pop_back();
+  if (const Lock lock(mutex_); !spares.empty()) {
+    spare = spares.back();
+    spares.pop_back();
   }
-  if (spare == nullptr) {
-    check(driver_.create_event(&spare, CU_EVENT_BLOCKING_SYNC | CU_EVENT_DISABLE_TIMING),
-          "cuEventCreate");
-  }
-  Event event(spare, [this](CUevent spent) {
+  if (spare == nullptr) check(driver_.create_event(&spare, flags), "cuEventCreate");
+  Event event(spare, [this, &spares](CUevent spent) {
     const Lock lock(mutex_);
-    spare_events_.push_back(spent);
+    spares.push_back(spent);
   });
   check(driver_.record_event(event.get(), handle(stream)), "cuEventRecord");
   return event;
@@ -116,6 +130,13 @@ bool Gpu::has_passed(const Event& event) {
 void Gpu::sleep_until(const Event& event) {
   const Scope scope(*this);
   check(driver_.synchronize_event(event.get()), "cuEventSynchronize");
+}
+
+double Gpu::elapsed(const Event& start, const Event& end) {
+  const Scope scope(*this);
+  float milliseconds = 0;
+  check(driver_.elapsed_time(&milliseconds, start.get(), end.get()), "cuEventElapsedTime");
+  return milliseconds / 1e3;
 }
 
 void Gpu::copy_to_device(DeviceAddress to, const void* from, std::size_t bytes, Stream stream) {
@@ -141,6 +162,61 @@ void Gpu::copy_from(const Gpu& owner, DeviceAddress to, DeviceAddress from, std:
         "cuMemcpyPeerAsync");
 }
 
+// Asking for the function loads it even where loading is lazy. The module is never unloaded.
+void Gpu::load_kernel() {
+  const Scope scope(*this);
+  CUmodule loaded = nullptr;
+  CUfunction function = nullptr;
+  CUresult result = driver_.load_module(&loaded, kGatherPtx);
+  if (result == CUDA_SUCCESS) {
+    result = driver_.find_function(&function, loaded, gather_kernel::kEntry);
+  }
+  if (result != CUDA_SUCCESS) {
+    refusal_ = concat("the driver did not load the gather kernel: ", driver_.describe(result));
+    return;
+  }
+  const auto processors = driver_.attribute(index_, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
+  most_blocks_ = std::max(1, processors.value_or(0) / kMultiprocessorsPerBlock);
+  kernel_ = function;
+}
+
+bool Gpu::load_gather() noexcept {
+  if (load_tried_) return kernel_ != nullptr;
+  if (const Lock lock(loading_); !load_tried_) {
+    try {
+      load_kernel();
+    } catch (const std::exception& error) {
+      refusal_ = error.what();
+    }
+    load_tried_ = true;
+  }
+  return kernel_ != nullptr;
+}
+
+std::string Gpu::gather_refusal() { return load_tried_ ? refusal_ : ""; }
+
+void Gpu::gather(const DeviceGather& job, Stream stream) {
+  using gather_kernel::kBlockThreads;
+  if (job.code_bytes != 4 && job.code_bytes != 8) {
+    throw InvalidArgument(name_, concat("a gather's codes have ", job.code_bytes,
+                                        " bytes each, but must have 4 or 8."));
+  }
+  if (job.count == 0 || job.row_bytes == 0) return;
+  if (!load_gather()) throw DeviceError(name_, concat(refusal_, ". Gather on the CPU instead."));
+
+  const std::size_t threads = job.count * gather_kernel::threads_per_row(job);
+  const auto blocks =
+      static_cast<unsigned>(std::min(most_blocks_, (threads - 1) / kBlockThreads + 1));
+  DeviceGather parameter = job;
+  std::size_t parameter_bytes = sizeof(parameter);
+  std::array<void*, 5> extra{CU_LAUNCH_PARAM_BUFFER_POINTER, &parameter,
+                             CU_LAUNCH_PARAM_BUFFER_SIZE, &parameter_bytes, CU_LAUNCH_PARAM_END};
+  const Scope scope(*this);
+  check(driver_.launch(kernel_, blocks, 1, 1, kBlockThreads, 1, 1, 0, handle(stream), nullptr,
+                       extra.data()),
+        "cuLaunchKernel");
+}
+
 DeviceAddress Gpu::allocate(std::size_t bytes) {
   const Scope scope(*this);
   CUdeviceptr address = 0;
@@ -156,9 +232,20 @@ void Gpu::free(DeviceAddress address, std::size_t bytes) noexcept {
   allocated_ -= bytes;
 }
 
-bool Gpu::pin(void* data, std::size_t bytes) noexcept {
-  constexpr unsigned kFlags = CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP;
-  return attempt([&] { return driver_.register_host(data, bytes, kFlags); });
+std::size_t Gpu::available_bytes() {
+  const Scope scope(*this);
+  std::size_t available = 0;
+  std::size_t total = 0;
+  check(driver_.memory_info(&available, &total), "cuMemGetInfo");
+  return available;
+}
+
+bool Gpu::pin(void* data, std::size_t bytes, bool read_only) noexcept {
+  constexpr int kCanPinReadOnly = CU_DEVICE_ATTRIBUTE_READ_ONLY_HOST_REGISTER_SUPPORTED;
+  if (read_only && driver_.attribute(index_, kCanPinReadOnly).value_or(0) == 0) return false;
+  const unsigned flags = CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP |
+                         (read_only ? CU_MEMHOSTREGISTER_READ_ONLY : 0);
+  return attempt([&] { return driver_.register_host(data, bytes, flags); });
 }
 
 bool Gpu::unpin(void* data) noexcept {
@@ -187,6 +274,13 @@ bool Gpu::is_pinned(const void* data, std::size_t bytes) noexcept {
     return driver_.pointer_attributes(asked.size(), asked.data(), answers.data(), first);
   });
   return known && type == CU_MEMORYTYPE_HOST && start <= first && first + bytes <= start + size;
+}
+
+DeviceAddress Gpu::mapped_address(void* pinned) {
+  const Scope scope(*this);
+  CUdeviceptr address = 0;
+  check(driver_.mapped_address(&address, pinned, 0), "cuMemHostGetDevicePointer");
+  return address;
 }
 
 }  // namespace forebay::detail

@@ -8,18 +8,18 @@
 #include <string>
 #include <vector>
 
+#include "device/gather.hpp"
 #include "forebay/device.hpp"
 
 struct CUctx_st;
 struct CUevent_st;
+struct CUfunc_st;
 
 namespace forebay::detail {
 
 struct Driver;
 
-using DeviceAddress = std::uintptr_t;
-
-// A point in a stream. Only Gpu::record makes one, and its handle is recorded again only after the
+// A point in a stream. Only recording makes one, and its handle is recorded again only after the
 // last copy is gone, so nobody can wait on an unrecorded or replaced event.
 using Event = std::shared_ptr<CUevent_st>;
 
@@ -56,6 +56,11 @@ class Gpu {
   [[nodiscard]] bool has_passed(const Event& event);
   void sleep_until(const Event& event);
 
+  // As record, but also notes the time, which makes the event slower to record and to wait for.
+  [[nodiscard]] Event record_timed(Stream stream);
+  // In seconds. Both must come from record_timed, and have passed.
+  [[nodiscard]] double elapsed(const Event& start, const Event& end);
+
   void copy_to_device(DeviceAddress to, const void* from, std::size_t bytes, Stream stream);
   void copy_to_host(void* to, DeviceAddress from, std::size_t bytes, Stream stream);
   void copy_on_device(DeviceAddress to, DeviceAddress from, std::size_t bytes, Stream stream);
@@ -63,29 +68,50 @@ class Gpu {
   void copy_from(const Gpu& owner, DeviceAddress to, DeviceAddress from, std::size_t bytes,
                  Stream stream);
 
+  // Has the driver compile and load the gather kernel, which may wait for all work on the GPU: call
+  // it at set-up. The first answer is final. After false, gather on the CPU instead.
+  [[nodiscard]] bool load_gather() noexcept;
+  [[nodiscard]] std::string gather_refusal();  // why load_gather gave false; else empty
+  // Loads the kernel if need be. Its blocks number at most a quarter of the GPU's multiprocessors.
+  void gather(const DeviceGather& job, Stream stream);
+
   // Freeing and unpinning are no fence: the caller must have seen all work on the memory end.
   [[nodiscard]] DeviceAddress allocate(std::size_t bytes);  // zero when the device is full
   void free(DeviceAddress address, std::size_t bytes) noexcept;
   [[nodiscard]] std::size_t allocated_bytes() const { return allocated_; }
+  [[nodiscard]] std::size_t available_bytes();  // what no process has allocated
 
-  // Pinned memory serves every GPU. A refusal gives false or null.
-  [[nodiscard]] bool pin(void* data, std::size_t bytes) noexcept;
+  // Pinned memory serves every GPU. A refusal gives false or null. A mapping that cannot be
+  // written needs `read_only`, which not every GPU supports.
+  [[nodiscard]] bool pin(void* data, std::size_t bytes, bool read_only = false) noexcept;
   [[nodiscard]] bool unpin(void* data) noexcept;
   [[nodiscard]] void* allocate_pinned(std::size_t bytes) noexcept;
   void free_pinned(void* data) noexcept;
   [[nodiscard]] bool is_pinned(const void* data, std::size_t bytes) noexcept;  // all of the range
+  // The address by which this GPU's kernels reach a byte of pinned memory.
+  [[nodiscard]] DeviceAddress mapped_address(void* pinned);
 
  private:
   void check(int result, const char* call) const;
   template <class Call>
   bool attempt(Call call) noexcept;
+  Event record_from(std::vector<CUevent_st*>& spares, unsigned flags, Stream stream);
+  void load_kernel();
 
   const Driver& driver_;
+  int index_;
   std::string name_;
   CUctx_st* context_ = nullptr;  // never released: the last release would reset the device
   std::atomic<std::size_t> allocated_ = 0;
   std::mutex mutex_;
   std::vector<CUevent_st*> spare_events_;
+  std::vector<CUevent_st*> spare_timed_events_;
+
+  std::mutex loading_;  // held while the kernel loads, so that only its users wait
+  std::atomic<bool> load_tried_ = false;  // once set, the next three never change
+  CUfunc_st* kernel_ = nullptr;
+  std::size_t most_blocks_ = 1;
+  std::string refusal_;
 };
 
 }  // namespace forebay::detail

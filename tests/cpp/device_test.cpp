@@ -1,9 +1,11 @@
 // Loading the driver, and what a call leaves on the caller's thread.
+#include <sys/mman.h>
 #include <unistd.h>
 
 #include <cstdio>
 #include <cstdlib>
 
+#include "device/driver.hpp"
 #include "support.hpp"
 
 namespace forebay::detail {
@@ -32,6 +34,17 @@ TEST(DriverLoading, AMachineWithoutAGpuSaysWhereToLook) {
 
 TEST(DriverLoading, AMismatchedKernelModuleIsNamed) {
   expect_refusal("STANDIN_INIT_ERROR", "803", "803.*kernel module");
+}
+
+TEST(DriverLoading, TheOldestDriverLoadsTheGatherKernel) {
+  const auto load = [] {
+    const Driver driver("test");
+    _exit(driver.version == 12000 && Gpu(driver, 0).load_gather() ? 0 : 1);
+  };
+  GTEST_FLAG_SET(death_test_style, "threadsafe");
+  setenv("STANDIN_DRIVER_VERSION", "12000", 1);
+  EXPECT_EXIT(load(), testing::ExitedWithCode(0), "");
+  unsetenv("STANDIN_DRIVER_VERSION");
 }
 
 using Gpus = WithRuntime;
@@ -73,6 +86,52 @@ TEST_F(Gpus, AnEventIsRecordedAgainOnlyOnceNobodyHoldsIt) {
   const Event held = gpu().record(nullptr);
   for (int i = 0; i < 10; ++i) EXPECT_NE(gpu().record(nullptr), held);
   EXPECT_EQ(standin_count("cuEventCreate"), 2U);
+}
+
+TEST_F(Gpus, AreDescribedWithoutAContext) {
+  const Driver driver("test");
+  const GpuFacts facts = driver.facts("test", 1);
+  EXPECT_EQ(driver.version, 13020);
+  EXPECT_EQ(facts.name, "Forebay stand-in");
+  EXPECT_EQ(facts.pci_bus_id, "0000:02:00.0");
+  EXPECT_EQ(facts.total_memory, 16 * kGiB);
+  EXPECT_EQ(std::pair(facts.capability_major, facts.capability_minor), std::pair(9, 0));
+  EXPECT_EQ(driver.attribute(1, CU_DEVICE_ATTRIBUTE_ASYNC_ENGINE_COUNT), 2);
+  EXPECT_EQ(driver.attribute(2, CU_DEVICE_ATTRIBUTE_ASYNC_ENGINE_COUNT), std::nullopt);
+  EXPECT_TRUE(mentions(message_of<DeviceError>([&] { (void)driver.facts("test", 2); }), "cuda:2"));
+  EXPECT_EQ(standin_count("cuDevicePrimaryCtxRetain"), 0U);
+}
+
+TEST_F(Gpus, AvailableMemoryCountsOthersAllocations) {
+  const std::size_t before = gpu().available_bytes();
+  device_memory(kMiB);
+  EXPECT_EQ(gpu().available_bytes(), before - kMiB);
+}
+
+TEST_F(Gpus, TimedEventsAreReusedButNeverMixedWithUntimedOnes) {
+  for (int i = 0; i < 3; ++i) {
+    gpu().sleep_until(gpu().record(nullptr));
+    const Event start = gpu().record_timed(nullptr);
+    const Event end = gpu().record_timed(nullptr);
+    gpu().sleep_until(end);
+    EXPECT_GE(gpu().elapsed(start, end), 0);
+    EXPECT_THROW((void)gpu().elapsed(start, gpu().record(nullptr)), DeviceError);
+  }
+  EXPECT_EQ(standin_count("cuEventCreate"), 3U);
+}
+
+TEST_F(Gpus, AReadOnlyMappingIsPinnedOnlyAsSuchAndOnlyWhereThatIsSupported) {
+  void* page = mmap(nullptr, 4096, PROT_READ, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  EXPECT_FALSE(gpu().pin(page, 4096));
+  EXPECT_THROW((void)gpu().mapped_address(page), DeviceError);
+  EXPECT_TRUE(gpu().pin(page, 4096, true));
+  EXPECT_TRUE(gpu().unpin(page));
+
+  standin_set_attribute(CU_DEVICE_ATTRIBUTE_READ_ONLY_HOST_REGISTER_SUPPORTED, 0);
+  const auto before = standin_count("cuMemHostRegister");
+  EXPECT_FALSE(gpu().pin(page, 4096, true));
+  EXPECT_EQ(standin_count("cuMemHostRegister"), before);
+  munmap(page, 4096);
 }
 
 }  // namespace

@@ -11,6 +11,7 @@ set_target_properties(standin PROPERTIES
   LINK_DEPENDS ${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
 target_compile_features(standin PUBLIC cxx_std_20)
 target_include_directories(standin PUBLIC ${CMAKE_CURRENT_SOURCE_DIR}/..)
+target_include_directories(standin PRIVATE ${PROJECT_SOURCE_DIR}/src)  # the gather kernel
 target_link_libraries(standin
   PRIVATE forebay_cuda_headers forebay_warnings Threads::Threads ${CMAKE_DL_LIBS})
 # nodelete: the fork and exit handlers must outlive a dlclose.
@@ -18,8 +19,8 @@ target_link_options(standin PRIVATE
   LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map
   LINKER:-Bsymbolic-functions
   LINKER:-z,nodelete)
-# Unoptimised, checksumming a large batch takes many seconds.
-set_source_files_properties(model/work.cpp PROPERTIES COMPILE_OPTIONS -O2)
+# Unoptimised, checksumming a large batch or running a kernel takes many seconds.
+set_source_files_properties(model/work.cpp model/kernel.cpp PROPERTIES COMPILE_OPTIONS -O2)
 
 # The library's tests put the stand-in through the sanitizers, so its own need not be built again.
 if(FOREBAY_SANITIZE)

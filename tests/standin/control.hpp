@@ -10,9 +10,9 @@
 extern "C" {
 
 // Opens all gates, releases held uploads, runs all work and treats it as seen by the host. Clears
-// injected failures, the memory limit, violations and counters, and selects the late schedule.
-// Allocations, streams, events and contexts survive. It also lifts a sticky fault, which is a
-// convenience for tests: a real one lasts as long as the process.
+// injected failures, the memory limit, set attributes, violations and counters, and selects the
+// late schedule. Allocations, streams, events, modules and contexts survive. It also lifts a sticky
+// fault, which is a convenience for tests: a real one lasts as long as the process.
 void standin_reset(void);
 
 // Work runs only when something must see it complete. The default.
@@ -37,6 +37,12 @@ size_t standin_take_violations(char* text, size_t capacity);
 //   max_h2d_queued_bytes  most bytes enqueued for upload but not yet executed
 //   pinned_bytes          allocated or registered now; peak_pinned_bytes is its maximum
 //   device_bytes          allocated now, on all devices together
+//   kernel_launches       kernels enqueued; largest_grid is the most blocks in one
+//   kernel_host_bytes     bytes that kernels have loaded from host memory, codes included
+//   kernel_host_sectors   32-byte sectors that those loads asked for: what crosses the bus
+//   kernel_host_lines     128-byte lines that they asked for: the requests on the bus
+// The last three count when a kernel runs. What threads of one warp load in one instruction counts
+// once, and nothing is cached from one instruction to the next.
 // A forked child starts from zero.
 uint64_t standin_count(const char* name);
 
@@ -48,7 +54,7 @@ int standin_context_active(int device);
 uint64_t standin_gate(void* stream);
 void standin_open(uint64_t gate);
 
-// While held, no upload from pinned memory executes, on any stream.
+// While held, no upload from pinned memory executes on any stream, nor a kernel that may read it.
 void standin_hold_uploads(int held);
 
 // Stands for a training step: reads the range in stream order. Stream 0 is the legacy stream of
@@ -69,5 +75,8 @@ void standin_fail(const char* name, int error, int skip, int times);
 
 // The capacity of each device. The default is 16 GiB.
 void standin_set_device_memory(size_t bytes);
+
+// What every device reports for a CUdevice_attribute. With 113 at 0, read-only registration fails.
+void standin_set_attribute(int attribute, int value);
 
 }  // extern "C"

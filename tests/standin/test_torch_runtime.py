@@ -107,7 +107,7 @@ def test_a_full_device_raises_torchs_own_error():
 
 
 def test_a_kernel_fails_with_a_reason():
-    with pytest.raises(RuntimeError, match="cannot run kernels"):
+    with pytest.raises(RuntimeError, match="cannot run this kernel"):
         torch.arange(4.0).cuda() + 1
 
 

@@ -64,6 +64,7 @@ void standin_reset() {
   machine.random.reset();
   machine.fault = CUDA_SUCCESS;
   machine.injections = {};
+  machine.attributes.clear();
   machine.violations = {};
   machine.counters = {};
   machine.memory.set_capacity(Memory::kDefaultCapacity);
@@ -104,6 +105,11 @@ uint64_t standin_count(const char* name) {
       {"d2d_bytes", counters.d2d_bytes},
       {"largest_h2d", counters.largest_h2d},
       {"max_h2d_queued_bytes", counters.max_h2d_queued_bytes},
+      {"kernel_launches", counters.kernel_launches},
+      {"largest_grid", counters.largest_grid},
+      {"kernel_host_bytes", counters.kernel_host_bytes},
+      {"kernel_host_sectors", counters.kernel_host_sectors},
+      {"kernel_host_lines", counters.kernel_host_lines},
       {"pinned_bytes", memory.pinned_bytes()},
       {"peak_pinned_bytes", memory.peak_pinned_bytes()},
       {"device_bytes", memory.device_bytes()},
@@ -194,4 +200,8 @@ void standin_fail(const char* name, int error, int skip, int times) {
 
 void standin_set_device_memory(size_t bytes) {
   Call(Api::kControl, __func__).machine.memory.set_capacity(bytes);
+}
+
+void standin_set_attribute(int attribute, int value) {
+  Call(Api::kControl, __func__).machine.attributes[attribute] = value;
 }

@@ -14,7 +14,11 @@ constexpr ErrorText kErrors[] = {
     STANDIN_ERROR(CUDA_ERROR_NO_DEVICE, "no CUDA-capable device is detected"),
     STANDIN_ERROR(CUDA_ERROR_INVALID_DEVICE, "invalid device ordinal"),
     STANDIN_ERROR(CUDA_ERROR_INVALID_CONTEXT, "invalid device context"),
-    STANDIN_ERROR(CUDA_ERROR_NO_BINARY_FOR_GPU, "the stand-in driver cannot run kernels"),
+    STANDIN_ERROR(CUDA_ERROR_NO_BINARY_FOR_GPU, "the stand-in driver cannot run this kernel"),
+    STANDIN_ERROR(CUDA_ERROR_INVALID_PTX, "a PTX JIT compilation failed"),
+    STANDIN_ERROR(CUDA_ERROR_JIT_COMPILER_NOT_FOUND, "PTX JIT compiler library not found"),
+    STANDIN_ERROR(CUDA_ERROR_UNSUPPORTED_PTX_VERSION, "the PTX is newer than the driver"),
+    STANDIN_ERROR(CUDA_ERROR_JIT_COMPILATION_DISABLED, "PTX JIT compilation was disabled"),
     STANDIN_ERROR(CUDA_ERROR_OPERATING_SYSTEM, "OS call failed"),
     STANDIN_ERROR(CUDA_ERROR_INVALID_HANDLE, "invalid resource handle"),
     STANDIN_ERROR(CUDA_ERROR_ILLEGAL_STATE, "the operation is illegal in the present state"),
@@ -51,7 +55,10 @@ constexpr ErrorText kErrors[] = {
 
 }  // namespace
 
-int device_attribute(int attribute, int device) {
+int device_attribute(const Machine& machine, int attribute, int device) {
+  if (const auto set = machine.attributes.find(attribute); set != machine.attributes.end()) {
+    return set->second;
+  }
   switch (attribute) {
     case CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_BLOCK:
       return 1024;

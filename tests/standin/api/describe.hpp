@@ -3,12 +3,14 @@
 
 #include <cuda.h>
 
+#include "standin/model/machine.hpp"
+
 namespace standin {
 
 inline constexpr char kDeviceName[] = "Forebay stand-in";
 
 // The runtime numbers attributes as the driver does. Those not modelled are 0.
-int device_attribute(int attribute, int device);
+int device_attribute(const Machine& machine, int attribute, int device);
 
 struct ErrorText {
   int code;

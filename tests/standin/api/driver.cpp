@@ -117,7 +117,23 @@ CUresult cuDeviceGetName(char* name, int capacity, CUdevice device) {
 
 CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice device) {
   return after_init(__func__, [&](Call& call) {
-    out(value) = device_attribute(attribute, checked_device(call, device));
+    out(value) = device_attribute(call.machine, attribute, checked_device(call, device));
+  });
+}
+
+CUresult cuDeviceGetPCIBusId(char* text, int capacity, CUdevice device) {
+  return after_init(__func__, [&](Call& call) {
+    require(text != nullptr && capacity > 0);
+    const int bus = device_attribute(call.machine, CU_DEVICE_ATTRIBUTE_PCI_BUS_ID,
+                                     checked_device(call, device));
+    std::snprintf(text, capacity, "0000:%02X:00.0", bus);
+  });
+}
+
+CUresult cuDeviceTotalMem(size_t* bytes, CUdevice device) {
+  return after_init(__func__, [&](Call& call) {
+    checked_device(call, device);
+    out(bytes) = call.machine.memory.capacity();
   });
 }
 
@@ -283,7 +299,13 @@ CUresult cuMemFreeHost(void* pointer) {
 }
 
 CUresult cuMemHostRegister(void* pointer, size_t bytes, unsigned flags) {
-  return in_context(__func__, [&](Call& call) { register_host(call, pointer, bytes, flags); });
+  return in_context(__func__, [&](Call& call) {
+    constexpr int kCanPinReadOnly = CU_DEVICE_ATTRIBUTE_READ_ONLY_HOST_REGISTER_SUPPORTED;
+    require((flags & CU_MEMHOSTREGISTER_READ_ONLY) == 0 ||
+                device_attribute(call.machine, kCanPinReadOnly, call.device()) != 0,
+            CUDA_ERROR_NOT_SUPPORTED);
+    register_host(call, pointer, bytes, flags);
+  });
 }
 
 CUresult cuMemHostUnregister(void* pointer) {

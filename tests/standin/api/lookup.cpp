@@ -41,6 +41,7 @@ Lookup find_driver_function(std::string_view base_name, int version) {
                                   STANDIN_ENTRY(cuDeviceGet, 2000),
                                   STANDIN_ENTRY(cuDeviceGetName, 2000),
                                   STANDIN_ENTRY(cuDeviceGetAttribute, 2000),
+                                  STANDIN_ENTRY(cuDeviceGetPCIBusId, 4010),
                                   STANDIN_ENTRY(cuDevicePrimaryCtxRetain, 7000),
                                   STANDIN_ENTRY(cuDevicePrimaryCtxGetState, 7000),
                                   STANDIN_ENTRY(cuCtxSetCurrent, 4000),
@@ -65,6 +66,9 @@ Lookup find_driver_function(std::string_view base_name, int version) {
                                   STANDIN_ENTRY(cuMemHostUnregister, 4000),
                                   STANDIN_ENTRY(cuPointerGetAttributes, 7000),
                                   STANDIN_ENTRY(cuMemcpyPeerAsync, 4000),
+                                  STANDIN_ENTRY(cuModuleLoadData, 2000),
+                                  STANDIN_ENTRY(cuModuleGetFunction, 2000),
+                                  STANDIN_ENTRY(cuLaunchKernel, 4000),
                                   STANDIN_FOR_EACH_OLD_ABI(STANDIN_BOTH_ABIS)};
 
   Lookup found;

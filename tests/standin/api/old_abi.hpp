@@ -5,6 +5,7 @@
 #define STANDIN_FOR_EACH_OLD_ABI(X)         \
   X(cuGetProcAddress, 11030, 12000)         \
   X(cuDevicePrimaryCtxRelease, 7000, 11000) \
+  X(cuDeviceTotalMem, 2000, 3020)           \
   X(cuCtxPushCurrent, 2000, 4000)           \
   X(cuCtxPopCurrent, 2000, 4000)            \
   X(cuStreamDestroy, 2000, 4000)            \

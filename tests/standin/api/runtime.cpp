@@ -67,7 +67,7 @@ void write_properties(Call& call, char* properties, int device, const Properties
         {layout.threads_per_block, CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_BLOCK},
         {layout.major, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR},
         {layout.multiprocessors, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT}}) {
-    put(offset, device_attribute(attribute, device));
+    put(offset, device_attribute(the_machine(), attribute, device));
   }
 }
 
@@ -155,7 +155,7 @@ CUresult cudaGetDeviceProperties_v2(char* properties, int device) {
 
 CUresult cudaDeviceGetAttribute(int* value, int attribute, int device) {
   return after_start(__func__, [&](Call& call) {
-    out(value) = device_attribute(attribute, checked_device(call, device));
+    out(value) = device_attribute(call.machine, attribute, checked_device(call, device));
   });
 }
 

@@ -57,6 +57,7 @@ void Call::wait(const Clock& clock) {
     lock_.lock();
   }
   for (require_alive(); !machine.scheduler.advance(clock); require_alive()) {
+    require_alive();  // A kernel may have just faulted.
     machine.unblocked.wait(lock_);
   }
 }

@@ -34,6 +34,11 @@ struct Counters {
   std::uint64_t d2d_bytes = 0;
   std::uint64_t largest_h2d = 0;
   std::uint64_t max_h2d_queued_bytes = 0;
+  std::uint64_t kernel_launches = 0;
+  std::uint64_t largest_grid = 0;
+  std::uint64_t kernel_host_bytes = 0;
+  std::uint64_t kernel_host_sectors = 0;
+  std::uint64_t kernel_host_lines = 0;
 };
 
 }  // namespace standin

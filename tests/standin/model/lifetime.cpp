@@ -71,6 +71,7 @@ void release_context(Call& call, int device) {
   for (const auto& allocation : machine.memory.owned_by(device)) release(call, *allocation);
   machine.scheduler.destroy_all_on(device);
   std::erase_if(machine.events, [&](const auto& entry) { return entry.second.device == device; });
+  std::erase_if(machine.modules, [&](const auto& entry) { return entry.second.device == device; });
 }
 
 }  // namespace standin

@@ -16,7 +16,7 @@ void release_memory(Call& call, Address base, Allocation::Kind kind);
 // Throws unless the ordinal names a device.
 int checked_device(const Call& call, int device);
 
-// The last release destroys the context's memory, streams and events.
+// The last release destroys the context's memory, streams, events and modules.
 void release_context(Call& call, int device);
 
 }  // namespace standin

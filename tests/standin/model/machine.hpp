@@ -63,6 +63,13 @@ struct Event {
   std::shared_ptr<Recording> recording;
 };
 
+// Loaded PTX. The handle of its one function is the module's plus one.
+struct Module {
+  int device = 0;
+  std::size_t parameter_bytes = 0;
+  std::size_t most_block_threads = 0;
+};
+
 // The checksums of standin_step, by ticket.
 struct StepResults {
   static constexpr std::size_t kMostKept = std::size_t{1} << 20U;
@@ -94,7 +101,10 @@ struct Machine {
   std::map<std::uintptr_t, Event> events;
   std::uintptr_t next_event = 0xE000'0000;
   std::vector<std::shared_ptr<Capture>> captures;  // Those begun and not ended.
+  std::map<std::uintptr_t, Module> modules;
+  std::uintptr_t next_module = 0xD000'0000;
   StepResults steps;
+  std::map<int, int> attributes;  // Those that a test has set.
 
   Injections injections;
   Violations violations;

@@ -90,12 +90,14 @@ void Memory::register_host(int device, Address base, std::size_t size, bool read
   require(size > 0 && base < kDeviceBase && size < kDeviceBase - base);
   require(!shares_page_with_pinned(base, size), CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED);
   require(can_pin(base, base + size, read_only));
+  const std::size_t skew = base % kDeviceAlignment;  // A mapping cannot change the alignment.
   insert({.kind = Allocation::Kind::kHostRegistered,
           .device = device,
           .base = base,
-          .device_base = reserve_device_addresses(size),
+          .device_base = reserve_device_addresses(skew + size) + skew,
           .size = size,
-          .data = reinterpret_cast<std::byte*>(base)});
+          .data = reinterpret_cast<std::byte*>(base),
+          .read_only = read_only});
 }
 
 void Memory::release(Allocation& allocation) {

@@ -25,6 +25,7 @@ struct Allocation {
   Address device_base = 0;
   std::size_t size = 0;
   std::byte* data = nullptr;  // Where the bytes really are. Null once released.
+  bool read_only = false;
   History history{};
 
   [[nodiscard]] bool on_device() const { return kind == Kind::kDevice; }

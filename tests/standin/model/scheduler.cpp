@@ -96,8 +96,9 @@ bool Scheduler::advance(const Mark& mark) {
 // A step waits only for steps enqueued before it, so the recursion enters each stream once at most.
 bool Scheduler::run_next(Stream& stream) {
   const Step& step = stream.queue.front();
-  if (!advance(step.after) || closed_.contains(step.gate)) return false;
+  if (!advance(step.after) || halted_ || closed_.contains(step.gate)) return false;
   if (step.run) step.run();
+  if (halted_) return false;
   stream.queue.pop_front();
   ++stream.timeline->executed;
   return true;
@@ -120,6 +121,7 @@ void Scheduler::drain() {
 }
 
 void Scheduler::abandon() {
+  halted_ = false;
   for (auto& [handle, stream] : streams_) {
     stream.queue.clear();
     stream.polls = 0;

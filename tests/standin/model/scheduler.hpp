@@ -64,6 +64,9 @@ class Scheduler {
   void advance_at_random(std::mt19937_64& random);
   void drain();
 
+  // For a step that faults: it never finishes, and no other runs until abandon().
+  void halt() { halted_ = true; }
+
   // Discards queued work, and counts everything so far as executed and observed.
   void abandon();
 
@@ -81,6 +84,7 @@ class Scheduler {
   std::set<Gate> closed_;
   std::uintptr_t next_handle_ = 0x1000;
   Gate next_gate_ = kUploadGate + 1;
+  bool halted_ = false;
 };
 
 }  // namespace standin

@@ -13,8 +13,6 @@
 namespace standin {
 namespace {
 
-enum class Use { kRead, kWrite };
-
 // Finds the memory behind a range, which must lie within one allocation or be pageable.
 Location resolve(Call& call, Endpoint endpoint, std::size_t bytes) {
   const void* shown = reinterpret_cast<void*>(endpoint.address);
@@ -32,29 +30,6 @@ Location resolve(Call& call, Endpoint endpoint, std::size_t bytes) {
                 " are out of bounds for ", location.allocation->name());
   }
   return location;
-}
-
-// Checks and records one access by `step`, which must be the latest on the stream.
-void track(Call& call, const Stream& stream, const Mark& step, const Location& location,
-           std::size_t bytes, Use use) {
-  if (!location.allocation) return;
-  Allocation& allocation = *location.allocation;
-  const std::size_t begin = location.offset;
-  const std::size_t end = begin + bytes;
-  const Access access{.step = step, .call = call.name, .writes = use == Use::kWrite};
-
-  if (use == Use::kRead && allocation.on_device()) {
-    if (const auto offset = allocation.history.first_unwritten(begin, end)) {
-      call.violation("reads byte ", *offset, " of ", allocation.name(),
-                     ", which was never written");
-    }
-  }
-  if (const auto earlier = allocation.history.record(begin, end, access, stream.clock)) {
-    call.violation("race: the ", access.writes ? "write" : "read", " of bytes [", begin, ", ", end,
-                   ") of ", allocation.name(), " on ", stream.timeline->name,
-                   " is not ordered after the ", earlier->writes ? "write" : "read", " by ",
-                   earlier->call, " on ", earlier->step.timeline->name);
-  }
 }
 
 std::size_t fingerprint(const std::byte* data, std::size_t bytes) {
@@ -106,6 +81,28 @@ void count_copy(Counters& counters, const Location& to, const Location& from, st
 }
 
 }  // namespace
+
+void track(Call& call, const Stream& stream, const Mark& step, const Location& location,
+           std::size_t bytes, Use use) {
+  if (!location.allocation) return;
+  Allocation& allocation = *location.allocation;
+  const std::size_t begin = location.offset;
+  const std::size_t end = begin + bytes;
+  const Access access{.step = step, .call = call.name, .writes = use == Use::kWrite};
+
+  if (use == Use::kRead && allocation.on_device()) {
+    if (const auto offset = allocation.history.first_unwritten(begin, end)) {
+      call.violation("reads byte ", *offset, " of ", allocation.name(),
+                     ", which was never written");
+    }
+  }
+  if (const auto earlier = allocation.history.record(begin, end, access, stream.clock)) {
+    call.violation("race: the ", access.writes ? "write" : "read", " of bytes [", begin, ", ", end,
+                   ") of ", allocation.name(), " on ", stream.timeline->name,
+                   " is not ordered after the ", earlier->writes ? "write" : "read", " by ",
+                   earlier->call, " on ", earlier->step.timeline->name);
+  }
+}
 
 void enqueue_copy(Call& call, CUstream handle, Endpoint to, Endpoint from, std::size_t bytes) {
   Stream& stream = stream_of(call, handle);

@@ -17,6 +17,13 @@ struct Endpoint {
   Side side = Side::kEither;
 };
 
+// kReadAmong reads only some bytes of the range, so the rest need not have been written.
+enum class Use { kRead, kReadAmong, kWrite };
+
+// Checks and records one access by `step`, which must be the latest on the stream.
+void track(Call& call, const Stream& stream, const Mark& step, const Location& location,
+           std::size_t bytes, Use use);
+
 // A pageable source is staged at once. A pageable destination makes the call wait for the copy.
 void enqueue_copy(Call& call, CUstream handle, Endpoint to, Endpoint from, std::size_t bytes);
 
