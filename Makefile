@@ -11,6 +11,9 @@ CTEST = $(BIN)/ctest --output-on-failure --progress --timeout 300 -j$(JOBS)
 PYTEST = $(BIN)/pytest -n $(JOBS) --maxprocesses 4 --dist loadfile --durations 5
 FILES = git ls-files --cached --others --exclude-standard
 
+# Without bytecode, each of the tests' many processes would compile torch again.
+export PYTHONDONTWRITEBYTECODE :=
+
 .PHONY: demo test build test-cpp test-python test-standin test-install test-oldest sanitize mutants lint \
 	format bench clean
 .NOTPARALLEL:

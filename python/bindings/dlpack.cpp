@@ -67,6 +67,7 @@ struct Exported {
   Shape shape;
   detail::Lease block = nullptr;
   std::shared_ptr<detail::Slot> slot = nullptr;
+  std::shared_ptr<char> copies = std::make_shared<char>();  // one for each capsule, and this
 
   [[nodiscard]] std::size_t bytes() const {
     return detail::dense_bytes(kExporting, {.bytes = dtype.bits / 8U}, shape);
@@ -190,6 +191,7 @@ void bind_dlpack(nb::module_& module) {
       .def("__dlpack__", &export_capsule, nb::kw_only(), "stream"_a.none() = nb::none(),
            "max_version"_a.none() = nb::none(), "dl_device"_a.none() = nb::none(),
            "copy"_a.none() = nb::none())
+      .def("is_lent", [](const Exported& self) { return self.copies.use_count() > 1; })
       .def("__dlpack_device__", [](const Exported& self) {
         return IntPair(self.device.device_type, self.device.device_id);
       });

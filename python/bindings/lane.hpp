@@ -11,7 +11,6 @@
 
 namespace forebay::python {
 
-// Adds Counters and Lane, which _native.pyi describes.
 // The lane inside a Python `Lane`.
 const std::shared_ptr<detail::Lane>& lane_of(nanobind::handle lane);
 
@@ -25,6 +24,7 @@ using PyShares = std::vector<std::tuple<std::uintptr_t, std::size_t, std::size_t
 void hand_over_shares(detail::Lane& lane, std::span<const detail::Part> parts, std::size_t shard,
                       const PyShares& shares, std::uintptr_t stream);
 
+// Adds Counters and Lane, which _native.pyi describes.
 void bind_lane(nanobind::module_& module);
 
 }  // namespace forebay::python

@@ -1,8 +1,7 @@
 """Puts a batch into a lane, and takes it out again as the framework's own arrays."""
 
+import contextlib
 import copy
-import functools
-import math
 import pickle
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -11,108 +10,63 @@ from typing import Any
 import numpy as np
 
 from . import _native
-from ._frameworks import Unsupported, foreign, load, owner_of
+from ._frameworks import Unsupported, kind_of
 from ._keep import KeepOnHost
 from ._nest import Spec, array_paths, describe, flatten, unflatten
 from ._placement import Placement
-
-# A leaf in the lane: shape, dtype, GPU, channels last?, delivered in its own block?, adapter
-_Staged = tuple[Any, Any, int | None, bool, bool, Any]
-
+from ._route import Refused, Route, Sent
+from ._routing import target_of
+from ._splitting import scatter
 
 Remark = tuple[str, str]  # "warning" or "skip", and the text, for the consumer to pass on
 Packed = tuple[Any, list[tuple[int, bool]], Any]  # what to put, its modes, and the batch's note
 
 
-class Route:
-    """How each array of a batch travels, and what it arrives as."""
-
-    __slots__ = ("bytes", "gpu", "modes", "operation", "plans", "target", "unstaged_bytes")
-
-    def __init__(self, operation: str, target: Any, gpu: int | None) -> None:
-        self.operation, self.target, self.gpu = operation, target, gpu
-        self.plans: list[_Staged | Callable[[], Any]] = []
-        self.modes: list[tuple[int, bool]] = []  # for the lane: swap unit, to the device?
-        self.bytes = self.unstaged_bytes = 0
-
-    def add(self, array: Any, gpu: int | None, borrow: bool, staged: list[Any]) -> None:
-        """Appends to `staged` what the lane is to copy, if anything."""
-        source: Any = load(owner_of(type(array)))
-        target = self.target
-        if not source.is_plain(array):
-            if source is target or source.NAME == "numpy":
-                self.plans.append(source.carry(array, gpu, borrow))
-                return
-            array = source.to_plain(array)
-
-        dtype = target.dtype_named(source.dtype_name(array.dtype))
-        if borrow and gpu is None and (same := target.adopt(array)) is not None:
-            self.bytes += array.nbytes
-            self.unstaged_bytes += array.nbytes
-            self.plans.append(lambda: same)
-            return
-        exposed, swap_unit, channels_last = source.expose(array, source is target)
-        staged.append(exposed)
-        self.modes.append((swap_unit, gpu is not None))
-        self.expect(target, array.shape, dtype, gpu, channels_last)
-
-    def expect(
-        self, target: Any, shape: Any, dtype: Any, gpu: int | None, channels_last: bool
-    ) -> None:
-        """Adds a leaf that the lane will bring."""
-        size = math.prod(shape) * dtype.itemsize
-        self.bytes += size
-        in_place = gpu is None and size >= _native.BIG_LEAF_BYTES
-        self.plans.append((shape, dtype, gpu, channels_last, in_place, target))
-
-    def receive(self, lane: _native.Lane, spec: Spec) -> list[Any]:
-        """The arrays of the batch at the front of the lane. May be repeated after a failure."""
-        arrays: list[Any] = []
-        destinations: list[Any] = []
-        for plan in self.plans:
-            if callable(plan):
-                try:
-                    arrays.append(plan())
-                except Unsupported as problem:
-                    raise RuntimeError(self.about(spec, len(arrays), problem)) from None
-                continue
-            shape, dtype, gpu, channels_last, in_place, target = plan
-            if in_place:
-                memory = lane.share(len(destinations))
-                array, destination = target.wrap(memory, shape, dtype, channels_last), None
-            else:
-                array, destination = target.empty(shape, dtype, gpu, channels_last)
-            arrays.append(array)
-            destinations.append(destination)
-        stream = 0 if self.gpu is None else self.target.current_stream(self.gpu)
-        lane.hand_over(destinations, stream)
-        return arrays
-
-    def about(self, spec: Spec, index: int, problem: object) -> str:
-        return f"{self.operation}: {describe(array_paths(spec)[index])} {problem}"
-
-    def blame(self, spec: Spec, error: MemoryError) -> MemoryError:
-        _, path, shape = max(
-            (math.prod(plan[0]) * plan[1].itemsize, path, tuple(plan[0]))
-            for plan, path in zip(self.plans, array_paths(spec), strict=True)
-            if not callable(plan)
-        )
-        return MemoryError(f"{error} The largest part is {describe(path)}, of shape {shape}.")
-
-
 @dataclass(slots=True)
 class Note:
-    """All of a loader's batch that is not in the lane. From a worker process, it is a pickle."""
+    """All of a batch that is not in the lane. From a worker process, the nest is a pickle."""
 
     route: Route
     spec: Spec
     remarks: Sequence[Remark] = ()
     skeleton: bytes | None = None
 
-    def fill(self, arrays: list[Any]) -> Any:
+    def build(self, arrays: list[Any] | Sent) -> Any:
+        """The batch, of what the route received or sent. A failure would come again."""
+        route = self.route
+        if route.sends:
+            try:
+                arrays = (arrays if callable(arrays) else route.send(arrays))()
+            except Refused as refusal:
+                raise self.explain(refusal) from None
+        if route.placement.shares:
+            return scatter(self._fill, arrays, route.placement)  # type: ignore[arg-type]
+        return self._fill(arrays)
+
+    def _fill(self, arrays: Any) -> Any:
         if self.skeleton is None:
             return unflatten(self.spec, iter(arrays))
         return pickle.loads(self.skeleton, buffers=arrays)
+
+    def explain(self, refusal: Refused, count: int = 0) -> Exception:
+        """`count` is how many arrays the batch has, if the route lacks some."""
+        operation = self.route.placement.operation
+        path = self._path_of(refusal.index, max(count, len(self.route.plans)))
+        return refusal.kind(f"{operation}: {describe(path)} {refusal.text}")
+
+    def blame(self, error: MemoryError) -> MemoryError:
+        index, shape = self.route.largest()
+        path = describe(self._path_of(index, len(self.route.plans)))
+        return MemoryError(f"{error} The largest part is {path}, of shape {shape}.")
+
+    def _path_of(self, index: int, count: int) -> str:
+        if self.skeleton is None:
+            return array_paths(self.spec)[index]
+        stand_ins = [np.empty(0) for _ in range(count)]
+        with contextlib.suppress(Exception):
+            arrays, spec = flatten("", self._fill(stand_ins))
+            return array_paths(spec)[list(map(id, arrays)).index(id(stand_ins[index]))]
+        return ""
 
 
 @dataclass(slots=True)
@@ -129,6 +83,44 @@ class Signal:
         return error
 
 
+class Unpacker:
+    """Takes a lane's batches out. A framework's own transfer is started one batch ahead."""
+
+    __slots__ = ("_early", "_lane", "looks_ahead")
+
+    def __init__(self, lane: _native.Lane) -> None:
+        self._lane = lane
+        self._early: tuple[int, Sent] | None = None
+        self.looks_ahead = False
+
+    def receive(self, ticket: int, note: Note) -> list[Any] | Sent:
+        """For `note.build`. May be repeated after a failure."""
+        early = self._early
+        if note.route.sends:
+            self.looks_ahead = True
+        try:
+            if early is not None and early[0] == ticket:
+                note.route.check_consumer()
+                return early[1]
+            return note.route.receive(self._lane)
+        except Refused as refusal:
+            raise note.explain(refusal) from None
+
+    def look_ahead(self, peek: Callable[[int], object]) -> None:
+        """For just after a pop. `peek` gives the front ticket's note. Pops nothing."""
+        ticket = self._lane.popped()
+        if self._early is not None and self._early[0] == ticket:
+            return
+        self._early = None
+        with contextlib.suppress(Exception):  # which comes again in its turn
+            note = peek(ticket) if self._lane.has_batch() else None
+            if isinstance(note, Note) and note.route.can_go_ahead():
+                self._early = ticket, note.route.send(note.route.receive(self._lane))
+
+    def drop(self) -> None:
+        self._early = None
+
+
 class Packer:
     """Takes one pipeline's batches apart, for one producer at a time."""
 
@@ -139,47 +131,37 @@ class Packer:
         self._operation, self._placement, self._keep = operation, placement, keep
         self._latest: tuple[list[Any], list[bool] | None, Route] | None = None
 
-    def pack(self, batch: Any) -> tuple[Route, Spec, list[Any]]:
-        """Returns the batch's route and shape, and the arrays for the lane to copy."""
+    def pack(self, batch: Any) -> tuple[Note, list[Any]]:
+        """Returns the batch's note, and the arrays for the lane to copy."""
         arrays, spec = flatten(self._operation, batch)
         # Working out a route is most of the cost of a small batch, and the next is usually alike.
         signature = [(a.dtype, a.shape) if type(a) is np.ndarray else None for a in arrays]
         if self._latest is not None and self._latest[0] == signature:
             _, kept, route = self._latest
             if kept is None or kept == self._keep.select(spec):
-                return route, spec, arrays
+                return Note(route, spec), arrays
 
-        owners = list(map(owner_of, map(type, arrays)))
-        target, gpu = self._placement.choose("torch" in owners) if arrays else (load("numpy"), None)
-        kept = self._keep.select(spec) if self._keep.paths or gpu is not None else None
-        route = Route(self._operation, target, gpu)
+        placement = self._placement
+        kinds = list(map(kind_of, map(type, arrays)))
+        base = placement.choose(kinds) if arrays else "numpy"
+        usual = placement.usual_spot(base)
+        kept = self._keep.select(spec) if self._keep.paths or usual.gpus or usual.devices else None
+        paths = array_paths(spec) if placement.by_path else None
+        route = Route(placement)
         staged: list[Any] = []
         try:
             for index, array in enumerate(arrays):
-                place = None if kept and kept[index] else gpu
-                if self._placement.tensors_only and owners[index] != "torch":
-                    route.plans.append(functools.partial(_itself, copy.copy(array)))
-                elif owners[index] == "dlpack":
-                    self._add_foreign(route, array, place, staged)
-                else:
-                    route.add(array, place, self.borrow, staged)
+                if placement.tensors_only and kinds[index] != "torch":
+                    route.hold(copy.copy(array))
+                    continue
+                target = target_of(placement.requested, kinds[index], base)
+                stays, path = bool(kept and kept[index]), paths[index] if paths else ""
+                route.add(array, target, stays, path, self.borrow, staged)
         except Unsupported as problem:
-            raise TypeError(route.about(spec, len(route.plans), problem)) from None
-        reusable = None not in signature and len(staged) == len(arrays) and not self.borrow
-        self._latest = (signature, kept, route) if reusable else None
-        return route, spec, staged
-
-    def _add_foreign(self, route: Route, array: Any, gpu: int | None, staged: list[Any]) -> None:
-        needs_gpu = self._placement.named_gpu and gpu is not None
-        view = foreign.import_array(array, self._placement.requested, needs_gpu)
-        if view is None:
-            route.plans.append(lambda: array)
-        else:
-            route.add(view, gpu, self.borrow, staged)
-
-
-def _itself(array: Any) -> Any:
-    return array
+            raise Note(route, spec).explain(Refused(len(route.plans), problem)) from None
+        is_usual = None not in signature and len(staged) == len(arrays)
+        self._latest = (signature, kept, route) if is_usual and not (self.borrow or paths) else None
+        return Note(route, spec), staged
 
 
 class LocalPacking:
@@ -187,8 +169,9 @@ class LocalPacking:
 
     def __init__(self, operation: str, placement: Placement, keep: KeepOnHost) -> None:
         self._packer = Packer(operation, placement, keep, False)
-        self.all_to_gpu = placement.device != "cpu" and not keep.paths
+        self.all_to_gpu = placement.expects_uploads() and not keep.paths
 
     def pack(self, batch: Any, remarks: Sequence[Remark]) -> Packed:
-        route, spec, staged = self._packer.pack(batch)
-        return staged, route.modes, Note(route, spec, tuple(remarks))
+        note, staged = self._packer.pack(batch)
+        note.remarks = tuple(remarks)
+        return staged, note.route.modes, note

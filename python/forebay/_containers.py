@@ -11,6 +11,8 @@ from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from types import SimpleNamespace
 from typing import Any
 
+from ._frameworks import imported
+
 Build = Callable[[Any, Sequence[Any], list[Any]], Any]  # (state, keys, children) -> container
 Opened = tuple[Build, Any, Sequence[Any], Sequence[Any]]  # build, state, keys, children
 Opener = Callable[[Any], Opened]
@@ -32,7 +34,8 @@ def opener_for(kind: type) -> Opener | None:
         return lambda items: (_fill_items, copy.copy(items), range(len(items)), items)
     if dataclasses.is_dataclass(kind) or issubclass(kind, SimpleNamespace):
         return _open_record
-    return None
+    jax = imported("jax")
+    return _open_pytree if jax and jax.is_pytree(kind) else None
 
 
 def _build_tuple(_state: None, _keys: Sequence[Any], children: list[Any]) -> Any:
@@ -151,6 +154,19 @@ def _substitute(state: Any, keys: Sequence[Any], children: list[Any]) -> Any:
         if _holds(result, keys, children):
             return result
     return _construct_mapping(type(shell), keys, children)  # one object stood in several places
+
+
+def _open_pytree(node: Any) -> Opened:
+    structure, keys, children = imported("jax").open_pytree(node)
+    return _build_pytree, structure, keys, children
+
+
+def _build_pytree(structure: Any, _keys: Sequence[Any], children: list[Any]) -> Any:
+    return structure.unflatten(children)
+
+
+def is_graph(build: Build | None) -> bool:
+    return build is _fill_graph
 
 
 def _open_graph(graph: Any) -> Opened:

@@ -5,8 +5,9 @@ from numbers import Integral
 from typing import Any, Protocol
 
 from . import _native
+from ._devices import read_devices
 from ._keep import KeepOnHost
-from ._placement import Placement
+from ._placement import Placement, can_live
 
 
 class Delivery:
@@ -26,15 +27,11 @@ class Delivery:
         self.keep = KeepOnHost(operation, keep_on_host)
         self.reads_ahead = over is not None  # even from a loader that has no workers
         if over is not None:
-            if isinstance(device, str) and device == "auto" and over.placement.named_gpu:
-                device = "cpu" if framework == "numpy" else f"cuda:{over.placement.gpu}"
-            made_as = "torch" if over.placement.named_gpu else over.placement.requested
-            may_stay = isinstance(device, str) and not device.startswith("cuda")
-            if framework is None and (may_stay or made_as != "numpy"):
-                framework = made_as
+            device, framework = _inherit(operation, device, framework, over.placement)
             self.keep = KeepOnHost(operation, self.keep.paths | over.keep.paths)
             self.depth = over.depth or None if self.depth is None else self.depth
         self.placement: Placement = Placement(operation, device, framework)
+        self.placement.errands.settles = self.depth == 0
         self.counters = _native.Counters(operation)
         self.depth_in_use = self.depth or 0
         self.skipped = 0
@@ -43,11 +40,24 @@ class Delivery:
     def open_lane(
         self, depth: int, settle: bool, most_on_device: int | None = None
     ) -> _native.Lane:
-        return _native.Lane(self.counters, self.placement.gpu, depth, settle, most_on_device)
+        return _native.Lane(self.counters, list(self.placement.gpus), depth, settle, most_on_device)
 
     def stats(self) -> dict[str, Any]:
         """For a loader."""
         return self.counters.read() | {"depth": self.depth_in_use, "skipped": self.skipped}
+
+
+def _inherit(
+    operation: str, device: Any, framework: str | None, inner: Placement
+) -> tuple[Any, str | None]:
+    made_as = inner.made_as()
+    if isinstance(device, str) and device == "auto" and inner.is_named:
+        device = "cpu" if framework == "numpy" else inner.pinned_down()
+    if framework is None:
+        devices = read_devices(operation, device, made_as)
+        if devices.owner is None and can_live(made_as, devices.each[0].kind):
+            framework = made_as
+    return device, framework
 
 
 class Underlay(Protocol):

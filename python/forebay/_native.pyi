@@ -2,6 +2,7 @@ from typing import Any, Literal
 
 BIG_LEAF_BYTES: int
 MOST_DEPTH: int
+MOST_GPUS: int
 KERNELS: str
 
 class Closed(RuntimeError): ...  # noqa: N818
@@ -13,18 +14,43 @@ class Memory:
 
     def __buffer__(self, flags: int, /) -> memoryview: ...
 
+class Room:
+    """Device memory for one leaf, to be filled on `stream` before it is exported."""
+
+    def __init__(self, operation: str, gpu: int, size: int, stream: int, /) -> None: ...
+    @property
+    def address(self) -> int: ...
+
+class Export:
+    """A row-major array for DLPack. The dtype is DLPack's code and the number of bits."""
+
+    def __init__(
+        self, memory: Memory | Room, shape: tuple[int, ...], dtype: tuple[int, int], /
+    ) -> None: ...
+    def __dlpack__(
+        self,
+        *,
+        stream: int | None = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> Any: ...
+    def __dlpack_device__(self) -> tuple[int, int]: ...
+    def is_lent(self) -> bool:
+        """Whether the deleter of any capsule has yet to be called."""
+
 class Counters:
     def __init__(self, operation: str) -> None: ...
     def read(self) -> dict[str, Any]: ...
     def copied_bytes(self) -> int: ...
 
 class Lane:
-    """An ordered stream of batches to one device, with one producer and one consumer."""
+    """An ordered stream of batches to the CPU or some GPUs, with one producer and one consumer."""
 
     def __init__(
         self,
         counters: Counters,
-        gpu: int | None,
+        gpus: list[int],
         depth: int,
         settle: bool,
         most_on_device: int | None = None,
@@ -42,6 +68,7 @@ class Lane:
 
     def needs_batch(self) -> bool: ...
     def has_front(self) -> bool: ...
+    def has_batch(self) -> bool: ...
     def front(self, timeout: float | None = None) -> int | None:
         """Waits for the oldest ticket; None at the end. A failed one is popped already."""
 
@@ -52,6 +79,11 @@ class Lane:
     def share(self, index: int, /) -> Memory: ...
     def hand_over(self, targets: list[Any], stream: int, /) -> None:
         """Copies each leaf of the front batch to an array or an address, or skips it for None."""
+
+    def hand_over_shares(
+        self, shard: int, shares: list[tuple[int, int, int]], stream: int, /
+    ) -> None:
+        """Copies to one of its GPUs. Each share is (address, first byte of the leaf, bytes)."""
 
     def pop(self, ticket: int, /) -> None: ...
     def popped(self) -> int: ...
@@ -222,14 +254,15 @@ class Claim:
 
     @property
     def rows(self) -> int: ...
-    def host_block(self, column: int, /) -> tuple[Memory, bool]:
-        """A block for the column, and whether the rows are in it already."""
-
+    def share(self, column: int, /) -> Memory: ...
+    def hand_over_shares(
+        self, shard: int, shares: list[tuple[int, int, int]], stream: int, /
+    ) -> None: ...
     def hand_over(self, targets: list[Any], stream: int, /) -> None: ...
     def give_back(self) -> None: ...
 
 class Queue:
-    def __init__(self, capacity: int, gpu: int | None, batch_size: int, resident: bool) -> None: ...
+    def __init__(self, capacity: int, gpus: list[int], batch_size: int, resident: bool) -> None: ...
     def define(
         self, operation: str, fields: list[tuple[int, tuple[int, ...], str, bool]], /
     ) -> None:
@@ -264,3 +297,7 @@ def memory_stats() -> dict[str, int]: ...
 def set_pinned_limit(size: int, /) -> None: ...
 def parse_size(operation: str, text: str, /) -> int: ...
 def require_gpu(operation: str, index: int, /) -> None: ...
+def new_stream(operation: str, gpu: int, /) -> int: ...
+def pooled_memory(operation: str, size: int, /) -> Memory: ...
+def narrow(array: Any, kind: str, target: Any, /) -> int | None:
+    """Halves the width of dense numbers. Returns the position of an integer that does not fit."""

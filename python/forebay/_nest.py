@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from ._containers import Build, Opener, opener_for
+from ._frameworks import is_array
 
 MOST_LEVELS = 100
 MOST_NODES = 1_000_000
@@ -22,7 +23,7 @@ _ARRAY: Any = object()
 
 @functools.lru_cache(maxsize=1024)
 def _handler_for(kind: type) -> Opener | None:
-    return _ARRAY if hasattr(kind, "__dlpack__") and kind not in _ATOMS else opener_for(kind)
+    return _ARRAY if is_array(kind) else opener_for(kind)
 
 
 def flatten(operation: str, nest: Any) -> tuple[list[Any], Spec]:

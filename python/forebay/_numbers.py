@@ -12,7 +12,7 @@ from ._frameworks import Unsupported, foreign, load, owner_of
 def plain_array(array: Any) -> Any:
     """Any framework's array as numbers in host memory, or None if it holds something else."""
     if owner_of(type(array)) == "dlpack":
-        array = foreign.import_array(array, "numpy", needs_gpu=False)
+        array = foreign.import_array(array, "numpy")
         if array is None:
             return None
     source: Any = load(owner_of(type(array)))

@@ -7,9 +7,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from . import _lifetime, _native
-from ._batch import Packer, Route
+from ._batch import Note, Packer, Unpacker
 from ._delivery import Delivery
-from ._nest import Spec, unflatten
 from ._pacer import Pacer
 from ._reader import Reader
 from ._receiver import Receiver, closed_error, not_an_ending
@@ -50,9 +49,10 @@ class Pass(Receiver):
         self.inline = shared.depth == 0
         self._depth = shared.pacer.depth if shared.pacer else max(shared.depth, 1)
         super().__init__(shared.delivery.open_lane(self._depth, self.inline))
+        self._unpacker = Unpacker(self._lane)
         self._batches: Iterator[Any] | None = batches
         self._taken: tuple[int, Any] | None = None  # read from the source, not yet in the lane
-        self._notes: dict[int, tuple[Route, Spec] | Failure] = {}
+        self._notes: dict[int, Note | Failure] = {}
         self._get_state = None if self.inline else getattr(shared.source, "state_dict", None)
         self._states = {0: self._snapshot()}  # by the number of tickets delivered
         self._reader = None if self.inline else Reader("forebay-prefetch")
@@ -96,19 +96,19 @@ class Pass(Receiver):
             if batch is _END:
                 lane.finish()
                 return False
-            route, spec, staged = packer.pack(batch)
-            self._note(ticket, (route, spec))
+            note, staged = packer.pack(batch)
+            self._note(ticket, note)
             try:
-                lane.put(staged, route.modes, packer.borrow)
+                lane.put(staged, note.route.modes, packer.borrow)
             except MemoryError as error:
-                raise route.blame(spec, error) from None
+                raise note.blame(error) from None
         except catching as error:
             self._note(ticket, Failure(error))
             lane.fail()
         self._taken = None
         return True
 
-    def _note(self, ticket: int, note: tuple[Route, Spec] | Failure) -> None:
+    def _note(self, ticket: int, note: Note | Failure) -> None:
         self._notes[ticket] = note
         if self._get_state is not None:
             self._states[ticket + 1] = self._snapshot()
@@ -155,14 +155,14 @@ class Pass(Receiver):
             self._notes.pop(ticket, None)
             raise note.take()
 
-        route, spec = note
-        arrays = route.receive(lane, spec)
+        route = note.route
+        arrays = self._unpacker.receive(ticket, note)
         if shared.pacer and (depth := shared.pacer.step(route.bytes)) != self._depth:
             lane.set_depth(depth)
             self._depth = depth
         try:
-            batch = unflatten(spec, iter(arrays))
-        except Exception:  # a container's own code, which would fail again
+            batch = note.build(arrays)
+        except Exception:  # which would come again
             self._pop(ticket)
             raise
         shared.unstaged_bytes += route.unstaged_bytes
@@ -171,6 +171,8 @@ class Pass(Receiver):
     def _pop(self, ticket: int) -> None:
         self._lane.pop(ticket)
         self._notes.pop(ticket, None)
+        if self._unpacker.looks_ahead:
+            self._unpacker.look_ahead(self._notes.get)
 
     def state(self) -> Any:
         """The source's state just after it made the last delivered batch."""
@@ -183,6 +185,7 @@ class Pass(Receiver):
             return
         self.stopped = True
         self._close_lane()
+        self._unpacker.drop()
         self._notes.clear()
         if self.inline:
             self._taken = self._batches = None

@@ -1,71 +1,100 @@
 """Works out from `device=` and `framework=` where batches go, and as what."""
 
+import contextlib
 import os
-import re
 import sys
 import warnings
-from numbers import Integral
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 from . import _native
-from ._frameworks import SUPPORTED, Framework, load
+from ._devices import read_devices
+from ._errands import Errands
+from ._frameworks import SUPPORTED, Unavailable, Unsupported, imported, load
+from ._routing import Routing, base_of, can_upload
 
-_DEVICE = re.compile(r"auto|cpu(?::0)?|cuda(?::([0-9]{1,6}))?")
+SLOT_SWITCH = "FOREBAY_SLOT_HANDOVER"
+_SENDERS = ("jax", "tensorflow")
 
 
-class Routing(NamedTuple):
-    requested: str | None
-    named_gpu: bool
-    gpu: int | None
-    tensors_only: bool = False
+class Spot(NamedTuple):
+    """How a leaf arrives."""
 
-    def choose(self, has_tensors: bool) -> tuple[str, int | None]:
-        if self.requested == "numpy" or not (self.requested or has_tensors or self.named_gpu):
-            return "numpy", None
-        return "torch", self.gpu
+    framework: Any
+    carrier: Any  # what the lane delivers
+    gpus: tuple[int, ...] = ()  # where the lane takes it, if anywhere
+    devices: tuple[Any, ...] = ()  # where the framework takes it from there, if anywhere
+
+
+def can_live(framework: str | None, device_kind: str) -> bool:
+    if device_kind == "sharding":
+        return framework == "jax"
+    kinds = {"numpy": ("auto", "cpu"), "cupy": ("auto", "cuda")}.get(framework or "")
+    return kinds is None or device_kind in kinds
 
 
 class Placement:
     """Made on the caller's thread, whose current GPU it notes. Creates no CUDA context."""
 
     def __init__(self, operation: str, device: Any, framework: str | None) -> None:
-        self._operation = operation
         if framework is not None and framework not in SUPPORTED:
+            listing = ", ".join(f'"{name}"' for name in SUPPORTED)
             raise ValueError(
-                f'{operation}: framework {framework!r} is not supported. Use "numpy", "torch" or '
-                "None."
+                f"{operation}: framework {framework!r} is not supported. Use {listing} or None."
             )
-        if isinstance(device, getattr(sys.modules.get("torch"), "device", ())):
-            device, framework = str(device), framework or "torch"
-        elif isinstance(device, Integral) and not isinstance(device, bool):
-            device = f"cuda:{device}"
-        match = _DEVICE.fullmatch(device) if isinstance(device, str) else None
-        if match is None:
-            raise (ValueError if isinstance(device, str) else TypeError)(
-                f'{operation}: unknown device {device!r}. Use "auto", "cpu", "cuda", "cuda:1" or '
-                "a torch.device."
-            )
-
-        self.requested = framework
-        self.named_gpu = device.startswith("cuda")
-        self.tensors_only = False  # other arrays stay what they are, on the host
-        self.warning: str | None = None  # for the consumer to issue
-        self._auto = device == "auto"
-        self._choices: dict[bool, tuple[Framework, int | None]] = {}
         if framework is not None:
             load(framework)
+        self.operation, self.given = operation, device
+        devices = read_devices(operation, device, framework)
+        self._devices, is_list, self._shardings = devices
+        self._kind = self._devices[0].kind
+        self.requested = framework or devices.owner
+        self.shares = len(self._devices) if is_list else None  # how many batches each becomes
+        self.is_named = (
+            is_list or self._kind not in ("auto", "cpu") or bool(self._devices[0].number)
+        )
+        self.by_path = self._shardings is not None and set(self._shardings) != {""}
+        self.tensors_only = False  # other arrays stay what they are, on the host
+        self.warning: str | None = None  # for the consumer to issue
+        self.errands = Errands(len(self._devices))
+        self._bases: dict[str | None, str] = {}
+        self._spots: dict[str, Spot] = {}
+        self._check_pairing()
+        self.gpus = self._choose_gpus()  # the lane's
 
-        self.gpu: int | None = None  # the GPU that batches may go to
-        if self.named_gpu:
-            self.gpu = self._named(device, match[1])
-        elif self._auto:
-            self.gpu = self._automatic()
+        # What the latest batch was delivered as.
+        self.framework = self.requested
+        if self.requested is not None:
+            self.choose(())
 
-        # What the latest batch was delivered as. Before the first, what tensors would be.
-        self.framework = framework
-        self.device = _name(self.gpu if self.named_gpu or self._torch() else None)
-        if framework is not None:
-            self.choose(framework == "torch")
+    @property
+    def device(self) -> Any:
+        """Where the latest batch arrived. Before the first, where tensors would."""
+        name = self.framework or ("torch" if imported("torch") else None)
+        spot = self._spots.get(name or "")
+        if self._shardings is not None:
+            return self.given
+        if spot and spot.devices:
+            names = list(map(spot.framework.device_name, spot.devices))
+        else:
+            gpus = spot.gpus if spot else self.gpus if name or self.is_named else ()
+            names = [f"cuda:{gpu}" for gpu in gpus] or ["cpu"] * len(self._devices)
+        return names if self.shares else names[0]
+
+    def pinned_down(self) -> Any:
+        """A `device=` for the same place, whatever is current later."""
+        return self.device if self.gpus and self.requested not in _SENDERS else self.given
+
+    def made_as(self) -> str | None:
+        """The framework that was asked for, or that a named GPU implies."""
+        return self._fallback() if self._kind == "cuda" else self.requested
+
+    def leaves_host(self, framework: str) -> bool:
+        spot = self.usual_spot(framework)
+        return bool(spot.gpus or spot.devices)
+
+    def expects_uploads(self) -> bool:
+        return bool(self.gpus) and self.device != "cpu"
 
     def issue_warning(self, stacklevel: int) -> None:
         """Called on the user's thread, so that a warning points at the user's code."""
@@ -73,87 +102,199 @@ class Placement:
         if message:
             warnings.warn(message, stacklevel=stacklevel + 1)
 
-    def _torch(self) -> Any:
-        """torch's adapter, if batches could become tensors and the program has imported torch."""
-        return load("torch") if self.requested != "numpy" and sys.modules.get("torch") else None
+    # The lane's GPUs
 
-    def _named(self, device: str, index: str | None) -> int:
-        if self.requested == "numpy":
+    def _check_pairing(self) -> None:
+        name, kind = self.requested, self._kind
+        if not can_live(name, kind):
+            library = {"numpy": "NumPy", "cupy": "CuPy"}.get(name or "", name)
+            other = {"sharding": "jax", "cpu": "numpy"}.get(kind, "torch")
+            shown = "a JAX sharding" if kind == "sharding" else f'"{self._wanted()}"'
+            device = "cuda" if name == "cupy" else "cpu"
             raise ValueError(
-                f'{self._operation}: NumPy arrays cannot live on "{device}". Pass device="cpu", or '
-                'framework="torch".'
+                f"{self.operation}: {library} arrays cannot live on {shown}. Pass "
+                f'device="{device}", or framework="{other}".'
             )
-        torch = self._torch()
-        gpu = int(index) if index else torch.current_gpu() if torch else 0
-        _native.require_gpu(self._operation, gpu)
-        return gpu
 
-    def _automatic(self) -> int | None:
-        if torch := self._torch():
-            return torch.current_gpu() if torch.gpu_count() else None
-        # The source may yet import torch.
-        return 0 if self.requested is None and self._sees_gpu() else None
+    def _wanted(self) -> str:
+        kind, index = self._devices[0][:2]
+        return kind if index is None else f"{kind}:{index}"
+
+    def _choose_gpus(self) -> tuple[int, ...]:
+        name = self.requested
+        if name in _SENDERS:
+            if os.environ.get(SLOT_SWITCH, "0") in ("", "0") or self._shardings is not None:
+                return ()
+            sender: Any = load(name)
+            found = tuple(map(sender.cuda_index, self._find_devices(name)))
+            gpus = () if None in found else found
+        elif name == "numpy" or self._kind not in ("auto", "cuda"):
+            return ()
+        else:
+            users = [imported(each) for each in ([name] if name else ["torch", "cupy"])]
+            user = next((each for each in users if each and each.gpu_count()), None)
+            torch = users[0] if name != "cupy" else None
+            if user is None and torch and torch.other_accelerator(self._kind):
+                return ()
+            if self._kind == "auto" and name != "cupy" and user is None:
+                # The source may yet import torch.
+                return (0,) if name is None and not torch and self._sees_gpu() else ()
+            current = user.current_gpu() if user else 0
+            gpus = tuple(current if each.number is None else each.number for each in self._devices)
+        if len(gpus) > _native.MOST_GPUS:
+            raise ValueError(f"{self.operation}: list at most {_native.MOST_GPUS} GPUs.")
+        for gpu in gpus:
+            _native.require_gpu(self.operation, gpu)
+        return gpus
 
     def _sees_gpu(self) -> bool:
         try:
-            _native.require_gpu(self._operation, 0)
+            _native.require_gpu(self.operation, 0)
         except RuntimeError:
             return False
         return True
 
-    def choose(self, has_tensors: bool) -> tuple[Framework, int | None]:
-        """The framework and the GPU for a batch, by whether it holds any torch tensor."""
-        choice = self._choices.get(has_tensors)
-        if choice is not None and len(self._choices) == 1:
-            return choice
-        if choice is None:
-            choice = self._choices[has_tensors] = self._decide(has_tensors)
-        self.framework, self.device = choice[0].NAME, _name(choice[1])
-        return choice
+    # Batches
 
-    def routing(self) -> "Routing":
-        """What `choose` will say, for a worker process, which must not ask the driver."""
-        if self.named_gpu:
-            self.choose(False)
-        torch = self._torch()
-        unusable = torch and self.gpu is not None and self.gpu >= torch.gpu_count()
+    def choose(self, kinds: Collection[str]) -> str:
+        """The framework for the NumPy leaves of a batch that holds arrays of these kinds."""
+        wanted = base_of(self.requested, kinds)
+        base = self._bases.get(wanted)
+        if base is None:
+            base = wanted or self._decide_fallback()
+            self.usual_spot(base)
+            self._bases[wanted] = base
+        self.framework = base
+        return base
+
+    def _fallback(self) -> str | None:
+        if self._kind != "cuda":
+            return self.requested or "numpy"
+        names = _imported_names()
+        return self.requested or (names[0] if len(names) == 1 or "torch" in names else None)
+
+    def _decide_fallback(self) -> str:
+        fallback = self._fallback()
+        names = _imported_names()
+        problem = f"{self.operation}: NumPy arrays cannot live on {self._wanted()}, and the program"
+        if fallback is None and not names:
+            raise ValueError(
+                f'{problem} has imported no framework whose arrays can. Pass framework="torch".'
+            )
+        if self._kind == "cuda" and len(names) > 1:
+            problem += f" has imported {' and '.join(names)}. Choose one with framework="
+            if fallback is None:
+                raise ValueError(f"{problem}.")
+            self.warning = f"{problem}; until then they become torch's."
+        if self._kind == "auto" and self._sees_gpu():
+            self.warning = (
+                f'{self.operation}: device="auto" leaves NumPy batches on the host, though '
+                'there is a GPU. Pass framework="torch" to use it, or device="cpu" to say that '
+                "the host is meant."
+            )
+        return fallback or "numpy"
+
+    def routing(self) -> Routing:
+        if self._kind == "cuda" and len(_imported_names()) <= 1:
+            self.choose(())  # raises if it cannot be done
+        uploading, torch_device = set(), None
+        for name in [self.requested] if self.requested else ["torch", "cupy"]:
+            gpus = self.gpus
+            devices: tuple[Any, ...] = ()
+            with contextlib.suppress(RuntimeError):  # which comes again with its first array
+                if imported(name):  # or else the dataset may import it
+                    _, _, gpus, devices = self.usual_spot(name)
+            if gpus:
+                uploading.add(name)
+            if name == "torch" and (gpus or devices):
+                torch_device = f"cuda:{gpus[0]}" if gpus else str(devices[0])
         return Routing(
-            self.requested, self.named_gpu, None if unusable else self.gpu, self.tensors_only
+            self.requested,
+            self._fallback(),
+            frozenset(uploading),
+            torch_device,
+            self.by_path,
+            self.tensors_only,
         )
 
-    def _decide(self, has_tensors: bool) -> tuple[Framework, int | None]:
-        if Routing(self.requested, self.named_gpu, self.gpu).choose(has_tensors)[0] == "numpy":
-            if self._auto and self._sees_gpu():
-                self.warning = (
-                    f'{self._operation}: device="auto" leaves NumPy batches on the host, though '
-                    'there is a GPU. Pass framework="torch" to use it, or device="cpu" to say that '
-                    "the host is meant."
-                )
-            return load("numpy"), None
+    # Leaves
 
-        torch = self._torch()
-        if torch is None:
-            raise ValueError(
-                f"{self._operation}: NumPy arrays cannot live on {_name(self.gpu)}, and the "
-                'program has imported no framework whose arrays can. Pass framework="torch".'
+    def spot(self, framework: str, kept: bool, dtype_name: str = "", path: str = "") -> Spot:
+        """Raises Unsupported."""
+        if kept:
+            adapter: Any = load(framework if framework in ("torch", "tensorflow") else "numpy")
+            if framework != "tensorflow":
+                return Spot(adapter, adapter)
+            host = adapter.find_device("cpu", 0)
+            return Spot(adapter, load("numpy"), (), (host,) * len(self._devices))
+        spot = self._spots.get(framework) or self.usual_spot(framework)
+        if spot.gpus and not can_upload(framework, dtype_name):
+            return Spot(spot.framework, load("numpy"), (), spot.devices)
+        return spot._replace(devices=(self._sharding_for(path),)) if self.by_path else spot
+
+    def _sharding_for(self, path: str) -> Any:
+        shardings = self._shardings or {}
+        while path and path not in shardings:
+            path = path.rpartition(".")[0]
+        if path not in shardings:
+            listing = ", ".join(f'"{each}"' for each in sorted(shardings))
+            raise Unsupported(
+                f"has no sharding; device= has them for {listing}. Add one, or list the leaf in "
+                "keep_on_host.",
+                ValueError,
             )
-        if self.gpu is None:
-            return torch, None
-        if self.gpu >= torch.gpu_count():
-            if self._auto:
-                return torch, None
+        return shardings[path]
+
+    def usual_spot(self, framework: str) -> Spot:
+        if framework not in self._spots:
+            self._spots[framework] = self._make_spot(framework)
+        return self._spots[framework]
+
+    def _make_spot(self, name: str) -> Spot:
+        adapter: Any = load(name)
+        if name in _SENDERS:
+            gpus = self.gpus if self.requested else ()
+            return Spot(adapter, load("slots" if gpus else "numpy"), gpus, self._find_devices(name))
+        if name == "torch" and not self.gpus and (kind := adapter.other_accelerator(self._kind)):
+            return Spot(adapter, adapter, (), self._find_devices(name, kind))
+        if name == "torch" and self._kind not in ("auto", "cpu", "cuda"):
             raise RuntimeError(
-                f"{self._operation}: this build of torch cannot use {_name(self.gpu)}. Install one "
+                f"{self.operation}: this build of torch cannot use {self._wanted()}. Install one "
+                'that can, or pass device="cpu".'
+            )
+        usable = name != "numpy" and self.gpus and max(self.gpus) < adapter.gpu_count()
+        if not usable and name != "numpy" and (self._kind == "cuda" or self.requested == "cupy"):
+            raise RuntimeError(
+                f"{self.operation}: this build of {name} cannot use {self._wanted()}. Install one "
                 'for the CUDA version of the driver, or pass device="cpu".'
             )
+        if not usable:
+            adapter = adapter if name == "torch" else load("numpy")
+            return Spot(adapter, adapter)
         rank = os.environ.get("LOCAL_RANK", "0")
-        if self._auto and self.gpu == 0 and rank not in ("", "0", "-1") and torch.gpu_count() > 1:
+        misplaced = self._kind == "auto" and self.gpus == (0,) and rank not in ("", "0", "-1")
+        if misplaced and adapter.gpu_count() > 1:
+            call = "torch.cuda.set_device" if name == "torch" else "cupy.cuda.runtime.setDevice"
             self.warning = (
-                f'{self._operation}: device="auto" chose cuda:0, but LOCAL_RANK is {rank}. Call '
-                f'torch.cuda.set_device({rank}) first, or pass device="cuda:{rank}".'
+                f'{self.operation}: device="auto" chose cuda:0, but LOCAL_RANK is {rank}. Call '
+                f'{call}({rank}) first, or pass device="cuda:{rank}".'
             )
-        return torch, self.gpu
+        return Spot(adapter, adapter, self.gpus)
+
+    def _find_devices(self, name: str, kind: str | None = None) -> tuple[Any, ...]:
+        if self._shardings is not None:
+            return (self._shardings.get(""),)
+        sender: Any = load(name)
+        try:
+            return tuple(
+                each.given
+                if each.owner == name == "jax"
+                else sender.find_device(kind or each.kind, each.number)
+                for each in self._devices
+            )
+        except Unavailable as problem:
+            raise RuntimeError(f'{self.operation}: {problem}, or pass device="cpu".') from None
 
 
-def _name(gpu: int | None) -> str:
-    return "cpu" if gpu is None else f"cuda:{gpu}"
+def _imported_names() -> list[str]:
+    return [name for name in SUPPORTED[1:] if sys.modules.get(name)]

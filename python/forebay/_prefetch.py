@@ -34,10 +34,11 @@ def prefetch(
 
     Args:
         source: An iterable, or a function that returns one for each pass.
-        device: "auto", "cpu", "cuda", "cuda:1" or a `torch.device`. "auto" is the framework's
-            current GPU if it has one; batches of NumPy arrays alone stay on the host.
-        framework: "numpy" or "torch". With None, a batch that holds a tensor or goes to a named
-            GPU arrives as tensors, and any other as NumPy arrays.
+        device: "auto", "cpu", "cuda", "cuda:1", a framework's own device, a JAX sharding or a
+            nest of them. "auto" is the framework's current GPU if it has one; batches of NumPy
+            arrays alone stay on the host. A list splits each batch into a list of batches.
+        framework: "numpy", "torch", "jax", "tensorflow" or "cupy". With None, each array arrives
+            as the kind it was, and NumPy's as the kind of the batch's other arrays.
         depth: How many batches to read ahead. With 0, everything happens inside `next()`. "auto"
             also stops reading ahead if that slows the loop.
         keep_on_host: Paths of leaves to leave on the host, such as "lengths", "meta.id" or "1".
@@ -96,8 +97,8 @@ class Prefetcher:
         delivery.placement.issue_warning(3)
 
     @property
-    def device(self) -> str:
-        """Where batches arrive: "cpu", or a name such as "cuda:0"."""
+    def device(self) -> Any:
+        """Where batches arrive: "cpu", a name such as "cuda:0", a list of them, or a sharding."""
         return self._shared.delivery.placement.device
 
     @property

@@ -10,9 +10,12 @@ import numpy as np
 
 from . import _native
 from ._keep import KeepOnHost
+from ._nest import describe
 from ._placement import Placement
 from ._reservation import Lender
+from ._route import Refused
 from ._schema import Objects, Schema
+from ._splitting import cut, shares_of
 
 MOST_SAMPLES = 1 << 40
 
@@ -63,7 +66,8 @@ class Queue:
         self._batch_size = 0 if batch_size is None else _count("Queue", "batch_size", batch_size, 1)
         self._keep = KeepOnHost("Queue", keep_on_host)
         self._placement = Placement("Queue", device, framework)
-        self._rows = _native.Queue(capacity, self._placement.gpu, self._batch_size, bool(resident))
+        gpus = list(self._placement.gpus)
+        self._rows = _native.Queue(capacity, gpus, self._batch_size, bool(resident))
         self._schema: Schema | None = None
         self._defining = threading.RLock()
         self._error: BaseException | None = None
@@ -73,8 +77,8 @@ class Queue:
         self._placement.issue_warning(2)
 
     @property
-    def device(self) -> str:
-        """Where batches arrive: "cpu", or a name such as "cuda:0"."""
+    def device(self) -> Any:
+        """Where batches arrive: "cpu", a name such as "cuda:0", a list of them, or a sharding."""
         return self._placement.device
 
     @property
@@ -153,6 +157,8 @@ class Queue:
 
     def get(self, timeout: float | None = None) -> Any:
         """The oldest sample. Raises `TimeoutError`, or `Closed` once a closed queue is empty."""
+        if self._placement.shares:
+            raise ValueError("Queue.get: one sample cannot be split among devices. Use get_many.")
         return self._take("Queue.get", None, 1, False, timeout)
 
     def get_many(self, n: int, timeout: float | None = None, *, at_least: int | None = None) -> Any:
@@ -191,7 +197,7 @@ class Queue:
             raise self._error  # type: ignore[misc]
         objects: dict[int, tuple[Any, ...]] = {}
         try:
-            batch = self._receive(claim, () if n is None else (claim.rows,), objects)
+            batch = self._receive(operation, claim, () if n is None else (claim.rows,), objects)
             self._objects.discard(objects)
             claim.delivered = True  # not a call, after which Python would act on a Ctrl-C
         except BaseException:
@@ -201,34 +207,33 @@ class Queue:
         return batch
 
     def _receive(
-        self, claim: _native.Claim, leading: tuple[int, ...], objects: dict[int, Any]
+        self,
+        operation: str,
+        claim: _native.Claim,
+        leading: tuple[int, ...],
+        objects: dict[int, Any],
     ) -> Any:
         """Builds the batch, and notes in `objects` the entries that it used."""
         schema = self._defined()
-        target, rows = schema.target, claim.rows
-        leaves: list[Any] = [None] * len(schema.paths)
-        destinations: list[Any] = []
-        for column in schema.columns:
-            shape = leading + column.shape
-            if column.gpu is None and rows * column.row_bytes >= _native.BIG_LEAF_BYTES:
-                memory, is_filled = claim.host_block(len(destinations))
-                array = target.wrap(memory, shape, column.dtype, False)
-                destination = None if is_filled else memory
-            else:
-                array, destination = target.empty(shape, column.dtype, column.gpu, False)
-            leaves[column.leaf] = array
-            destinations.append(destination)
+        route = schema.route(leading)
+        try:
+            arrays = route.receive(claim)
+            if route.sends:
+                arrays = route.send(arrays)()
+        except Refused as refusal:
+            path = describe(schema.columns[refusal.index].path)
+            raise refusal.kind(f"{operation}: {path} {refusal.text} None was taken.") from None
+        leaves = arrays
         if schema.object_leaves:
-            destinations.append(np.empty(rows, np.int64))
-        claim.hand_over(
-            destinations, 0 if schema.gpu is None else target.current_stream(schema.gpu)
-        )
-
-        if schema.object_leaves:
-            objects.update((key, self._objects.rows[key]) for key in destinations[-1].tolist())
+            objects.update((key, self._objects.rows[key]) for key in arrays.pop().tolist())
+        count = self._placement.shares
+        if count:
+            leaves = [shares_of(array, self._placement) for array in arrays]
         for index, leaf in enumerate(schema.object_leaves):
             items = [row[index] for row in objects.values()]
-            leaves[leaf] = items if leading else items[0]
+            leaves.insert(leaf, cut(items, count) if count else items if leading else items[0])
+        if count:
+            return [schema.build([parts[shard] for parts in leaves]) for shard in range(count)]
         return schema.build(leaves)
 
     # The end

@@ -52,6 +52,10 @@ class Lender:
                     f"{OPERATION}: {describe(column.path)} was replaced, not filled. Assign to "
                     "its elements, with [:]. Nothing was stored."
                 )
+            try:
+                column.check_range(lent[column.leaf])
+            except Unsupported as problem:
+                raise schema.refusal(OPERATION, column, problem) from None
         lists = [leaves[leaf] for leaf in schema.object_leaves]
         self._keys = self._objects.add(schema.rows_of(OPERATION, lists, self._rows))
         if self._keys:

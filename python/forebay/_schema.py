@@ -10,11 +10,15 @@ from typing import Any
 import numpy as np
 
 from . import _containers
-from ._frameworks import Unsupported, load, owner_of
+from ._frameworks import Unsupported, is_array, kind_of, load, owner_of
 from ._keep import KeepOnHost
 from ._nest import Spec, array_paths, describe, flatten, flatten_values, unflatten
 from ._numbers import as_numbers, fit_numbers, plain_array
-from ._placement import Placement
+from ._placement import Placement, Spot
+from ._route import Route
+from ._routing import target_of
+
+_MOST_ROUTES = 256
 
 
 class Mismatch(TypeError, ValueError):  # noqa: N818
@@ -29,9 +33,15 @@ class Column:
     path: str
     shape: tuple[int, ...]
     dtype_name: str
-    dtype: Any  # as the receiving framework has it
-    gpu: int | None
+    item: int
+    spot: Spot
     row_bytes: int
+    narrows: bool  # its integers must fit a narrower type
+
+    def check_range(self, array: Any) -> None:
+        """Raises Unsupported now, so that one sample cannot make every get fail."""
+        if self.narrows:
+            self.spot.framework.narrow(np.asarray(array), convert=False)
 
 
 class Objects:
@@ -63,28 +73,34 @@ class Schema:
             raise Mismatch(f"{operation}: the sample is empty. Give at least one array or value.")
         self.paths = array_paths(spec)
         kept = keep.select(spec)
-        owners = {owner_of(type(value)) for value in values}
-        self.target, self.gpu = placement.choose("torch" in owners)
+        kinds = [kind_of(type(value)) for value in values]
+        base = placement.choose(kinds)
+        self._placement = placement
+        self._routes: dict[tuple[int, ...], Route] = {}
         self.columns: list[Column] = []
         self.object_leaves: list[int] = []
         shapes = []
         for leaf, (path, value) in enumerate(zip(self.paths, values, strict=True)):
             try:
-                array = plain_array(value) if hasattr(value, "__dlpack__") else as_numbers(value)
+                array = plain_array(value) if is_array(type(value)) else as_numbers(value)
                 if array is None:
                     self.object_leaves.append(leaf)
                     continue
                 if batched and not array.shape:
                     raise Unsupported("has no first axis to split. Use put for one sample.")
                 name = load(owner_of(type(array))).dtype_name(array.dtype)
-                dtype = self.target.dtype_named(name)
+                target = target_of(placement.requested, kinds[leaf], base)
+                spot = placement.spot(target, kept[leaf], name, path)
+                item = spot.framework.dtype_named(name).itemsize
             except Unsupported as problem:
                 raise self._mismatch(operation, path, problem) from None
             shapes.append(tuple(array.shape))
             shape = shapes[-1][batched:]
-            gpu = None if kept[leaf] else self.gpu
-            size = math.prod(shape) * dtype.itemsize
-            self.columns.append(Column(leaf, path, shape, name, dtype, gpu, size))
+            narrows = (
+                "int" in name and spot.framework.NAME == "jax" and spot.framework.narrows(name)
+            )
+            size = math.prod(shape) * item
+            self.columns.append(Column(leaf, path, shape, name, item, spot, size, narrows))
 
         if batched:  # a batch that will be refused must not fix anything
             self._check_lengths(operation, values, shapes)
@@ -107,14 +123,28 @@ class Schema:
 
     def fields(self) -> list[tuple[int, tuple[int, ...], str, bool]]:
         """For the native queue. Objects stay in Python, and a last column holds a key to them."""
-        fields = [(c.dtype.itemsize, c.shape, c.path, c.gpu is not None) for c in self.columns]
+        fields = [(c.item, c.shape, c.path, bool(c.spot.gpus)) for c in self.columns]
         if self.object_leaves:
             fields.append((8, (), self.paths[self.object_leaves[0]], False))
         return fields
 
+    def route(self, leading: tuple[int, ...]) -> Route:
+        """For a get of that many samples, or of one with no such axis."""
+        route = self._routes.get(leading)
+        if route is None:
+            route = Route(self._placement)
+            for column in self.columns:
+                route.expect(column.spot, leading + column.shape, column.dtype_name)
+            if self.object_leaves:
+                route.expect(self._placement.spot("numpy", True), leading or (1,), "int64")
+            if len(self._routes) >= _MOST_ROUTES:
+                self._routes.clear()
+            self._routes[leading] = route
+        return route
+
     def pattern(self) -> Any:
         """The dtypes in their nest, if the native queue can recognise such samples by itself."""
-        if self.object_leaves or not self._is_built_in:
+        if self.object_leaves or not self._is_built_in or any(c.narrows for c in self.columns):
             return None
         try:
             dtypes = [load("numpy").dtype_named(column.dtype_name) for column in self.columns]
@@ -137,7 +167,7 @@ class Schema:
             try:
                 arrays.append(_expose(values[column.leaf], column, batched))
             except Unsupported as problem:
-                raise self._mismatch(operation, column.path, problem) from None
+                raise self.refusal(operation, column, problem) from None
         objects = [_snapshot(operation, values[leaf]) for leaf in self.object_leaves]
         if batched:
             return arrays, self.rows_of(operation, objects)
@@ -152,9 +182,10 @@ class Schema:
         self, operation: str, lists: list[Any], count: int | None = None
     ) -> list[tuple[Any, ...]]:
         """Turns a list for each object leaf into a tuple for each sample."""
+        lists = [_rows_if_tensor(items) for items in lists]
         for leaf, items in zip(self.object_leaves, lists, strict=True):
-            is_array = isinstance(items, np.ndarray) and items.ndim > 0
-            if not (is_array or isinstance(items, list | tuple)):
+            has_rows = isinstance(items, np.ndarray) and items.ndim > 0
+            if not (has_rows or isinstance(items, list | tuple)):
                 problem = f"is a {type(items).__name__}. Give a list, with one item a sample."
                 raise self._mismatch(operation, self.paths[leaf], problem)
             count = len(items) if count is None else count
@@ -190,19 +221,24 @@ class Schema:
                 operation, child_spec, child, f"{path}.{key}" if path else str(key), values
             )
 
+    def refusal(self, operation: str, column: Column, problem: Unsupported) -> Exception:
+        mismatch = self._mismatch(operation, column.path, problem)
+        return mismatch if problem.kind is TypeError else problem.kind(*mismatch.args)
+
     @staticmethod
     def _mismatch(operation: str, path: str, problem: object) -> Mismatch:
         return Mismatch(f"{operation}: {describe(path)} {problem} Nothing was stored.")
 
 
 def _expose(value: Any, column: Column, batched: bool) -> tuple[Any, int]:
-    if hasattr(value, "__dlpack__"):
+    if is_array(type(value)):
         array = plain_array(value)
         name = getattr(value, "dtype", "unknown")
         if array is not None:
             source = load(owner_of(type(array)))
             name = source.dtype_name(array.dtype)
             if name == column.dtype_name:
+                column.check_range(array)
                 return source.expose(array, False)[:2]
         shape = tuple(getattr(value, "shape", ()))
         raise Unsupported(
@@ -210,7 +246,14 @@ def _expose(value: Any, column: Column, batched: bool) -> tuple[Any, int]:
             f"{column.dtype_name} samples of shape {column.shape}. Convert it first."
         )
     array = fit_numbers(value, load("numpy").dtype_named(column.dtype_name))
+    column.check_range(array)
     return array.reshape(0, *column.shape) if batched and array.shape == (0,) else array, 0
+
+
+def _rows_if_tensor(items: Any) -> Any:
+    """TensorFlow's strings and JAX's random keys are arrays, but not of numbers."""
+    is_foreign = kind_of(type(items)) in ("jax", "tensorflow")
+    return list(items) if is_foreign and len(items.shape) else items
 
 
 def _snapshot(operation: str, value: Any) -> Any:

@@ -114,6 +114,11 @@ void SlotPool::shed(std::size_t keep, Clock::duration age) {
   for (const auto& slot : unwanted) gpu_.free(slot->address_, slot->size_);
 }
 
+void SlotPool::abandon_draining() {
+  const Lock lock(mutex_);
+  draining_.clear();
+}
+
 bool SlotPool::has_spare() const {
   const Lock lock(mutex_);
   return idle_.bytes() > 0 || !draining_.empty();

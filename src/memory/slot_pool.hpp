@@ -80,6 +80,10 @@ class SlotPool {
   // Frees slots idle for `age`, down to `keep` bytes. This may stall the device.
   void shed(std::size_t keep, Clock::duration age);
 
+  // Gives up on the slots that are still in use. Their events may be of other GPUs, so this must
+  // come before any GPU is destroyed.
+  void abandon_draining();
+
   [[nodiscard]] bool has_spare() const;  // idle or draining
 
  private:

@@ -36,6 +36,7 @@ Runtime::Runtime(const Allowance& allowance, std::size_t pinned_limit)
 // The uploaders' threads use the blocks, and the blocks are unpinned through the uploaders' GPUs.
 Runtime::~Runtime() {
   for (const auto& [index, uploader] : uploaders_) uploader->stop();
+  for (const auto& [index, uploader] : uploaders_) uploader->slots().abandon_draining();
   blocks_.reset();
 }
 

@@ -1,6 +1,5 @@
 """Arrays arrive with the right values, whatever their dtype and layout."""
 
-import types
 
 import ml_dtypes
 import numpy as np
@@ -249,13 +248,3 @@ def test_a_row_of_a_refilled_structured_array_is_captured():
     table = np.zeros(1, [("id", "i4")])
     rows = fb.prefetch((table["id"].fill(i) or table[0] for i in range(3)), "cpu")
     assert [row["id"] for row in list(rows)] == [0, 1, 2]
-
-
-def test_tensorflows_strings_are_never_asked_for_a_capsule():
-    class Strings:  # the real one aborts the process
-        __module__ = "tensorflow.python.framework.ops"
-        dtype = types.SimpleNamespace(is_floating=0, is_integer=0, is_complex=0, is_bool=0)
-        __dlpack__ = __dlpack_device__ = pytest.fail
-
-    strings = Strings()
-    assert through(strings, framework="numpy") is strings

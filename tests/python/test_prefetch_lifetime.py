@@ -196,7 +196,7 @@ def test_a_daemon_thread_that_wakes_during_shutdown_does_not_abort():
     run_script("""
         import sys, threading, time, types
         from forebay import _native
-        lane = _native.Lane(_native.Counters("test"), None, 1, False)
+        lane = _native.Lane(_native.Counters("test"), [], 1, False)
         threading.Thread(target=lane.front, daemon=True).start()
         time.sleep(0.2)
         class Late:

@@ -40,6 +40,7 @@ class Column:
     owner: str = "numpy"  # the framework whose dtype it has
     dtype: Any = None
     may_vary: bool = False
+    origin: str = "numpy"  # the framework of the samples, if they were converted
 
     @classmethod
     def of(cls, leaf: Any, path: str, position: str, in_sequence: bool) -> "Column":

@@ -9,7 +9,7 @@ import numpy as np
 
 from .. import _native
 from .._containers import opener_for
-from .._frameworks import Unsupported, foreign, load, owner_of
+from .._frameworks import Unsupported, foreign, is_array, kind_of, load, owner_of
 from .._nest import MOST_LEVELS
 from .._numbers import as_numbers
 from .collator import Outlet, name_sample
@@ -43,6 +43,8 @@ class LoaderRules:
         pass
 
     def join(self, column: Column, values: list[Any], names: Sequence[Any], outlet: Outlet) -> Any:
+        if kind_of(column.type) == "tensorflow" and values[0].dtype.name == "string":
+            values = [value.numpy() for value in values]
         if isinstance(values[0], str | bytes):
             return tuple(values) if column.in_sequence else values
         arrays = [self._as_array(column, *each, names) for each in enumerate(values)]
@@ -60,6 +62,8 @@ class LoaderRules:
 
         joined = Column.of(arrays[0], column.path, column.position, column.in_sequence)
         joined = dataclasses.replace(joined, may_vary=column.may_vary)
+        if not tensors:
+            joined.origin = kind_of(column.type)
         stacker = _native.Stacker(outlet, None, [joined.for_stacker()])
         stacker.begin(len(arrays))
         for array in arrays:
@@ -72,8 +76,8 @@ class LoaderRules:
         if owner == "torch":
             return value.detach()
         array = value
-        if owner == "dlpack" and hasattr(value, "__dlpack__"):
-            array = foreign.import_array(value, "numpy", False)
+        if owner == "dlpack" and is_array(type(value)):
+            array = foreign.import_array(value, "numpy")
         elif isinstance(value, Number | np.generic) or (self._pads and type(value) is list):
             array = np.empty(0) if type(value) is list and not value else as_numbers(value)
         if isinstance(array, np.ndarray) and load("numpy").is_plain(array):

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from .. import _native
-from .._frameworks import load
+from .._frameworks import load, numpy_adapter
 from .form import Column, Kind
 
 
@@ -16,7 +16,8 @@ class Stacked:
 
     def whole(self, framework: str | None = None) -> Any:
         """An array over its memory, of the samples' own framework unless another is named."""
-        return self._wrap(self.stacker.shape(self.index), framework)
+        array = self._wrap(self.stacker.shape(self.index), framework)
+        return numpy_adapter.standing_for(self.column.origin, array)
 
     def rows(self) -> list[Any]:
         """What was stacked so far, as the values that went in."""

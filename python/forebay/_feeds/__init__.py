@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from .. import _lifetime, _native
-from .._batch import Note, Remark, Signal
+from .._batch import Note, Remark, Signal, Unpacker
 from .._delivery import Delivery
 from .._receiver import not_an_ending
 
@@ -36,6 +36,7 @@ class Feed:
         self._largest = self._remarked = -1
         delivery.depth_in_use = self.depth if self.reads_ahead else 0
         self.lane = delivery.open_lane(self.depth, delivery.depth == 0, ON_DEVICE)
+        self._unpacker = Unpacker(self.lane)
         _lifetime.register(self)
 
     def front(self) -> tuple[int, Any]:
@@ -44,14 +45,14 @@ class Feed:
             ticket, note = self._front()
             if isinstance(note, Signal):
                 return ticket, note
-            arrays = note.route.receive(self.lane, note.spec)
+            arrays = self._unpacker.receive(ticket, note)
         except _native.Closed:
             raise Ended from None
         if note.route.bytes > self._largest and self._most:
             self._deepen(note.route.bytes)
         try:
-            batch = note.fill(arrays)
-        except Exception as error:  # a container's own code, which would fail again
+            batch = note.build(arrays)
+        except Exception as error:  # which would come again
             return ticket, Signal("error", not_an_ending(self.delivery.operation, error))
         if note.remarks or self.delivery.placement.warning:
             self._pass_on(ticket, note.remarks)
@@ -59,12 +60,18 @@ class Feed:
 
     def pop(self, ticket: int) -> None:
         self.lane.pop(ticket)
+        if self._unpacker.looks_ahead:
+            self._unpacker.look_ahead(self._peek)
 
     def discard(self, ticket: int) -> None:
         """Pops a Signal."""
         self.lane.discard(ticket)
 
     def _front(self) -> tuple[int, Note | Signal]:
+        raise NotImplementedError
+
+    def _peek(self, ticket: int) -> Note | Signal | None:
+        """The note of the front ticket, which has arrived. Changes nothing."""
         raise NotImplementedError
 
     def _deepen(self, size: int) -> None:
@@ -94,6 +101,7 @@ class Feed:
     def stop(self) -> None:
         self.stopped = True
         self.lane.close()
+        self._unpacker.drop()
 
     def join(self, timeout: float) -> bool:
         return True

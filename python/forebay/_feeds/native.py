@@ -8,7 +8,7 @@ import numpy as np
 from .. import _native
 from .._batch import LocalPacking, Note, Signal
 from .._delivery import Delivery
-from .._frameworks import load, owner_of
+from .._frameworks import load, numpy_adapter, owner_of
 from . import Feed, count_threads
 
 
@@ -20,8 +20,11 @@ class NativeSource:
         arrays: Sequence[Any],
         rows: Sequence[_native.Rows],
         nest: Callable[[Sequence[Any]], Any],
+        kinds: Sequence[str] = (),
     ) -> None:
+        """`kinds` are the arrays' frameworks, if any was converted to NumPy."""
         self.rows = tuple(rows)
+        self._kinds = kinds
         self._nest = nest
         # As they are now, like the rows: the user may reshape an array in place.
         self._forms = [(owner_of(type(a)), a.dtype, tuple(a.shape[1:])) for a in arrays]
@@ -35,6 +38,8 @@ class NativeSource:
                 leaves.append(load("torch").empty((), dtype, None, False)[0].expand(shape))
             else:
                 leaves.append(np.broadcast_to(np.zeros((), dtype), shape))
+        if self._kinds:
+            leaves = list(map(numpy_adapter.standing_for, self._kinds, leaves))
         return self._nest(leaves)
 
 
@@ -77,8 +82,11 @@ class NativeFeed(Feed):
         assert self._gatherer is not None
         self._gatherer.help()
         ticket: Any = self.lane.front()
+        return ticket, self._peek(ticket)
+
+    def _peek(self, ticket: int) -> Note:
         count = self._count(ticket)
-        return ticket, self._notes.get(count) or self._note_for(count)
+        return self._notes.get(count) or self._note_for(count)
 
     def stop(self) -> None:
         super().stop()

@@ -30,19 +30,19 @@ class ProcessFeed(Feed):
     ) -> None:
         super().__init__(delivery, processes.count, depth)
         self.processes, self.crew, self.timeout = processes, processes.crew, timeout
-        self._dock = Dock(delivery.operation, delivery.placement)
+        self._dock = Dock(delivery.placement)
         self.crew.attach(self.lane, in_order)
 
     def _front(self) -> tuple[int, Note | Signal]:
         ticket = self.await_front(self.lane, self.timeout)
         if ticket is not None:
-            try:
-                note = self._dock.read(self.lane)
-            except TypeError as error:
-                return ticket, Signal("error", error)
+            note = self._dock.read(self.lane)
             if isinstance(note, Note) or note.kind != "lost":
                 return ticket, note
         return -1, self.mourn()
+
+    def _peek(self, ticket: int) -> Note | Signal:
+        return self._dock.read(self.lane)
 
     def await_front(self, lane: _native.Lane, timeout: float | None) -> Any:
         """The front ticket of a lane that depends on the workers, or None if one has gone."""

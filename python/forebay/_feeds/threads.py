@@ -87,8 +87,11 @@ class ThreadFeed(Feed):
                 self._pace = self.delivery.depth_in_use = pace
         return ticket, note
 
+    def _peek(self, ticket: int) -> Note | Signal | None:
+        return self._notes.get(ticket)
+
     def pop(self, ticket: int) -> None:
-        self.lane.pop(ticket)
+        super().pop(ticket)
         self._notes.pop(ticket, None)
 
     def discard(self, ticket: int) -> None:

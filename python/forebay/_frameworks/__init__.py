@@ -1,25 +1,58 @@
-"""One adapter for each framework. None is imported before the program needs it."""
+"""One adapter for each framework. None is imported before the program needs it.
+
+A lane delivers a leaf through a `Carrier`. NumPy, torch and CuPy are carriers themselves. JAX and
+TensorFlow, and torch on other accelerators, are `Sender`s: they take it on from the host.
+"""
 
 import functools
 import importlib
 import sys
-from collections.abc import Callable
-from typing import Any, Protocol
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, Protocol
 
-SUPPORTED = ("numpy", "torch")
+import numpy as np
+
+if TYPE_CHECKING:
+    from .._errands import Errands
+
+SUPPORTED = ("numpy", "torch", "jax", "tensorflow", "cupy")
+_ARRAY_TYPES = {"torch": "Tensor", "jax": "Array", "tensorflow": "Tensor", "cupy": "ndarray"}
 
 
 class Unsupported(Exception):  # noqa: N818
     """A leaf cannot be delivered as asked. The text completes 'leaf "x" ...'."""
 
+    def __init__(self, text: str, kind: type[Exception] = TypeError) -> None:
+        super().__init__(text)
+        self.kind = kind  # what the user is to get
 
-class Framework(Protocol):
-    """What an adapter module provides. A dtype crosses between frameworks by its name."""
+
+class Unavailable(Exception):  # noqa: N818
+    """A framework has no such device. The text is whole sentences."""
+
+
+class Carrier(Protocol):
+    """A dtype crosses between frameworks by its name."""
 
     NAME: str
 
     def dtype_named(self, name: str) -> Any:
         """Raises Unsupported."""
+
+    def adopt(self, array: Any) -> Any:
+        """A plain array of any framework as one of this, without a copy; None if impossible."""
+
+    def wrap(self, memory: Any, shape: Any, dtype: Any, channels_last: bool) -> Any:
+        """A host array over a buffer."""
+
+    def empty(self, shape: Any, dtype: Any, gpu: int | None, channels_last: bool) -> Any:
+        """A new array, and how to name it to the native copy."""
+
+    def current_stream(self, gpu: int) -> int: ...
+
+
+class Framework(Carrier, Protocol):
+    """NumPy and torch, whose host arrays native code reads."""
 
     def dtype_name(self, dtype: Any) -> str: ...
 
@@ -35,16 +68,28 @@ class Framework(Protocol):
     def carry(self, array: Any, gpu: int | None, borrow: bool) -> Callable[[], Any]:
         """Captures an array that is not plain. The result delivers it, on the consumer's thread."""
 
-    def adopt(self, array: Any) -> Any:
-        """A plain array of any framework as one of this, without a copy; None if impossible."""
 
-    def wrap(self, memory: Any, shape: Any, dtype: Any, channels_last: bool) -> Any:
-        """A host array over a buffer."""
+class Sender(Protocol):
+    NAME: str
 
-    def empty(self, shape: Any, dtype: Any, gpu: int | None, channels_last: bool) -> Any:
-        """A new array, and how to name it to the native copy."""
+    def dtype_named(self, name: str) -> Any:
+        """Raises Unsupported."""
 
-    def current_stream(self, gpu: int) -> int: ...
+    def find_device(self, kind: str, index: int | None) -> Any:
+        """For "auto", "cpu", "cuda" or another accelerator's name. Raises Unavailable."""
+
+    def device_name(self, device: Any) -> Any: ...
+
+    def capture(self, array: Any) -> Any:
+        """One of its own arrays, where it is, safe from whatever the source does next."""
+
+    def prepare(self, array: Any, device: Any) -> Any:
+        """Makes a carrier's array, or a captured one, fit to send. Raises Unsupported."""
+
+    def send(
+        self, arrays: Sequence[Any], devices: Sequence[Any], errands: "Errands"
+    ) -> Callable[[], Sequence[Any]]:
+        """Starts the transfer, on the consumer's thread. The result gives the arrays."""
 
 
 @functools.cache
@@ -53,12 +98,31 @@ def load(name: str) -> Framework:
     return module  # type: ignore[no-any-return]
 
 
-def _owner_of(kind: type) -> str:
+def imported(name: str) -> Any:
+    """The adapter, if the program has imported that framework."""
+    return load(name) if sys.modules.get(name) else None
+
+
+def _kind_of(kind: type) -> str:
     """The framework that a type of array belongs to, or "dlpack" for one that Forebay lacks."""
-    for name, base in (("numpy", "ndarray"), ("torch", "Tensor")):
+    if issubclass(kind, np.ndarray):
+        return str(getattr(kind, "forebay_kind", "numpy"))
+    for name, base in _ARRAY_TYPES.items():
         if issubclass(kind, getattr(sys.modules.get(name), base, ())):
             return name
     return "dlpack"
 
 
+def _owner_of(kind: type) -> str:
+    """The `Framework` that reads a type of array, or "dlpack" if it must be converted first."""
+    if issubclass(kind, np.ndarray):
+        return "numpy"
+    return "torch" if kind_of(kind) == "torch" else "dlpack"
+
+
+def is_array(kind: type) -> bool:
+    return hasattr(kind, "__dlpack__") or kind_of(kind) == "tensorflow"  # before 2.19
+
+
+kind_of: Callable[[type], str] = functools.lru_cache(maxsize=256)(_kind_of)
 owner_of: Callable[[type], str] = functools.lru_cache(maxsize=256)(_owner_of)

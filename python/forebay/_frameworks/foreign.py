@@ -1,40 +1,43 @@
-"""Arrays of libraries that Forebay has no adapter for, read through DLPack."""
+"""Arrays that native code cannot read as they are: any but NumPy's and torch's."""
 
 from typing import Any
 
 import numpy as np
 
-from . import Unsupported, load
+from . import Unsupported, kind_of, load
 
 _ON_HOST = (1, 3)  # DLPack's device types for pageable and pinned memory
-_IMMUTABLE = ("jax", "jaxlib", "tensorflow")
+_REFUSALS = (BufferError, RuntimeError, TypeError, ValueError)
 
 
-def import_array(array: Any, framework: str | None, needs_gpu: bool) -> Any:
-    """Returns a NumPy or torch view of it, or None if it is to pass through as it is."""
-    library = type(array).__module__.partition(".")[0]
-    if framework is None and library in _IMMUTABLE and not needs_gpu:
+def import_array(array: Any, framework: str | None, stays_on_gpu: bool = False) -> Any:
+    """Returns it as NumPy's or as `framework`'s, or None if it is to pass through as it is.
+
+    The result may be a view. One on a GPU comes by way of the host, unless it `stays_on_gpu` and
+    the framework can import it there.
+    """
+    kind = kind_of(type(array))
+    source: Any = None if kind == "dlpack" else load(kind)
+    if source and not source.holds_numbers(array):
         return None
-    if library == "tensorflow" and not _holds_numbers(array.dtype):
-        return None  # asking it for a capsule would abort the process
+    if source and not (stays_on_gpu and source.can_export(array)):
+        return source.to_numpy(array)
     try:
         on_host = array.__dlpack_device__()[0] in _ON_HOST
     except (BufferError, TypeError):  # such as Arrow's strings
         return None
-    if framework is None and (library in _IMMUTABLE or not on_host):
+    if on_host:
+        try:
+            return np.from_dlpack(array)
+        except _REFUSALS:
+            if framework != "torch":
+                return None
+    if framework is None:
+        library = type(array).__module__.partition(".")[0]
         raise Unsupported(
             f'is a {library} array, which Forebay cannot deliver as such. Pass framework="torch" '
             "to receive a tensor."
         )
-    if on_host:
-        try:
-            return np.from_dlpack(array)
-        except (BufferError, RuntimeError, TypeError, ValueError):
-            if framework != "torch":
-                return None
-    adapter: Any = load("torch")
-    return adapter.from_dlpack(array)
-
-
-def _holds_numbers(dtype: Any) -> bool:
-    return bool(dtype.is_floating or dtype.is_integer or dtype.is_complex or dtype.is_bool)
+    importer: Any = load("cupy" if framework == "cupy" else "torch")
+    imported = importer.from_dlpack(array)
+    return importer.to_numpy(imported) if framework == "cupy" and not stays_on_gpu else imported

@@ -11,8 +11,17 @@ from . import Unsupported
 
 NAME = "numpy"
 
+_STAND_INS = {
+    kind: type("StandIn", (np.ndarray,), {"forebay_kind": kind})
+    for kind in ("jax", "tensorflow", "cupy")
+}
 # Any other subclass means more than its numbers: a mask or a unit.
-_PLAIN_TYPES = frozenset({np.ndarray, np.memmap, np.matrix})
+_PLAIN_TYPES = frozenset({np.ndarray, np.memmap, np.matrix, *_STAND_INS.values()})
+
+
+def standing_for(kind: str, array: Any) -> Any:
+    """Marks numbers that were another framework's, so that they are delivered as its again."""
+    return array.view(_STAND_INS[kind]) if kind in _STAND_INS else array
 
 
 @functools.cache

@@ -11,6 +11,13 @@ import torch
 import torch.utils.dlpack
 
 from . import Unsupported
+from .torch_elsewhere import capture as capture
+from .torch_elsewhere import device_name as device_name
+from .torch_elsewhere import find_device as find_device
+from .torch_elsewhere import is_accelerator as is_accelerator
+from .torch_elsewhere import other_accelerator as other_accelerator
+from .torch_elsewhere import prepare as prepare
+from .torch_elsewhere import send as send
 
 NAME = "torch"
 
@@ -111,6 +118,17 @@ def _carry_on_gpu(tensor: Any, device: torch.device, borrow: bool) -> Callable[[
     return deliver
 
 
+def share(tensor: Any, rows: Any, place: Any) -> Any:
+    """One device's part of a whole tensor. `place` is a GPU's index, a device or None."""
+    part = tensor[rows]
+    if place is not None and not (tensor.is_cpu or tensor.is_meta):
+        part = part.to(_device(place) if isinstance(place, int) else place, non_blocking=True)
+    if part.device != tensor.device:
+        return part
+    # Views count their changes together, so changing one would break autograd through the others.
+    return part.clone() if rows is ... else part.data
+
+
 def adopt(array: Any) -> Any:
     if not isinstance(array, np.ndarray):
         return array.detach() if array.requires_grad else array
@@ -159,10 +177,10 @@ def element(number: Any, dtype: Any) -> tuple[bytes, Any, bool]:
     return bytes(tensor.view(torch.uint8).tolist()), tensor.item(), is_exact
 
 
-def reduce(tensor: Any, gpu: int | None) -> Any:
+def reduce(tensor: Any, device: str | None) -> Any:
     """How a worker pickles a tensor that is not plain."""
-    if gpu is not None:
-        return _load_onto, (pickle.dumps(tensor), gpu)
+    if device is not None:
+        return _load_onto, (pickle.dumps(tensor), device)
     kind: Any = type(tensor)
     own_ways = ("__reduce_ex__", "__torch_dispatch__", "__getstate__", "__setstate__")
     ordinary = all(
@@ -173,9 +191,9 @@ def reduce(tensor: Any, gpu: int | None) -> Any:
     return NotImplemented
 
 
-def _load_onto(data: bytes, gpu: int) -> Any:
+def _load_onto(data: bytes, device: str) -> Any:
     tensor = pickle.loads(data)
-    return tensor if tensor.is_meta else tensor.to(_device(gpu))
+    return tensor if tensor.is_meta else tensor.to(device)
 
 
 def _as_subclass(plain: Any, kind: Any, attributes: dict[str, Any]) -> Any:
@@ -230,6 +248,13 @@ def _device(gpu: int | None) -> torch.device:
 
 def current_stream(gpu: int) -> int:
     return int(torch.cuda.current_stream(_device(gpu)).cuda_stream)
+
+
+def own_device(device: Any) -> tuple[str, int | None] | None:
+    if not isinstance(device, torch.device):
+        return None
+    is_known = device.type in ("cpu", "cuda") or is_accelerator(device.type)
+    return (device.type, None if device.type == "cpu" else device.index) if is_known else None
 
 
 def gpu_count() -> int:

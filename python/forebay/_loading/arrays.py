@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from .._feeds.native import NativeSource, rows_in_memory
-from .._frameworks import foreign, load, owner_of
+from .._frameworks import foreign, is_array, kind_of, load, owner_of
 from .npy import NpyFile
 
 OPERATION = "Arrays"
@@ -15,8 +15,8 @@ OPERATION = "Arrays"
 class Arrays:
     """Arrays that share their first axis. A sample is a tuple of their rows, or a dict by name.
 
-    Each is a NumPy array with any strides, a memmap, a CPU tensor or an `open_npy` file, and is
-    not copied. A `Loader` gathers their rows on native threads.
+    Each is a NumPy array with any strides, a memmap, any framework's array on the CPU or an
+    `open_npy` file, and is not copied. A `Loader` gathers their rows on native threads.
     """
 
     def __init__(self, /, *arrays: Any, **named: Any) -> None:
@@ -28,6 +28,7 @@ class Arrays:
         given = named or {str(place): array for place, array in enumerate(arrays)}
         self._names = tuple(named) or None
         self._arrays = tuple(_as_array(name, array) for name, array in given.items())
+        self._kinds = tuple(kind_of(type(array)) for array in given.values())
         lengths = {name: len(array) for name, array in zip(given, self._arrays, strict=True)}
         if len(set(lengths.values())) > 1:
             listing = ", ".join(f'"{name}" has {length}' for name, length in lengths.items())
@@ -53,7 +54,7 @@ def _as_array(name: object, value: Any) -> Any:
             f'{OPERATION}: "{name}" is on {value.device}. Call .cpu() on it, or index it there.'
         )
     if owner == "dlpack" and not isinstance(value, NpyFile):
-        view = foreign.import_array(value, "numpy", False) if hasattr(value, "__dlpack__") else None
+        view = foreign.import_array(value, "numpy") if is_array(type(value)) else None
         try:
             array = np.asarray(value) if view is None else view
         except ValueError:  # rows of several lengths, for `pad` or `collate`
@@ -76,13 +77,15 @@ def native_source(dataset: Any) -> NativeSource | None:
     if isinstance(dataset, Arrays):
         if kind.__getitem__ is not Arrays.__getitem__ or kind.__len__ is not Arrays.__len__:
             return None
-        arrays, nest = dataset._arrays, dataset._nest
+        arrays, nest, kinds = dataset._arrays, dataset._nest, dataset._kinds
     else:
-        arrays, nest = (dataset,), lambda leaves: leaves[0]
+        is_foreign = kind_of(kind) in ("jax", "tensorflow")
+        array = _as_array("dataset", dataset) if is_foreign else dataset
+        arrays, nest, kinds = (array,), lambda leaves: leaves[0], (kind_of(kind),)
     if hasattr(dataset, "set_epoch") or not all(map(_holds_numbers, arrays)):
         return None
     rows = [a._rows if type(a) is NpyFile else rows_in_memory(OPERATION, a) for a in arrays]
-    return NativeSource(arrays, rows, nest)
+    return NativeSource(arrays, rows, nest, kinds)
 
 
 def _holds_numbers(array: Any) -> bool:

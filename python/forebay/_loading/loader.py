@@ -118,8 +118,8 @@ class Loader:
         return self._epochs.epoch()
 
     @property
-    def device(self) -> str:
-        """Where batches arrive: "cpu", or a name such as "cuda:0"."""
+    def device(self) -> Any:
+        """Where batches arrive: "cpu", a name such as "cuda:0", a list of them, or a sharding."""
         return self._epochs.delivery.placement.device
 
     @property

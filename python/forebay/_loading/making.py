@@ -17,7 +17,7 @@ from .._collate.rules import LoaderRules
 from .._delivery import Delivery
 from .._frameworks import load
 from .._keep import KeepOnHost
-from .._placement import Routing
+from .._routing import Routing
 from .._workers import child, errors
 from .._workers.shipping import Shipper, Unpicklable, error_note, pickles
 from .order import OPERATION

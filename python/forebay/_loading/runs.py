@@ -134,7 +134,7 @@ class _ProcessRun(Run):
 
     def _pop(self, ticket: int) -> None:
         feed = self.feed
-        self._lane.pop(ticket)
+        feed.pop(ticket)
         if feed.reads_ahead:  # small batches' tickets go out several at a time
             spare = feed.depth - feed.usual_depth if feed.delivery.depth is None else 0
             feed.crew.fill(spare // 2 or 1)

@@ -12,13 +12,14 @@ import torch
 from torch.utils.data import default_collate, default_convert
 
 from .. import _native
-from .._batch import LocalPacking, Note, Packed, Remark, Route, Signal
+from .._batch import LocalPacking, Note, Packed, Remark, Signal
 from .._collate.collator import Collator, Outlet, Packing
 from .._delivery import Delivery
 from .._frameworks import torch_private
 from .._keep import KeepOnHost
 from .._nest import flatten, unflatten
-from .._placement import Routing
+from .._route import Route
+from .._routing import Routing
 from .._workers import child, errors
 from .._workers.shipping import END_NOTE, Shipper, Unpicklable, error_note
 from . import OPERATION
@@ -153,10 +154,12 @@ class _AsItIs:
     """For a batch that is made inside `next()` and stays where it is."""
 
     all_to_gpu = False
-    _ROUTE = Route(OPERATION, None, None)
+
+    def __init__(self, delivery: Delivery) -> None:
+        self._route = Route(delivery.placement)
 
     def pack(self, batch: Any, remarks: Sequence[Remark]) -> Packed:
-        return [], [], Note(self._ROUTE, (None, batch, (), []), remarks)
+        return [], [], Note(self._route, (None, batch, (), []), remarks)
 
 
 class LocalMaker:
@@ -166,7 +169,7 @@ class LocalMaker:
         self, recipe: Recipe, delivery: Delivery, moves: bool, tasks: dict[int, Any], outlet: Outlet
     ) -> None:
         packing = LocalPacking(OPERATION, delivery.placement, delivery.keep)
-        self.fetcher = Fetcher(recipe, outlet, packing, None if moves else _AsItIs())
+        self.fetcher = Fetcher(recipe, outlet, packing, None if moves else _AsItIs(delivery))
         self.release = self.fetcher.release
         self._tasks = tasks
 

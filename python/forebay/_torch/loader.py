@@ -107,7 +107,7 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
 
     def _iterate(self, delivery: Delivery, moves: bool) -> Any:
         books = self._books()
-        on_gpu = moves and delivery.placement.gpu is not None
+        on_gpu = moves and delivery.placement.leaves_host("torch")
         if not self._can_stand_in():
             stock = super().__iter__()
             if not moves:

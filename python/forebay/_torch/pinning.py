@@ -50,7 +50,7 @@ class Pinner:
     """Takes another feed's batches on a thread, so that the copy overlaps the step."""
 
     def __init__(self, inner: Feed, depth: int, counters: _native.Counters) -> None:
-        self.lane = _native.Lane(counters, None, depth, False)
+        self.lane = _native.Lane(counters, [], depth, False)
         self._inner = inner
         self._results: dict[int, tuple[Any, int]] = {}  # with the worker that made each
         self._timeout = None

@@ -130,10 +130,18 @@ class Natively(Staff):
         dataset = self._recipe.dataset
         try:
             leaves = self._recipe.collate([dataset[index] for index in self._refused[number]])
-            return [leaf.to(empty.device) for leaf, empty in zip(leaves, batch, strict=True)]
+            count = self.feed.delivery.placement.shares
+            if count is None:
+                return _beside(batch, leaves)
+            parts = zip(*(leaf.tensor_split(count) for leaf in leaves), strict=True)
+            return list(map(_beside, batch, parts))
         except Exception as error:
             return Signal("error", not_an_ending(OPERATION, error))
 
     def forget(self, number: int) -> None:
         self._counts.pop(number, None)
         self._refused.pop(number, None)
+
+
+def _beside(empty_leaves: Any, leaves: Any) -> list[Any]:
+    return [leaf.to(empty.device) for leaf, empty in zip(leaves, empty_leaves, strict=True)]

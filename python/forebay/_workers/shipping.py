@@ -13,15 +13,20 @@ from typing import Any
 import numpy as np
 
 from .. import _native
-from .._batch import Note, Packed, Remark, Route, Signal
-from .._frameworks import Unsupported, foreign, load, owner_of
+from .._batch import Note, Packed, Remark, Signal
+from .._frameworks import Unsupported, foreign, kind_of, load, owner_of
 from .._keep import KeepOnHost
-from .._nest import Spec, array_paths, describe, flatten, other_leaves, unflatten
-from .._placement import Placement, Routing
+from .._nest import array_paths, describe, flatten, other_leaves, unflatten
+from .._placement import Placement
+from .._route import Refused, Route
+from .._routing import Routing, target_of
 from . import errors
 
-_Place = tuple[str | None, int | None]  # the framework to arrive as, if not its own; the GPU
-_AS_IT_IS: _Place = None, None
+# The framework to arrive as, if not its own; whether it stays on the host; its path, if needed
+_Place = tuple[str | None, bool, str]
+_AS_IT_IS: _Place = None, True, ""
+# Its place, then its shape, its dtype, whether it was sent to the GPU, and if channels come last
+_Leaf = tuple[str, bool, str, tuple[int, ...], str, bool, bool]
 _SMALL_NOTE = 2048
 _MOST_KNOWN = 1024
 
@@ -38,51 +43,56 @@ class Shipper:
 
     def __init__(self, operation: str, routing: Routing | None, keep: KeepOnHost) -> None:
         self._operation, self._routing, self._keep = operation, routing, keep
-        gpu = routing.choose(sys.modules.get("torch") is not None)[1] if routing else None
-        self.all_to_gpu = gpu is not None and not keep.paths
+        likely = routing and routing.base(["torch"] if sys.modules.get("torch") else [])
+        self.all_to_gpu = bool(routing and likely in routing.uploading and not keep.paths)
 
     def pack(self, batch: Any, remarks: Sequence[Remark]) -> Packed:
-        has_tensors = None
+        kinds: tuple[str, ...] = ()
         places: dict[int, _Place] = {}
         if self._routing is not None:
-            batch, has_tensors, places = self._place(batch, self._routing)
+            batch, kinds, places = self._place(batch, self._routing)
         skeleton = io.BytesIO()
-        pickler = _Pickler(skeleton, places)
+        pickler = _Pickler(skeleton, places, self._routing)
         try:
             pickler.dump(batch)
         except Exception as error:
             raise Unpicklable(self._blame(batch)) from error
-        note = "batch", has_tensors, pickler.leaves, skeleton.getvalue(), tuple(remarks)
+        note = "batch", kinds, pickler.leaves, skeleton.getvalue(), tuple(remarks)
         return pickler.staged, pickler.modes, pickle.dumps(note)
 
-    def _place(self, batch: Any, routing: Routing) -> tuple[Any, bool | None, dict[int, _Place]]:
+    def _place(
+        self, batch: Any, routing: Routing
+    ) -> tuple[Any, tuple[str, ...], dict[int, _Place]]:
         arrays, spec = flatten(self._operation, batch)
-        has_tensors = any(owner_of(type(array)) == "torch" for array in arrays)
-        target, gpu = routing.choose(has_tensors)
-        kept = self._keep.select(spec) if self._keep.paths or gpu is not None else None
+        kinds = list(map(kind_of, map(type, arrays)))
+        base = routing.base(kinds)
+        leaves_host = base not in ("numpy", "torch") or routing.torch_device is not None
+        kept = self._keep.select(spec) if self._keep.paths or leaves_host else None
+        paths = array_paths(spec) if routing.by_path else None
         places: dict[int, _Place] = {}
         moved = []
         for index, array in enumerate(arrays):
-            if routing.tensors_only and owner_of(type(array)) != "torch":
+            if routing.tensors_only and kinds[index] != "torch":
                 moved.append(array)
                 continue
-            place = target, None if kept and kept[index] else gpu
+            target = target_of(routing.requested, kinds[index], base)
+            place = target, bool(kept and kept[index]), paths[index] if paths else ""
             try:
-                array = _convert(array, routing, place)
+                array = _convert(array, routing, target)
             except Unsupported as problem:
                 path = describe(array_paths(spec)[index])
-                raise TypeError(f"{self._operation}: {path} {problem}") from None
+                raise problem.kind(f"{self._operation}: {path} {problem}") from None
             owner = owner_of(type(array))
+            changes = target != owner or (leaves_host and not place[1])
             if owner != "dlpack" and (
-                places.get(id(array), place) != place
-                or (place != (owner, None) and load(owner).is_plain(array))
+                places.get(id(array), place) != place or (changes and load(owner).is_plain(array))
             ):
                 array = array[...]  # it may also stand where it is to stay as it is
             places[id(array)] = place
             moved.append(array)
         if any(new is not old for new, old in zip(moved, arrays, strict=True)):
             batch = unflatten(spec, iter(moved))
-        return batch, has_tensors if arrays else None, places
+        return batch, tuple(dict.fromkeys(kinds)), places
 
     def _blame(self, batch: Any) -> str | None:
         with contextlib.suppress(ValueError):
@@ -94,7 +104,7 @@ class Shipper:
 
 def pickles(value: Any) -> bool:
     try:
-        _Pickler(io.BytesIO(), {}).dump(value)
+        _Pickler(io.BytesIO(), {}, None).dump(value)
     except Exception:
         return False
     return True
@@ -107,15 +117,15 @@ def error_note(kind: type[BaseException], message: str, cause: BaseException | N
     return pickle.dumps(("error", errors.ship(kind, message, cause)))
 
 
-def _convert(array: Any, routing: Routing, place: _Place) -> Any:
+def _convert(array: Any, routing: Routing, target: str) -> Any:
     if owner_of(type(array)) == "dlpack":
-        needs_gpu = routing.named_gpu and place[1] is not None
-        view = foreign.import_array(array, routing.requested, needs_gpu)
+        importer = routing.requested if kind_of(type(array)) == "dlpack" else target
+        view = foreign.import_array(array, importer)
         array = array if view is None else view
     if owner_of(type(array)) != "torch":
         return array
     torch: Any = load("torch")
-    if place[0] == "numpy" and not torch.is_plain(array):
+    if target != "torch" and not torch.is_plain(array):
         return torch.to_plain(array)
     return array.detach() if array.requires_grad else array
 
@@ -123,30 +133,34 @@ def _convert(array: Any, routing: Routing, place: _Place) -> Any:
 class _Pickler(pickle.Pickler):
     """Leaves a gap for each plain array, as if for a buffer that travels out of band."""
 
-    def __init__(self, file: io.BytesIO, places: dict[int, _Place]) -> None:
+    def __init__(
+        self, file: io.BytesIO, places: dict[int, _Place], routing: Routing | None
+    ) -> None:
         gaps: list[pickle.PickleBuffer] = []
         super().__init__(
             file, 5, buffer_callback=lambda buffer: not (gaps and gaps[-1] is buffer and gaps.pop())
         )
-        self._gaps, self._places = gaps, places
+        self._gaps, self._places, self._routing = gaps, places, routing
         self.staged: list[Any] = []
         self.modes: list[tuple[int, bool]] = []
-        self.leaves: list[tuple[str, tuple[int, ...], str, int | None, bool]] = []
+        self.leaves: list[_Leaf] = []
 
     def reducer_override(self, value: Any) -> Any:
         owner = owner_of(type(value))
         if owner == "dlpack":
             return NotImplemented
         source: Any = load(owner)
-        target, gpu = self._places.get(id(value), _AS_IT_IS)
+        routing = self._routing
+        target, kept, path = self._places.get(id(value), _AS_IT_IS)
         if not source.is_plain(value) or (target is None and _means_more(value)):
-            return NotImplemented if owner == "numpy" else source.reduce(value, gpu)
-        target = target or owner
+            device = None if kept or routing is None else routing.torch_device
+            return NotImplemented if owner == "numpy" else source.reduce(value, device)
+        target, dtype = target or owner, source.dtype_name(value.dtype)
+        uploads = not kept and routing is not None and routing.uploads(target, dtype)
         exposed, swap_unit, channels_last = source.expose(value, target == owner)
         self.staged.append(exposed)
-        self.modes.append((swap_unit, gpu is not None))
-        dtype = source.dtype_name(value.dtype)
-        self.leaves.append((target, tuple(value.shape), dtype, gpu, channels_last))
+        self.modes.append((swap_unit, uploads))
+        self.leaves.append((target, kept, path, tuple(value.shape), dtype, uploads, channels_last))
         self._gaps.append(pickle.PickleBuffer(bytearray()))
         return _itself, (self._gaps[-1],)
 
@@ -162,46 +176,42 @@ def _itself(array: Any) -> Any:
 class Dock:
     """The parent's side: reads the note at the front of a lane. Most are like earlier ones."""
 
-    def __init__(self, operation: str, placement: Placement) -> None:
-        self._operation, self._placement = operation, placement
+    def __init__(self, placement: Placement) -> None:
+        self._placement = placement
         self._known: dict[bytes, Note] = {}
 
     def read(self, lane: _native.Lane) -> Note | Signal:
-        """Raises TypeError for a batch that cannot be delivered."""
         data = lane.note()
         if len(data) <= _SMALL_NOTE and (note := self._known.get(data)):
             return note
         kind, *parts = pickle.loads(data) if data else ("lost",)
         if kind != "batch":
             return Signal(kind, errors.land(parts[0]) if kind == "error" else None)
-        has_tensors, leaves, skeleton, remarks = parts
-        if has_tensors is not None:
-            self._placement.choose(has_tensors)
-        note = Note(self._route(leaves, skeleton), None, remarks, skeleton)
+        kinds, leaves, skeleton, remarks = parts
+        note = Note(Route(self._placement), None, remarks, skeleton)
+        note.route.bytes = len(skeleton)  # what is not arrays takes memory too
+        try:
+            if kinds:
+                self._placement.choose(kinds)
+            for leaf in leaves:
+                self._expect(note.route, leaf)
+        except Unsupported as problem:
+            refusal = Refused(len(note.route.plans), problem)
+            return Signal("error", note.explain(refusal, len(leaves)))
+        except (RuntimeError, ValueError) as error:  # the framework cannot use the device
+            return Signal("error", error)
         if len(data) <= _SMALL_NOTE:
             if len(self._known) >= _MOST_KNOWN:
                 self._known.clear()
             self._known[data] = note
         return note
 
-    def _route(self, leaves: list[Any], skeleton: bytes) -> Route:
-        route = Route(self._operation, None, None)
-        route.bytes = len(skeleton)  # what is not arrays takes memory too
-        for name, shape, dtype, gpu, channels_last in leaves:
-            target = load(name)
-            try:
-                route.expect(target, shape, target.dtype_named(dtype), gpu, channels_last)
-            except Unsupported as problem:
-                path = self._path_of(len(route.plans), len(leaves), skeleton)
-                raise TypeError(f"{self._operation}: {describe(path)} {problem}") from None
-            if gpu is not None:
-                route.target, route.gpu = target, gpu
-        return route
-
-    def _path_of(self, index: int, count: int, skeleton: bytes) -> str:
-        stand_ins = [np.empty(0) for _ in range(count)]
-        spec: Spec
-        with contextlib.suppress(Exception):
-            arrays, spec = flatten(self._operation, pickle.loads(skeleton, buffers=stand_ins))
-            return array_paths(spec)[list(map(id, arrays)).index(id(stand_ins[index]))]
-        return ""
+    def _expect(self, route: Route, leaf: _Leaf) -> None:
+        target, kept, path, shape, dtype, uploaded, channels_last = leaf
+        spot = self._placement.spot(target, kept, dtype, path)
+        if uploaded != bool(spot.gpus):
+            raise Unsupported(
+                f"is {target}'s, which was first imported by a worker. Import it before iterating.",
+                RuntimeError,
+            )
+        route.expect(spot, shape, dtype, channels_last)

@@ -1,0 +1,76 @@
+"""Forebay's own device memory as a carrier, for JAX and TensorFlow to copy from.
+
+Neither lets others write its arrays. This way in rests on their internals, so it is used only with
+FOREBAY_SLOT_HANDOVER=1, which `forebay doctor --check` tries out.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from .. import _native
+from .._errands import Errands
+from . import numpy_adapter
+
+NAME = "slots"
+
+_CODES = {"int": 0, "uint": 1, "float": 2, "complex": 5}
+_BITS = {
+    "int": (8, 16, 32, 64),
+    "uint": (8, 16, 32, 64),
+    "float": (16, 32, 64),
+    "complex": (64, 128),
+}
+DLPACK_DTYPES = {"bfloat16": (4, 16), "bool": (6, 8)} | {
+    f"{kind}{bits}": (code, bits) for kind, code in _CODES.items() for bits in _BITS[kind]
+}
+
+dtype_named = numpy_adapter.dtype_named
+
+
+class Landed(NamedTuple):
+    room: _native.Room
+    shape: tuple[int, ...]
+    dtype: Any
+
+    def export(self) -> _native.Export:
+        return _native.Export(self.room, self.shape, DLPACK_DTYPES[self.dtype.name])
+
+
+@functools.cache
+def current_stream(gpu: int) -> int:
+    """It only ever waits for uploads, so no consumer holds another up."""
+    return _native.new_stream("hand-over", gpu)
+
+
+def empty(shape: Any, dtype: Any, gpu: int, channels_last: bool) -> Any:
+    size = math.prod(shape) * dtype.itemsize
+    if size == 0:  # there is nothing to export, so the framework's own transfer makes it
+        return numpy_adapter.empty(shape, dtype, None, False)[0], 0
+    room = _native.Room("hand-over", gpu, size, current_stream(gpu))
+    return Landed(room, tuple(shape), dtype), room.address
+
+
+def send(
+    sender: Any, arrays: Sequence[Landed], device: Any, errands: Errands
+) -> Callable[[], Sequence[Any]]:
+    """Has the framework copy the arrays, and keeps their memory until it has."""
+    errands.await_fences()
+    exports = [array.export() for array in arrays]
+
+    def copy() -> list[Any]:
+        try:
+            copies, fence = sender.copy_from_slots(exports, device)
+        except BaseException:
+            errands.hold(exports, None)
+            raise
+        errands.hold(exports, fence)
+        if errands.settles:
+            fence()
+        return copies  # type: ignore[no-any-return]
+
+    if sender.NAME == "tensorflow":  # whose import waits on the host
+        return errands.start(copy)
+    copies = copy()
+    return lambda: copies

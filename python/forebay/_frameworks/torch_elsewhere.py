@@ -1,0 +1,104 @@
+"""PyTorch on accelerators that Forebay has no driver for, such as ROCm, XPU and XLA.
+
+Batches come as far as the host, and torch takes them on: with blocking copies, so that the host
+memory is free once they return, but on a thread and a stream of their own.
+"""
+
+import functools
+import importlib
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from .._errands import Errands
+from . import Unavailable
+
+_WITH_STREAMS = ("cuda", "xpu")  # ROCm goes by "cuda"
+
+
+def is_accelerator(kind: str) -> bool:
+    """Whether it names one, which this build may or may not have."""
+    try:
+        return torch.device(kind).type not in ("cpu", "meta")
+    except RuntimeError:
+        return False
+
+
+def other_accelerator(kind: str) -> str | None:
+    """The type of device that a `device=` of this kind means, if it is one of these."""
+    if kind in ("auto", "cuda") and torch.version.hip:
+        return "cuda" if torch.cuda.is_available() else None
+    if kind == "auto":
+        if torch.version.cuda or not hasattr(torch, "accelerator"):
+            return None
+        found = torch.accelerator.is_available() and torch.accelerator.current_accelerator()
+        return found.type if found else None
+    if kind == "xla":
+        return kind if "torch_xla" in sys.modules else None
+    module = None if kind in ("cpu", "cuda") else getattr(torch, kind, None)
+    return kind if module and getattr(module, "is_available", bool)() else None
+
+
+def find_device(kind: str, index: int | None) -> Any:
+    if kind == "xla":
+        return importlib.import_module("torch_xla").device(index)
+    module = getattr(torch, kind)
+    if index is None:
+        index = module.current_device() if hasattr(module, "current_device") else 0
+    elif index >= (count := module.device_count()):
+        raise Unavailable(f"torch has no {kind}:{index}; it sees {count}. Name one of those")
+    return torch.device(kind, index)
+
+
+def device_name(device: Any) -> str:
+    return str(device)
+
+
+def capture(tensor: Any) -> Any:
+    copy = tensor.detach().clone()
+    if copy.device.type in _WITH_STREAMS:  # the consumer may be on another stream
+        getattr(torch, copy.device.type).current_stream(copy.device).synchronize()
+    return copy
+
+
+def prepare(tensor: Any, device: Any) -> Any:
+    return tensor
+
+
+def send(
+    tensors: Sequence[Any], devices: Sequence[Any], errands: Errands
+) -> Callable[[], Sequence[Any]]:
+    if devices[0].type not in _WITH_STREAMS:
+        moved = list(map(_move, tensors, devices))
+        return lambda: moved
+    module = getattr(torch, devices[0].type)
+    uploaded = errands.start(lambda: list(map(_upload, tensors, devices)))
+
+    def finish() -> list[Any]:
+        results = list(map(_move, uploaded(), devices))
+        for result, device in zip(results, devices, strict=True):
+            if result.layout is torch.strided and result.device == device:
+                result.record_stream(module.current_stream(device))
+        return results
+
+    return finish
+
+
+def _move(tensor: Any, device: Any) -> Any:
+    return tensor if tensor.is_meta else tensor.to(device)
+
+
+def _upload(tensor: Any, device: Any) -> Any:
+    """Anything but a plain tensor on the host is left for the consumer's stream."""
+    if type(tensor) is not torch.Tensor or not tensor.is_cpu or tensor.layout is not torch.strided:
+        return tensor
+    module = getattr(torch, device.type)
+    with module.device(device), module.stream(_side_stream(device)):
+        return tensor.to(device)
+
+
+@functools.cache
+def _side_stream(device: Any) -> Any:
+    return getattr(torch, device.type).Stream(device)

@@ -1,0 +1,243 @@
+"""How each array of a batch travels, and what it arrives as."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+from . import _native
+from ._frameworks import Unsupported, foreign, kind_of, load, owner_of, slots_adapter
+from ._placement import Placement, Spot
+from ._splitting import Shares, bounds, cut
+
+# A leaf in the lane: shape, dtype, GPU, channels last?, delivered in its own block?, carrier
+_Staged = tuple[Any, Any, int | None, bool, bool, Any]
+Sent = Callable[[], list[Any]]
+
+
+class Holder(Protocol):
+    """A lane with the batch at its front, or a queue's claim on it."""
+
+    def share(self, index: int, /) -> _native.Memory: ...
+    def hand_over(self, targets: list[Any], stream: int, /) -> None: ...
+    def hand_over_shares(
+        self, shard: int, shares: list[tuple[int, int, int]], stream: int, /
+    ) -> None: ...
+
+
+class Refused(Exception):  # noqa: N818
+    """Unsupported, with the number of the array, for someone who knows its path."""
+
+    def __init__(self, index: int, problem: Unsupported, kind: type[Exception] | None = None):
+        self.index, self.text, self.kind = index, str(problem), kind or problem.kind
+
+
+class Route:
+    __slots__ = (
+        "_follows_stream",
+        "_streams",
+        "bytes",
+        "modes",
+        "placement",
+        "plans",
+        "sends",
+        "unstaged_bytes",
+    )
+
+    def __init__(self, placement: Placement) -> None:
+        self.placement = placement
+        self.plans: list[_Staged | Callable[[], Any]] = []
+        self.modes: list[tuple[int, bool]] = []  # for the lane: swap unit, to the device?
+        self.sends: dict[int, Spot] = {}  # the arrays that their framework takes further
+        self.bytes = self.unstaged_bytes = 0
+        self._streams: list[tuple[Any, int]] = []  # each carrier and GPU that the lane writes for
+        self._follows_stream = False
+
+    # Planning. Each of these adds one array, and raises Unsupported.
+
+    def add(
+        self, array: Any, target: str, kept: bool, path: str, borrow: bool, staged: list[Any]
+    ) -> None:
+        """Appends to `staged` what the lane is to copy, if anything."""
+        placement, owner = self.placement, owner_of(type(array))
+        if owner == "dlpack":
+            array = self._convert(array, target, kept, path, borrow)
+            if array is None:
+                return
+            owner = owner_of(type(array))
+        source: Any = load(owner)
+        if not source.is_plain(array):
+            if owner == "numpy":
+                self.plans.append(source.carry(array, None, borrow))
+                return
+            if owner == target:
+                self._carry(array, placement.spot(target, kept), borrow)
+                return
+            array = source.to_plain(array)
+
+        name = source.dtype_name(array.dtype)
+        spot = placement.spot(target, kept, name, path)
+        if borrow and not spot.gpus and (same := spot.carrier.adopt(array)) is not None:
+            spot.framework.dtype_named(name)
+            self.bytes += array.nbytes
+            self.unstaged_bytes += array.nbytes
+            self.hold(same, spot)
+            return
+        exposed, swap_unit, channels_last = source.expose(array, source is spot.framework)
+        self.expect(spot, array.shape, name, channels_last)
+        staged.append(exposed)
+        self.modes.append((swap_unit, bool(spot.gpus)))
+
+    def _convert(self, array: Any, target: str, kept: bool, path: str, borrow: bool) -> Any:
+        """Makes NumPy's or torch's of it, or else adds it and returns None."""
+        placement, kind = self.placement, kind_of(type(array))
+        usual = placement.usual_spot(target)
+        if kind == usual.framework.NAME and not kept and usual.framework.holds_numbers(array):
+            if kind == "cupy":
+                return self._carry(array, usual, borrow)
+            if borrow or usual.framework.moves_itself(array):
+                return self._carry(array, placement.spot(target, False, "", path), borrow)
+        importer = placement.requested if kind == "dlpack" else target
+        stays_on_gpu = bool(usual.gpus) and not (kept or usual.devices)
+        view = foreign.import_array(array, importer, stays_on_gpu)
+        if view is None:
+            return self.hold(array)
+        return self._carry(view, usual, borrow) if kind_of(type(view)) == "cupy" else view
+
+    def _carry(self, array: Any, spot: Spot, borrow: bool) -> None:
+        if spot.devices:
+            self.hold(array if borrow else spot.framework.capture(array), spot)
+        else:
+            gpu = spot.gpus[0] if spot.gpus else None
+            self._follows_stream |= gpu is not None
+            self.plans.append(spot.framework.carry(array, gpu, borrow))
+
+    def hold(self, array: Any, spot: Spot | None = None) -> None:
+        """One that needs nothing of the lane."""
+        if spot and spot.devices:
+            self.sends[len(self.plans)] = spot
+        self.plans.append(lambda: array)
+
+    def expect(self, spot: Spot, shape: Any, dtype_name: str, channels_last: bool = False) -> None:
+        """One that the lane will bring."""
+        dtype, carrier = spot.framework.dtype_named(dtype_name), spot.carrier
+        size = math.prod(shape) * dtype.itemsize
+        self.bytes += size
+        if spot.devices:
+            self.sends[len(self.plans)] = spot
+        gpu = spot.gpus[0] if spot.gpus else None
+        if gpu is not None and (carrier, gpu) not in self._streams:
+            self._streams += [(carrier, each) for each in spot.gpus]
+            self._follows_stream |= not spot.devices
+        in_place = gpu is None and size >= _native.BIG_LEAF_BYTES
+        self.plans.append((shape, dtype, gpu, channels_last, in_place, carrier))
+
+    # Arrival
+
+    def receive(self, holder: Holder) -> list[Any]:
+        """The carriers' arrays. Raises Refused. May be repeated after any failure."""
+        arrays: list[Any] = []
+        destinations: list[Any] = []
+        streams = self._streams
+        apart: list[tuple[int, int, _Staged]] = []
+        if self.sends:
+            self.check_consumer()
+        for plan in self.plans:
+            if callable(plan):
+                try:
+                    arrays.append(plan())
+                except Unsupported as problem:
+                    raise Refused(len(arrays), problem, RuntimeError) from None
+                continue
+            shape, dtype, gpu, channels_last, in_place, carrier = plan
+            array = destination = None
+            if in_place:
+                array = carrier.wrap(holder.share(len(destinations)), shape, dtype, channels_last)
+            elif gpu is None or len(streams) == 1:
+                array, destination = carrier.empty(shape, dtype, gpu, channels_last)
+            else:
+                apart.append((len(arrays), len(destinations), plan))
+            arrays.append(array)
+            destinations.append(destination)
+        stream = streams[0][0].current_stream(streams[0][1]) if len(streams) == 1 else 0
+        holder.hand_over(destinations, stream)
+        if apart:
+            self._receive_apart(holder, apart, arrays, len(destinations))
+        return arrays
+
+    def can_go_ahead(self) -> bool:
+        """Whether it may be received early: nothing in it follows the stream that is current."""
+        return bool(self.sends) and not self._follows_stream
+
+    def check_consumer(self) -> None:
+        for index, spot in self.sends.items():
+            if spot.framework.NAME == "tensorflow":
+                try:
+                    spot.framework.check_consumer()
+                except Unsupported as problem:
+                    raise Refused(index, problem) from None
+                return
+
+    def _receive_apart(
+        self, holder: Holder, apart: list[tuple[int, int, _Staged]], arrays: list[Any], leaves: int
+    ) -> None:
+        """Device leaves that need several streams: one for each GPU, and each framework."""
+        gpus = self.placement.gpus
+        for index, _, _ in apart:
+            arrays[index] = Shares()
+        for position, (carrier, gpu) in enumerate(self._streams):
+            shard, wanted = position % len(gpus), [(0, 0, 0)] * leaves
+            for index, leaf, (shape, dtype, _, channels_last, _, own) in apart:
+                if own is carrier:
+                    rows = bounds(shape[0], len(gpus))[shard] if shape else range(1)
+                    row_bytes = math.prod(shape[1:]) * dtype.itemsize
+                    part = (len(rows), *shape[1:]) if shape else ()
+                    array, address = carrier.empty(part, dtype, gpu, channels_last)
+                    arrays[index].append(array)
+                    wanted[leaf] = address, rows.start * row_bytes, len(rows) * row_bytes
+            if len(gpus) > 1:
+                holder.hand_over_shares(shard, wanted, carrier.current_stream(gpu))
+            else:
+                holder.hand_over([each[0] or None for each in wanted], carrier.current_stream(gpu))
+        for index, _, _ in apart if len(gpus) == 1 else ():
+            arrays[index] = arrays[index][0]
+
+    def send(self, arrays: list[Any]) -> Sent:
+        """Starts the frameworks' own transfers of what was received. Raises Refused."""
+        arrays, count = list(arrays), self.placement.shares or 1
+        groups: dict[Any, list[tuple[int, int, Any, Any]]] = {}
+        for index, spot in self.sends.items():
+            array = arrays[index]
+            parts = array if type(array) is Shares else [array] if count == 1 else cut(array, count)
+            arrays[index] = Shares([None] * count)
+            for shard, (part, device) in enumerate(zip(parts, spot.devices, strict=True)):
+                in_slot = type(part) is slots_adapter.Landed
+                try:
+                    part = part if in_slot else spot.framework.prepare(part, device)
+                except Unsupported as problem:
+                    raise Refused(index, problem) from None
+                key = spot.framework, shard if in_slot else None
+                groups.setdefault(key, []).append((index, shard, part, device))
+        started = [self._start(sender, slot, group) for (sender, slot), group in groups.items()]
+        places = [[each[:2] for each in group] for group in groups.values()]
+
+        def finish() -> list[Any]:
+            for group, result in zip(places, started, strict=True):
+                for (index, shard), array in zip(group, result(), strict=True):
+                    arrays[index][shard] = array
+            return [a[0] if count == 1 and type(a) is Shares else a for a in arrays]
+
+        return finish
+
+    def _start(
+        self, sender: Any, slot_shard: int | None, group: list[tuple[int, int, Any, Any]]
+    ) -> Callable[[], Sequence[Any]]:
+        _, _, parts, devices = zip(*group, strict=True)
+        if slot_shard is not None:
+            return slots_adapter.send(sender, parts, devices[0], self.placement.errands)
+        return sender.send(parts, devices, self.placement.errands)  # type: ignore[no-any-return]
+
+    def largest(self) -> tuple[int, tuple[int, ...]]:
+        """The number and the shape of the largest array in the lane."""
+        staged = [(i, plan) for i, plan in enumerate(self.plans) if not callable(plan)]
+        index, plan = max(staged, key=lambda each: math.prod(each[1][0]) * each[1][1].itemsize)
+        return index, tuple(plan[0])

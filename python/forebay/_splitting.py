@@ -1,0 +1,110 @@
+"""Makes one batch for each of a list of devices."""
+
+import copy
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from ._containers import is_graph
+from ._frameworks import kind_of
+from ._nest import Spec, array_paths, describe, flatten
+from ._placement import Placement
+
+
+class Shares(list[Any]):
+    """One leaf that is split already: its part on each device."""
+
+
+@functools.lru_cache(maxsize=256)
+def bounds(rows: int, count: int) -> tuple[range, ...]:
+    """As torch.tensor_split, and as the lane splits: the first devices get a row more."""
+    starts = [rows // count * index + min(index, rows % count) for index in range(count + 1)]
+    return tuple(map(range, starts, starts[1:]))
+
+
+def _length(array: Any) -> int | None:
+    shape = array.shape if hasattr(array, "shape") else (len(array),)
+    return int(shape[0]) if len(shape) else None
+
+
+def _slices(array: Any, count: int) -> list[Any]:
+    rows = _length(array)
+    return [...] * count if rows is None else [slice(r.start, r.stop) for r in bounds(rows, count)]
+
+
+def cut(array: Any, count: int) -> Shares:
+    """Slices of an array or a list. What has no axes goes to every device."""
+    return Shares(
+        copy.copy(array) if rows is ... else array[rows] for rows in _slices(array, count)
+    )
+
+
+def shares_of(array: Any, placement: Placement) -> Shares:
+    """For a leaf that may be whole still: on the host, or on the first device."""
+    count, kind = placement.shares or 1, kind_of(type(array))
+    if type(array) is Shares or count == 1:
+        return array if type(array) is Shares else Shares([array])
+    if kind not in ("torch", "cupy"):
+        return cut(array, count)
+    spot = placement.usual_spot(kind)
+    places = spot.gpus or spot.devices or [None] * count
+    return Shares(map(spot.framework.share, [array] * count, _slices(array, count), places))
+
+
+def scatter(fill: Callable[[list[Any]], Any], arrays: list[Any], placement: Placement) -> list[Any]:
+    """`fill` builds the batch of some arrays, and can be called only once."""
+    operation = placement.operation
+    split = {id(array[0]): array for array in arrays if type(array) is Shares}
+    first = fill([array[0] if type(array) is Shares else array for array in arrays])
+    if placement.shares == 1:
+        return [first]
+    leaves, spec = flatten(operation, first)
+    if not split.keys() <= set(map(id, leaves)):
+        raise TypeError(
+            f"{operation}: a container in the batch converts or hides its arrays, so it cannot be "
+            "split among devices. Use a dict or a tuple."
+        )
+    columns = []
+    for leaf in leaves:
+        try:
+            columns.append(split.get(id(leaf)) or shares_of(leaf, placement))
+        except (IndexError, RuntimeError, TypeError) as error:
+            raise TypeError(
+                f"{operation}: {describe(array_paths(spec)[len(columns)])} cannot be split among "
+                f"devices ({error}). Make it a dense array."
+            ) from error
+    lengths = {sum(map(_length, parts)) for parts in columns if _length(parts[0]) is not None}  # type: ignore[arg-type]
+    rows = lengths.pop() if len(lengths) == 1 else -1
+    return [
+        # Containers are filled in place, so each device needs its own.
+        _Rebuild(operation, iter([parts[shard] for parts in columns]), rows, part).visit(
+            flatten(operation, first)[1]
+        )
+        for shard, part in enumerate(bounds(max(rows, 0), placement.shares or 1))
+    ]
+
+
+class _Rebuild:
+    """Besides arrays, it splits what holds a value for each row, as collated strings do."""
+
+    def __init__(self, operation: str, arrays: Iterator[Any], rows: int, part: range) -> None:
+        self._operation, self._arrays, self._rows, self._part = operation, arrays, rows, part
+
+    def visit(self, spec: Spec) -> Any:
+        if spec is None:
+            return next(self._arrays)
+        build, state, keys, children = spec
+        if is_graph(build):
+            raise TypeError(
+                f"{self._operation}: a graph cannot be split among devices along axis 0. Use one "
+                "loader for each device."
+            )
+        node = state if build is None else build(state, keys, list(map(self.visit, children)))
+        if type(node) not in (list, tuple) or len(node) != self._rows or _has_arrays(spec):
+            return node
+        is_per_row = type(node) is list or all(isinstance(item, str | bytes) for item in node)
+        return node[self._part.start : self._part.stop] if is_per_row else node
+
+
+def _has_arrays(spec: Spec) -> bool:
+    return spec is None or any(map(_has_arrays, spec[3]))
