@@ -8,6 +8,7 @@ from hypothesis import HealthCheck, settings
 import forebay as fb
 
 os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1", DO_NOT_TRACK="1")
+os.environ.update(NO_GCE_CHECK="true", TPU_SKIP_MDS_QUERY="1", TF_CPP_MIN_LOG_LEVEL="2")
 
 settings.register_profile(
     "seeded",
@@ -42,7 +43,9 @@ ON_STANDIN = "standin" in os.environ.get("LD_PRELOAD", "")
 def no_race(request):
     """With the stand-in driver preloaded, any race that it finds fails the test."""
     if not ON_STANDIN:
-        assert request.path.parent.name != "device", "run these with `make test-standin`"
+        assert request.path.parent.name not in ("device", "consumers"), (
+            "run these with `make test-standin`"
+        )
         yield
         return
     import standin

@@ -191,7 +191,7 @@ def check_python() -> list[bool]:
         ignore=shutil.ignore_patterns("__pycache__"),
     )
     command = [sys.executable, "-B", "-m", "pytest", "-x", "-rfE", "-p", "no:cacheprovider"]
-    command.append("tests/device/test_gpu_sources.py")
+    command += ["tests/device/test_gpu_sources.py"]
     variables = {
         "LD_PRELOAD": str(ROOT / "build/dev/standin/libcuda.so.1"),
         "PYTHONPATH": str(WORK / "python"),

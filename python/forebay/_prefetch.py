@@ -142,13 +142,13 @@ class Prefetcher:
         if self._underlay:
             self._held = None
             return self._underlay.iterate(self._shared.delivery)
-        if self._held is not None and _is_one_shot(source) and not self._held._pass.exhausted:
+        if self._held is not None and is_one_shot(source) and not self._held._pass.exhausted:
             return self._held  # type: ignore[no-any-return]
         self._settle()
         batches = iter(source if _is_iterable(source) else source())
         iterator = _Iterator(Pass(self._shared, batches))
         self._pass = iterator._pass
-        if _is_one_shot(source):
+        if is_one_shot(source):
             self._held = iterator
         if self._closed:  # by another thread, meanwhile
             self._pass.stop()
@@ -158,7 +158,7 @@ class Prefetcher:
     def __next__(self) -> Any:
         if self._held is None:
             self._held = iter(self)
-        return next(self._held)
+        return self._held.__next__()  # after next(), Python would act on a Ctrl-C, and lose it
 
     def _settle(self) -> None:
         """Ends our pass, and waits until no ended pass, of any pipeline, is inside the source."""
@@ -263,10 +263,10 @@ def _is_iterable(source: Any) -> bool:
     return hasattr(type(source), "__iter__") or hasattr(type(source), "__getitem__")
 
 
-def _is_one_shot(source: Any) -> bool:
+def is_one_shot(source: Any) -> bool:
     """Whether `iter()` leaves the source where it is. Some iterators rewind themselves there."""
     if isinstance(source, Prefetcher):
-        return _is_one_shot(source._shared.source)
+        return is_one_shot(source._shared.source)
     if not isinstance(source, Iterator):
         return False
     code = getattr(type(source).__iter__, "__code__", None)

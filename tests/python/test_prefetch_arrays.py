@@ -1,6 +1,5 @@
 """Arrays arrive with the right values, whatever their dtype and layout."""
 
-
 import ml_dtypes
 import numpy as np
 import pytest

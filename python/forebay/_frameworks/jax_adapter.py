@@ -121,7 +121,8 @@ def moves_itself(array: Any) -> bool:
 
 def capture(array: Any) -> Any:
     """The source may donate it or, on the CPU, refill the NumPy buffer that it lies in."""
-    copy = jax.device_put(array, may_alias=False)  # jnp.copy would compile for each shape
+    place = array.sharding if array.committed else None
+    copy = jax.device_put(array, place, may_alias=False)  # jnp.copy would compile for each shape
     return copy.block_until_ready() if _on_host(array) else copy
 
 

@@ -13,7 +13,7 @@ from typing import Any, Protocol
 
 from .. import _native
 from .._frameworks import load
-from . import errors
+from . import deadlocks, errors
 from .shipping import error_note
 
 # Takes a ticket, the task's text and a new brief or None. Must answer through the link.
@@ -44,6 +44,9 @@ class Luggage:
             reduction.dump(self._job, file, pickle.HIGHEST_PROTOCOL)
         return Luggage, (None, reduction.DupFd(self._descriptor))
 
+    def is_inherited(self) -> bool:
+        return self._job is not None
+
     def close(self) -> None:
         self._job = None
         if self._descriptor is not None:
@@ -63,6 +66,8 @@ def main(
     operation: str, connection: socket.socket, parent: int, number: int, luggage: Luggage
 ) -> None:
     _settle_in(parent)
+    if luggage.is_inherited():
+        deadlocks.watch()
     connection.setblocking(True)
     link = _native.Link(operation, connection.detach())
     try:

@@ -11,7 +11,7 @@ import time
 from typing import Any
 
 from .. import _lifetime, _native
-from . import child
+from . import child, deadlocks
 
 
 class Processes:
@@ -28,6 +28,8 @@ class Processes:
         self.dismissed = False
         self._crew: _native.Crew | None = None
         _lifetime.register(self)
+        if self._forked:
+            deadlocks.finish_arrays()
         with contextlib.ExitStack() as sockets:
             try:
                 ours = [self._start(context, number, job, sockets) for number in range(count)]
@@ -86,6 +88,8 @@ class Processes:
     def _explain(self, status: int | None) -> str:
         if status is None:
             return "it closed its connection. A dataset must not close files that are not its own."
+        if status == deadlocks.EXIT_STATUS and self._forked:
+            return deadlocks.EXPLANATION
         if status >= 0:
             guard = ' The script needs `if __name__ == "__main__":` around its work.'
             return f"it ended with status {status}." + guard * (status == 1 and not self._forked)

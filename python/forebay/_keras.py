@@ -1,0 +1,150 @@
+"""Presents a source of batches to Keras, through its private `DataAdapter` interface.
+
+The public `PyDataset` is read by index, in an order that Keras shuffles, and never says when a
+pass begins. A stream cannot serve that without dropping or repeating batches.
+"""
+
+import itertools
+import sys
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import keras
+from keras.src.trainers.data_adapters import data_adapter_utils
+from keras.src.trainers.data_adapters.data_adapter import DataAdapter
+
+from ._prefetch import Prefetcher, is_one_shot, prefetch
+
+OPERATION = "keras.dataset"
+MOST_PEEKED = 4
+
+
+def dataset(source: Iterable[Any] | Callable[[], Iterable[Any]]) -> Any:
+    """Makes what `fit`, `evaluate` and `predict` accept, on any Keras back end.
+
+    `source` is a `Loader`, or anything else that `prefetch` takes. A batch is `x`, `(x,)`,
+    `(x, y)` or `(x, y, sample_weight)`.
+    """
+    backend = keras.backend.backend()
+    if backend in ("torch", "jax") and keras.distribution.distribution() is None:
+        batches = prefetch(source, framework=backend)
+    else:  # tf.data, or the distribution, takes each batch from the host
+        batches = prefetch(source, "cpu", framework="numpy")
+    if is_one_shot(source):  # Keras knows how to peek at a generator
+        return (_as_tuple(batch) for batch in batches)
+    return _Adapter(batches)
+
+
+def _as_tuple(batch: Any) -> tuple[Any, ...]:
+    parts = tuple(batch) if type(batch) in (list, tuple) else (batch,)
+    if not 1 <= len(parts) <= 3:
+        raise ValueError(
+            f"{OPERATION}: a batch has {len(parts)} parts. Keras takes (x,), (x, y) or (x, y, "
+            "sample_weight), so put several inputs into one tuple or dict."
+        )
+    return parts
+
+
+class _Passes:
+    """Passes over a source, of which the newest can be rewound while it is near its start.
+
+    Keras reads a batch or two to build the model, and starts again. That must not cost a loader
+    an epoch, or the position that it was restored to.
+    """
+
+    def __init__(self, batches: Prefetcher) -> None:
+        self._batches = batches
+        self._lock = threading.Lock()  # tf.data reads on threads of its own
+        self._rest: Iterator[Any] = iter(())
+        self._peeked: list[Any] | None = None  # all of this pass so far, while that is little
+        self._rewound = False
+        self._reader = object()
+
+    def rewind(self) -> None:
+        with self._lock:
+            self._rewound, self._reader = self._peeked is not None, object()
+
+    def forget(self) -> None:
+        with self._lock:
+            self._peeked = self._peeked if self._rewound else None
+
+    def read(self) -> Iterator[Any]:
+        """Begins at its first `next()`, since Keras makes iterators that it never uses."""
+        with self._lock:
+            reader = self._reader = object()
+            if not self._rewound:
+                self._peeked, self._rest = [], map(_as_tuple, self._batches)
+            self._rewound = False
+            again = list(self._peeked or ())
+        while again:
+            yield again.pop(0)
+        while (batch := self._next(reader)) is not None:
+            yield batch
+
+    def _next(self, reader: object) -> Any:
+        with self._lock:
+            batch = next(self._rest, None) if reader is self._reader else None
+            if batch is not None and self._peeked is not None:
+                self._peeked = [*self._peeked, batch] if len(self._peeked) < MOST_PEEKED else None
+            return batch
+
+
+class _Adapter(DataAdapter):  # type: ignore[misc]
+    def __init__(self, batches: Prefetcher) -> None:
+        self._batches, self._passes = batches, _Passes(batches)
+        self._signature: Any = None
+        self._may_be_reset = False
+        self.stats, self.close = batches.stats, batches.close
+
+    @property
+    def num_batches(self) -> int | None:
+        """Keras asks when it takes the dataset, and just before the end of an epoch it gives up."""
+        given = sys._getframe(1).f_locals
+        for name in ("y", "sample_weight", "class_weight") if given.get("x") is self else ():
+            if given.get(name) is not None:  # it would drop them in silence
+                raise ValueError(
+                    f"{OPERATION}: Keras cannot apply {name}= to this dataset. Make each batch "
+                    "(x, y, sample_weight) instead."
+                )
+        self._may_be_reset = True
+        try:
+            return len(self._batches)
+        except TypeError:
+            return None
+
+    @property
+    def batch_size(self) -> None:
+        return None
+
+    def on_epoch_begin(self) -> None:
+        self._may_be_reset = False
+
+    def on_epoch_end(self) -> None:
+        (self._passes.rewind if self._may_be_reset else self._passes.forget)()
+
+    def get_numpy_iterator(self) -> Any:
+        return data_adapter_utils.get_numpy_iterator(self._passes.read())
+
+    def get_torch_dataloader(self) -> Any:
+        return self._passes.read()
+
+    def get_jax_iterator(self, super_batch: int | None = None) -> Any:
+        batches = self._passes.read()
+        if super_batch:
+            return data_adapter_utils.super_batch_iterator(batches, super_batch, keras.ops.stack)
+        return batches
+
+    def get_tf_dataset(self) -> Any:
+        import tensorflow as tf
+
+        def read() -> Iterator[Any]:
+            return map(keras.tree.lists_to_tuples, self._passes.read())
+
+        if self._signature is None:
+            first = list(itertools.islice(read(), 2))  # an axis that differs is left open
+            if not first:
+                raise ValueError(f"{OPERATION}: the source has no batches.")
+            self._passes.rewind()
+            self._signature = data_adapter_utils.get_tensor_spec(first)
+        return tf.data.Dataset.from_generator(read, output_signature=self._signature).prefetch(1)

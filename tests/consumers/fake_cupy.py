@@ -1,0 +1,112 @@
+"""As much of CuPy as Forebay calls, over the stand-in driver.
+
+CuPy links the CUDA runtime statically, so the stand-in cannot answer for it. This one is made of
+torch's tensors and streams. Like CuPy's pool, torch's reuses freed memory at once on the stream
+that allocated it, and nothing here calls `record_stream`.
+"""
+
+import ctypes
+import math
+import types
+
+import numpy as np
+import torch
+
+__version__ = "13.6.0"
+_driver = ctypes.CDLL("libcuda.so.1")
+
+
+def copy_on_device(to, source, size, stream):
+    address = ctypes.c_uint64
+    arguments = address(to), address(source), ctypes.c_size_t(size), ctypes.c_void_p(stream)
+    assert _driver.cuMemcpyDtoDAsync_v2(*arguments) == 0
+
+
+class Device:
+    def __init__(self, id):
+        self.id, self._scopes = id, []
+
+    def __enter__(self):
+        self._scopes.append(torch.cuda.device(self.id))
+        self._scopes[-1].__enter__()
+
+    def __exit__(self, *exception):
+        self._scopes.pop().__exit__(*exception)
+
+
+class Event:
+    def __init__(self, block=False, disable_timing=False):
+        self.inner = torch.cuda.Event(blocking=True)
+
+    def synchronize(self):
+        self.inner.synchronize()
+
+
+class Stream:
+    def __init__(self, inner):
+        self.inner, self.ptr, self.synchronize = inner, inner.cuda_stream, inner.synchronize
+
+    def record(self, event):
+        event.inner.record(self.inner)
+        return event
+
+    def wait_event(self, event):
+        self.inner.wait_event(event.inner)
+
+    def is_capturing(self):
+        return torch.cuda.is_current_stream_capturing()
+
+
+class ndarray:  # noqa: N801
+    def __init__(self, raw, shape, dtype):
+        self.raw, self.shape, self.dtype = raw, tuple(shape), np.dtype(dtype)
+        self.nbytes, self.ndim, self.device = raw.nbytes, len(shape), Device(raw.device.index)
+        self.data = types.SimpleNamespace(
+            ptr=raw.data_ptr(),
+            copy_from_device_async=lambda source, size, stream: copy_on_device(
+                raw.data_ptr(), source.ptr, size, stream.ptr
+            ),
+        )
+
+    def __dlpack__(self, **_options):
+        raise NotImplementedError
+
+    def __getitem__(self, rows):
+        if rows is ...:
+            return self
+        row = self.nbytes // self.shape[0]
+        raw = self.raw[rows.start * row : rows.stop * row]
+        return ndarray(raw, (rows.stop - rows.start, *self.shape[1:]), self.dtype)
+
+    def reshape(self, shape):
+        return ndarray(self.raw, shape, self.dtype)
+
+    def copy(self, order="C"):
+        copy = empty(self.shape, self.dtype)
+        copy.raw.copy_(self.raw, non_blocking=True)
+        return copy
+
+    def get(self):
+        return self.raw.cpu().numpy().view(self.dtype).reshape(self.shape)
+
+    def sum(self):
+        return self.get().sum(dtype=np.float64)
+
+
+def empty(shape, dtype):
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    return ndarray(torch.empty(size, dtype=torch.uint8, device="cuda"), shape, dtype)
+
+
+def ascontiguousarray(array):
+    return array
+
+
+cuda = types.SimpleNamespace(
+    Device=Device,
+    Event=Event,
+    get_current_stream=lambda: Stream(torch.cuda.current_stream()),
+    runtime=types.SimpleNamespace(
+        is_hip=False, getDeviceCount=torch.cuda.device_count, getDevice=torch.cuda.current_device
+    ),
+)

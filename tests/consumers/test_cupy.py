@@ -1,0 +1,93 @@
+"""CuPy gets the same hand-over as torch."""
+
+import runpy
+from pathlib import Path
+
+import fake_cupy as cupy
+import ml_dtypes
+import numpy as np
+import pytest
+import torch
+from steps import current_stream, noise, saw, step
+
+import forebay as fb
+import standin
+
+
+def queued(batches, device, **options):
+    with fb.Queue(None, device, **options) as queue:
+        for batch in batches:
+            queue.put_many(batch)
+            yield queue.get_many(len(batch[0]))
+
+
+def loaded(batches, device, **options):
+    return fb.Loader(batches, 1, collate=lambda one: one[0], workers=1, device=device, **options)
+
+
+@pytest.mark.parametrize(("run", "schedules"), [(fb.prefetch, 40), (queued, 20), (loaded, 3)])
+def test_batches_arrive_right_on_any_stream_and_device(run, schedules):
+    for seed in range(schedules):
+        standin.schedule_random(seed)
+        device = cupy.cuda.Device(seed % 2)
+        sent = [(noise(i, (4, 70_000)), noise(i, (4, 8)).view(np.int64)) for i in range(6)]
+        with device, torch.cuda.stream(torch.cuda.Stream() if seed % 3 else None):
+            reads = [[(step(leaf.raw), leaf) for leaf in batch] for batch in run(sent, device)]
+        for batch, arrays in zip(reads, sent, strict=True):
+            for (ticket, leaf), array in zip(batch, arrays, strict=True):
+                assert (leaf.device.id, leaf.shape) == (device.id, array.shape)
+                assert leaf.dtype == array.dtype
+                assert saw(ticket, array)
+
+
+@pytest.mark.parametrize("target", [0, 1])
+@pytest.mark.parametrize("side_stream", [False, True])
+def test_a_refilled_gpu_buffer_arrives_with_each_value(target, side_stream):
+    def source():
+        buffer = cupy.empty((1000,), np.uint8)
+        for value in range(10):
+            standin.fill(current_stream(), buffer.data.ptr, 1000, value)
+            yield buffer, np.full(3, value, np.uint8)
+
+    standin.schedule_random(target)
+    batches = iter(fb.prefetch(source, f"cuda:{target}"))
+    with torch.cuda.stream(torch.cuda.Stream(target) if side_stream else None):
+        tickets = [(step(x.raw), step(y.raw)) for x, y in batches]
+    for value, (x, y) in enumerate(tickets):
+        assert saw(x, np.full(1000, value, np.uint8))
+        assert saw(y, np.full(3, value, np.uint8))
+
+
+@pytest.mark.parametrize("framework", ["numpy", "jax"])
+def test_its_arrays_can_be_delivered_to_the_host(framework):
+    x = noise(0, 100)
+    on_gpu = fb.prefetch([x], "cuda", framework="cupy")
+    (got,) = fb.prefetch(on_gpu, "cpu", framework=framework)
+    assert np.array_equal(got, x)
+
+
+def test_a_list_of_devices_splits_host_and_gpu_leaves_alike():
+    x = noise(0, (5, 60_000))
+    (on_gpu,) = fb.prefetch([x], "cuda", framework="cupy")
+    (parts,) = fb.prefetch([(x, on_gpu)], [cupy.cuda.Device(0), cupy.cuda.Device(1)])
+    for gpu, (part, rows) in enumerate(zip(parts, (x[:3], x[3:]), strict=True)):
+        assert [leaf.device.id for leaf in part] == [gpu, gpu]
+        assert all(saw(step(leaf.raw), rows) for leaf in part)
+
+
+def test_what_cupy_cannot_hold_is_refused():
+    with pytest.raises(TypeError, match='leaf "x" has dtype float8_e5m2, which CuPy lacks'):
+        next(fb.prefetch([{"x": np.zeros(2, ml_dtypes.float8_e5m2)}], framework="cupy"))
+    with pytest.raises(ValueError, match='CuPy arrays cannot live on "cpu"'):
+        fb.prefetch([], "cpu", framework="cupy")
+
+
+def test_numpy_for_a_named_gpu_stays_torchs_among_several_frameworks_with_a_warning():
+    with pytest.warns(UserWarning, match="has imported torch and .*cupy. Choose one"):
+        (got,) = fb.prefetch([noise(0, 4)], "cuda")
+    assert got.is_cuda
+
+
+def test_the_example_adds_up(capsys):
+    runpy.run_path(str(Path(__file__).parents[2] / "examples/sum_cupy.py"), run_name="__main__")
+    assert capsys.readouterr().out == f"total: {190 * 256 * 1024}\n"

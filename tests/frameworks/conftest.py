@@ -1,0 +1,9 @@
+"""These run in a process of their own, since the other suites expect torch alone."""
+
+import jax
+import tensorflow as tf
+
+jax.config.update("jax_num_cpu_devices", 4)
+tf.config.set_logical_device_configuration(
+    tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 2
+)

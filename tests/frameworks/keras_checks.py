@@ -1,0 +1,96 @@
+"""What `forebay.keras.dataset` promises on every back end. See test_keras.py."""
+
+import runpy
+from pathlib import Path
+
+import keras
+import numpy as np
+import pytest
+
+import forebay as fb
+from forebay.keras import dataset
+
+X = np.random.default_rng(0).normal(size=(50, 4)).astype(np.float32)
+Y = X.sum(1, keepdims=True)
+
+
+def new_model(built=True, **options):
+    layer = keras.layers.Dense(1, kernel_initializer="zeros")
+    model = keras.Sequential([keras.Input((4,)), layer] if built else [layer])
+    model.compile(keras.optimizers.SGD(0.05), "mse", **options)
+    return model
+
+
+def batches_of(size):
+    return [[X[at : at + size], Y[at : at + size]] for at in range(0, len(X), size)]
+
+
+@pytest.fixture(scope="module")
+def plain():
+    model = new_model()
+    history = model.fit(X, Y, 16, 3, 0, shuffle=False, validation_data=(X[:20], Y[:20])).history
+    return history, model
+
+
+@pytest.mark.parametrize(
+    "source",
+    [lambda: fb.Loader(fb.Arrays(X, Y), 16), lambda: lambda: iter(batches_of(16))],
+    ids=["loader", "generator function"],
+)
+def test_fit_gives_the_history_of_plain_arrays(plain, source):
+    validation = dataset(fb.Loader(fb.Arrays(X[:20], Y[:20]), 16))
+    fitted = new_model().fit(dataset(source()), epochs=3, verbose=0, validation_data=validation)
+    assert fitted.history == plain[0]
+
+
+def test_evaluate_and_predict_see_every_sample_each_time(plain):
+    model, labelled = plain[1], dataset(batches_of(16))
+    inputs = dataset(fb.Loader(X, 16))
+    for _ in range(2):
+        assert model.evaluate(labelled, verbose=0) == model.evaluate(X, Y, 16, verbose=0)
+        assert np.array_equal(model.predict(inputs, verbose=0), model.predict(X, 16, verbose=0))
+    once = dataset(x for x, _ in batches_of(16))
+    assert np.array_equal(model.predict(once, verbose=0), model.predict(X, 16, verbose=0))
+
+
+def test_building_the_model_costs_a_loader_neither_an_epoch_nor_its_restored_position():
+    def restored():
+        earlier, loader = (fb.Loader(fb.Arrays(X, Y), 10, shuffle=True) for _ in range(2))
+        next(iter(earlier))
+        loader.load_state_dict(earlier.state_dict())
+        return loader
+
+    expected, twin = new_model(), restored()
+    for _ in range(2):
+        for x, y in twin:
+            expected.train_on_batch(x, y)
+    model, loader = new_model(built=False), restored()
+    model.fit(dataset(loader), epochs=2, verbose=0)
+    assert loader.epoch == 1
+    np.testing.assert_allclose(model.get_weights()[0], expected.get_weights()[0], rtol=1e-5)
+
+
+def test_short_epochs_go_on_where_the_last_one_stopped():
+    expected, model = new_model(), new_model()
+    for x, y in batches_of(10)[:4]:
+        expected.train_on_batch(x, y)
+    model.fit(dataset(batches_of(10)), epochs=4, steps_per_epoch=1, verbose=0)
+    np.testing.assert_allclose(model.get_weights()[0], expected.get_weights()[0], rtol=1e-5)
+
+
+def test_several_steps_in_one_execution(plain):
+    model = new_model(steps_per_execution=3)
+    history = model.fit(dataset(batches_of(16)), epochs=3, verbose=0).history
+    np.testing.assert_allclose(history["loss"], plain[0]["loss"], rtol=1e-5)
+
+
+def test_what_keras_would_ignore_is_refused(plain):
+    with pytest.raises(ValueError, match="cannot apply class_weight="):
+        plain[1].fit(dataset(batches_of(16)), class_weight={0: 2.0})
+    with pytest.raises(ValueError, match="a batch has 4 parts"):
+        plain[1].fit(dataset([(X, X, X, Y)]), verbose=0)
+
+
+def test_the_example_learns(capsys):
+    runpy.run_path(str(Path(__file__).parents[2] / "examples/train_keras.py"), run_name="__main__")
+    assert float(capsys.readouterr().out.rpartition("accuracy: ")[2]) > 0.85

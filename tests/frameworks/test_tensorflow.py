@@ -1,0 +1,120 @@
+"""Eager loops, tf.function steps, tf.data as the source, and strings."""
+
+import threading
+
+import numpy as np
+import pytest
+import tensorflow as tf
+from kinds import BIG_ROW, PIPELINES, assert_same, noise
+
+import forebay as fb
+from forebay import _native
+from forebay._frameworks import tensorflow_adapter
+
+each_pipeline = pytest.mark.parametrize("run", PIPELINES.values(), ids=PIPELINES)
+
+
+@each_pipeline
+@pytest.mark.parametrize(
+    "device",
+    ["/CPU:0", "CPU:0", tf.DeviceSpec(device_type="CPU"), tf.config.list_physical_devices()[0]],
+    ids=str,
+)
+def test_its_own_names_for_a_device_decide_the_framework(run, device):
+    x = noise("float32", (2, 3))
+    assert_same(run([x], device=device)[0], "tensorflow", x)
+
+
+@each_pipeline
+def test_another_device_gets_its_transfer_from_a_thread_of_its_own(run, monkeypatch):
+    threads, identity = set(), tf.identity
+    monkeypatch.setattr(
+        tf, "identity", lambda x: threads.add(threading.current_thread().name) or identity(x)
+    )
+    sent = [noise("float32", (2, BIG_ROW), seed) for seed in range(5)]
+    for got, x in zip(run(sent, device="/CPU:1"), sent, strict=True):
+        assert_same(got, "tensorflow", x)
+        assert got.device.endswith("CPU:1")
+    assert threads == {"forebay-transfer_0"}
+
+
+def test_a_tf_dataset_is_a_source_for_several_epochs():
+    x = noise("float32", (10, 3))
+    dataset = tf.data.Dataset.from_tensor_slices({"x": x, "name": list("abcdefghij")}).batch(4)
+    with fb.prefetch(dataset) as batches:
+        assert len(batches) == 3
+        for _ in range(2):
+            got = list(batches)
+            assert_same(tf.concat([batch["x"] for batch in got], 0), "tensorflow", x)
+            assert got[2]["name"].numpy().tolist() == [b"i", b"j"]
+        assert batches.framework == "tensorflow"
+
+
+@pytest.mark.parametrize("framework", [None, "numpy", "torch", "jax"])
+def test_strings_and_composite_tensors_pass_through(framework):
+    """Asking a string tensor for a capsule would abort the process."""
+    sent = [tf.constant(["a"]), tf.ragged.constant([[1], []]), tf.sparse.from_dense([0, 1])]
+    (got,) = fb.prefetch([sent], "cpu", framework=framework)
+    assert all(after is before for after, before in zip(got, sent, strict=True))
+
+
+def test_strings_go_through_a_queue_and_a_loader():
+    batch = {"x": tf.range(3), "name": tf.constant(["a", "b", "c"])}
+    with fb.Queue(4) as queue:
+        queue.put_many(batch)
+        assert [name.numpy() for name in queue.get_many(2)["name"]] == [b"a", b"b"]
+    samples = list(tf.data.Dataset.from_tensor_slices(batch))
+    (got,) = fb.Loader(samples, 3, workers=0)
+    assert got["name"] == [b"a", b"b", b"c"]
+    assert_same(got["x"], "tensorflow", np.arange(3, dtype=np.int32))
+
+
+def test_a_big_leaf_becomes_a_tensor_without_a_second_copy(monkeypatch):
+    x = noise("float32", (2, BIG_ROW))
+    monkeypatch.setattr(tf, "constant", pytest.fail)
+    (got,) = fb.prefetch([x], "cpu", framework="tensorflow")
+    assert_same(got + 0, "tensorflow", x)  # an operation aborts on memory that is not aligned
+
+
+def test_training_with_a_tf_function_gives_the_losses_of_plain_arrays_and_traces_once():
+    x = noise("float32", (64, 5)) / 100
+    y = x.sum(1)
+
+    def train(batches):
+        weights = tf.Variable(tf.zeros(5))
+
+        @tf.function
+        def step(x, y):
+            with tf.GradientTape() as tape:
+                loss = tf.reduce_mean((tf.linalg.matvec(x, weights) - y) ** 2)
+            weights.assign_sub(0.1 * tape.gradient(loss, weights))
+            return loss
+
+        losses = [float(step(*batch)) for _ in range(2) for batch in batches]
+        assert step.experimental_get_tracing_count() == 1
+        return losses
+
+    plain = [(tf.constant(x[at : at + 16]), tf.constant(y[at : at + 16])) for at in (0, 16, 32, 48)]
+    losses = train(fb.Loader(fb.Arrays(x, y), 16, framework="tensorflow"))
+    assert losses == train(plain)
+    assert losses[-1] < losses[0] / 2
+
+
+def test_a_batch_cannot_be_frozen_into_a_graph_and_is_not_lost_by_trying():
+    batches = fb.prefetch([np.float32([n]) for n in range(3)], framework="tensorflow")
+    assert float(next(batches)[0]) == 0
+    with pytest.raises(RuntimeError, match=r"while a tf\.function is traced"):
+        tf.function(lambda: next(batches), autograph=False)()
+    assert float(next(batches)[0]) == 1
+
+
+def test_a_copy_from_slots_is_independent_and_lets_go_of_them():
+    memory = _native.pooled_memory("test", 400)
+    slot = np.ndarray(100, np.float32, memory)
+    slot[:] = 3
+    export = _native.Export(memory, (100,), (2, 32))
+    (copy,), fence = tensorflow_adapter.copy_from_slots([export], "/device:CPU:0")
+    fence()
+    slot[:] = -1
+    assert not export.is_lent()
+    assert_same(copy, "tensorflow", np.full(100, 3, np.float32))
