@@ -52,9 +52,11 @@ test-cpp: build
 
 test-python: build $(VENV)/.group-test
 	CUDA_VISIBLE_DEVICES= $(PYTEST) tests/python tests/queue tests/torch
+	CUDA_VISIBLE_DEVICES= $(PYTEST) tests/frameworks
 
 test-standin: build $(VENV)/.group-test
 	LD_PRELOAD=$(CURDIR)/build/dev/standin/libcuda.so.1 $(PYTEST) tests/standin tests/device tests/queue
+	LD_PRELOAD=$(CURDIR)/build/dev/standin/libcuda.so.1 $(BIN)/pytest tests/consumers
 
 test-install: build
 	PATH=$(BIN):$$PATH tools/check-install $(PYTHON)

@@ -55,10 +55,14 @@ def exchange(
         yield get()
 
 
-def forebay(put: Callable[[fb.Queue, Inputs], object], producers: int = 1) -> Contender:
+def forebay(
+    put: Callable[[fb.Queue, Inputs], object], producers: int = 1, framework: str | None = None
+) -> Contender:
     def deliver(inputs: Inputs, count: int) -> Iterator[Any]:
         example = tuple(array[0] for array in inputs)
-        with fb.Queue(CAPACITY, "cpu", batch_size=BATCH, example=example) as samples:
+        with fb.Queue(
+            CAPACITY, "cpu", framework=framework, batch_size=BATCH, example=example
+        ) as samples:
             yield from exchange(
                 lambda: put(samples, inputs), lambda: samples.get_many(BATCH), producers, count
             )

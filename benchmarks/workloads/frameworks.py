@@ -1,0 +1,85 @@
+"""Large batches delivered as JAX arrays and TensorFlow tensors, beside NumPy's"""
+
+import dataclasses
+from collections.abc import Callable, Iterator
+from itertools import repeat
+from typing import Any
+
+import numpy as np
+
+from .. import peers
+from ..model import Case, Contender, Inputs, within
+from . import large_arrays, sample_queue
+
+NAMES = {"numpy": "As NumPy", "jax": "As JAX", "tensorflow": "As TensorFlow"}
+TARGETS = [within(1.15, NAMES["numpy"], NAMES[each]) for each in ("jax", "tensorflow")]
+GRAIN = "Grain + device_put"
+
+
+def as_each(make: Callable[[str], Contender]) -> list[Contender]:
+    return [
+        Contender(name, make(framework).deliver, (framework,)) for framework, name in NAMES.items()
+    ]
+
+
+def await_arrays(batch: Any) -> None:
+    """JAX may still be copying when it returns an array."""
+    for leaf in batch if isinstance(batch, tuple | list) else [batch]:
+        if hasattr(leaf, "block_until_ready"):
+            leaf.block_until_ready()
+
+
+def put_by_jax(peer: Contender) -> Contender:
+    def deliver(inputs: Inputs, count: int) -> Iterator[Any]:
+        import jax
+
+        return map(jax.device_put, peer.deliver(inputs, count))
+
+    return dataclasses.replace(peer, name=GRAIN, deliver=deliver, needs=(*peer.needs, "jax"))
+
+
+def aligned_copy(array: Any) -> Any:
+    """On the CPU, JAX takes an array that is aligned to 64 bytes without copying it again."""
+    memory = np.empty(array.nbytes + 64, np.uint8)
+    copy = np.ndarray(array.shape, array.dtype, memory, -memory.ctypes.data % 64)
+    copy[...] = array
+    return copy
+
+
+def grain_batches(inputs: Inputs, count: int) -> Any:
+    from grain import MapDataset, ReadOptions
+
+    batches = MapDataset.source(list(repeat(inputs, count)))
+    copied = batches.map(lambda batch: tuple(map(aligned_copy, batch)))
+    return copied.to_iter_dataset(ReadOptions(2, prefetch_buffer_size=2))
+
+
+CASES = [
+    Case(
+        "prefetch of float32 [2000, 10000]",
+        large_arrays.make_inputs,
+        [
+            *as_each(lambda framework: peers.forebay(peers.in_turn, framework=framework)),
+            dataclasses.replace(peers.tf_data(peers.in_turn, 2), share=0.25),
+            put_by_jax(peers.grain(aligned_copy, 2, threads=2, name=GRAIN)),
+        ],
+        batches=80,
+        step=await_arrays,
+        targets=TARGETS,
+        runs=2,
+    ),
+    Case(
+        "Queue of float32 [64, 30, 49, 512] and [64, 30]",
+        lambda: sample_queue.make_batch(sample_queue.LARGE),
+        [
+            *as_each(lambda framework: sample_queue.forebay(sample_queue.put_many, 1, framework)),
+            Contender("tf.data", sample_queue.tf_data, ("tensorflow",), share=0.25),
+            put_by_jax(Contender(GRAIN, grain_batches, ("grain",), share=0.5)),
+        ],
+        batches=40,
+        warm_up=8,
+        step=await_arrays,
+        targets=TARGETS,
+        runs=2,
+    ),
+]
