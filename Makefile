@@ -88,7 +88,7 @@ lint: build $(VENV)/.group-test $(VENV)/.group-lint
 	$(BIN)/ruff format --check
 	$(BIN)/ruff check
 	$(BIN)/mypy
-	$(FILES) '*.cpp' | xargs -n 1 -P $(JOBS) $(BIN)/clang-tidy -p build/dev --quiet
+	tools/compiled-units build/dev | xargs -n 1 -P $(JOBS) $(BIN)/clang-tidy -p build/dev --quiet
 
 format: $(VENV)/.group-lint
 	$(FILES) '*.cpp' '*.hpp' | xargs $(BIN)/clang-format -i
