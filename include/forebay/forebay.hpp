@@ -6,4 +6,5 @@
 #include "forebay/error.hpp"
 #include "forebay/prefetcher.hpp"
 #include "forebay/queue.hpp"
+#include "forebay/readback.hpp"
 #include "forebay/stats.hpp"

@@ -14,6 +14,7 @@
 #include "outlets.hpp"
 #include "pipeline/lane.hpp"
 #include "queue.hpp"
+#include "readback.hpp"
 #include "stacker.hpp"
 #include "stats.hpp"
 
@@ -49,6 +50,7 @@ void bind(nb::module_& module) {
   bind_outlets(module);
   bind_stacker(module);
   bind_loader(module);
+  bind_readback(module);
 
   module.attr("BIG_LEAF_BYTES") = detail::kBigLeafBytes;
   module.attr("MOST_DEPTH") = detail::Lane::kMostDepth;

@@ -285,6 +285,33 @@ class Queue:
     def size(self) -> int: ...
     def stats(self) -> dict[str, Any]: ...
 
+class Download:
+    """The leaves of one readback, on their way from one stream."""
+
+    @property
+    def in_place(self) -> bool:
+        """There was no room for a snapshot, so no leaf may change until it is done."""
+
+    def done(self) -> bool: ...
+    def wait(self, timeout: float | None) -> bool: ...
+    def share(self, leaf: int, /) -> Memory: ...
+    def copy_out(self, leaf: int, destination: Any, /) -> None: ...
+
+class Downloads:
+    def start(
+        self, gpu: int, stream: int, leaves: list[tuple[int, int, bool]], owner: object, /
+    ) -> Download:
+        """A leaf is its address, its size, and whether it stays as it is until the end."""
+
+    def take_done(self) -> list[Any]:
+        """Waits for downloads to end, and gives up their owners. Empty once closed."""
+
+    def close(self) -> None: ...
+
+def prepare_download(gpu: int, stream: int, /) -> None:
+    """Refuses a capturing stream, and waits for room in its backlog."""
+
+def snapshot(array: Any, /) -> Memory: ...
 def set_main_thread(identifier: int, /) -> None: ...
 def expect_device(outlet: Producer | Link, /) -> None:
     """Has even its first batch stacked in blocks that may be pinned."""

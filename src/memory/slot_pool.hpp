@@ -24,6 +24,12 @@ class Slot {
   [[nodiscard]] Gpu& gpu() const { return gpu_; }
   [[nodiscard]] DeviceAddress address() const { return address_; }
 
+  // Work with no event behind it may still use the memory, so it is never reused or freed.
+  void abandon() {
+    const Lock lock(mutex_);
+    lost_ = true;
+  }
+
   // Behind the last write. Set by the writer, before anyone else sees the slot.
   Event written;
 

@@ -33,10 +33,11 @@ Runtime::Runtime(const Allowance& allowance, std::size_t pinned_limit)
     : threads_(allowance.cpus - 1),
       blocks_(std::make_unique<BlockPool>(pinned_limit, allowance.memory)) {}
 
-// The uploaders' threads use the blocks, and the blocks are unpinned through the uploaders' GPUs.
+// The copying threads use the blocks, and the blocks are unpinned through those threads' GPUs.
 Runtime::~Runtime() {
   for (const auto& [index, uploader] : uploaders_) uploader->stop();
   for (const auto& [index, uploader] : uploaders_) uploader->slots().abandon_draining();
+  for (const auto& [index, downloader] : downloaders_) downloader->stop();
   blocks_.reset();
 }
 
@@ -66,11 +67,26 @@ Uploader& Runtime::uploader(std::string_view operation, int index) {
   return *uploaders_.at(index);
 }
 
+Downloader& Runtime::downloader(int index) {
+  if (const Lock lock(mutex_); downloaders_.contains(index)) return *downloaders_.at(index);
+  const Lock starting(start_mutex_);
+  if (!downloaders_.contains(index)) {
+    const Driver& driver = driver_for(Downloader::kOperation, index);
+    auto downloader = std::make_unique<Downloader>(driver, index, *blocks_, threads_);
+    const Lock lock(mutex_);
+    downloaders_.emplace(index, std::move(downloader));
+  }
+  return *downloaders_.at(index);
+}
+
 MemoryStats Runtime::memory_stats() const {
   MemoryStats stats = blocks_->stats();
   const Lock lock(mutex_);
   for (const auto& [index, uploader] : uploaders_) {
     stats.device_bytes += uploader->gpu().allocated_bytes();
+  }
+  for (const auto& [index, downloader] : downloaders_) {
+    stats.device_bytes += downloader->gpu().allocated_bytes();
   }
   return stats;
 }

@@ -10,6 +10,7 @@
 #include "core/thread_pool.hpp"
 #include "forebay/stats.hpp"
 #include "memory/block_pool.hpp"
+#include "pipeline/readback/downloader.hpp"
 #include "pipeline/uploader.hpp"
 
 namespace forebay::detail {
@@ -34,6 +35,7 @@ class Runtime {
 
   // The first call for a GPU takes up its primary context, which can take seconds.
   [[nodiscard]] Uploader& uploader(std::string_view operation, int index);
+  [[nodiscard]] Downloader& downloader(int index);
 
   [[nodiscard]] MemoryStats memory_stats() const;
 
@@ -47,8 +49,9 @@ class Runtime {
 
   std::mutex start_mutex_;  // held across the slow driver calls that start a GPU
   std::unique_ptr<Driver> driver_;
-  mutable std::mutex mutex_;  // changing uploaders_ takes both; reading it, either
+  mutable std::mutex mutex_;  // changing the maps takes both; reading them, either
   std::map<int, std::unique_ptr<Uploader>> uploaders_;
+  std::map<int, std::unique_ptr<Downloader>> downloaders_;
 };
 
 }  // namespace forebay::detail

@@ -1,0 +1,46 @@
+"""JAX's arrays, which JAX itself transfers."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from .._frameworks import Unsupported
+from . import from_numpy
+from .snapshot import Arrival, Snapshot
+
+
+def take(array: Any, snapshot: Snapshot) -> Arrival:
+    _require_values(array)
+    if jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key):
+        array = jax.random.key_data(array)
+    if array.is_fully_replicated:
+        array = array.addressable_data(0)
+    elif not array.is_fully_addressable:
+        raise Unsupported(
+            "is sharded over several processes. Read back the data of its addressable_shards, or "
+            "replicate it first."
+        )
+    try:
+        # A copy, since the array may be donated next. Unlike jnp.copy, this compiles nothing.
+        with jax.ensure_compile_time_eval():
+            held = jax.device_put(array, may_alias=False)
+    except jax.errors.JaxRuntimeError as error:
+        if "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        return from_numpy.take(np.asarray(array), snapshot)
+    held.copy_to_host_async()
+    # What JAX gives is read-only, and on the CPU it is the device's own buffer.
+    return snapshot.fetch(frozenset(held.devices()), lambda: from_numpy.copy(np.asarray(held)))
+
+
+def _require_values(array: Any) -> None:
+    if isinstance(array, jax.core.Tracer):
+        raise Unsupported(
+            "is being traced by JAX, so has no values yet. Return it from the transformed "
+            "function, and read it back there."
+        )
+    if not isinstance(array, jax.Array):
+        raise Unsupported("is sparse. Read back its todense(), or its indices and data.")
+    if array.is_deleted():
+        raise Unsupported("was donated or deleted. Read it back before the call that donates it.")
