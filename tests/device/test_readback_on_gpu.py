@@ -133,7 +133,9 @@ def test_views_parameters_and_subclasses_arrive_as_their_values(side):
 
 def test_one_nest_may_span_devices_and_the_host():
     nest = {"a": filled(3, 1, "cuda:0"), "b": filled(LARGE, 2, "cuda:1"), "c": np.arange(2)}
-    with paused(torch.cuda.current_stream(1)):
+    with contextlib.ExitStack() as stack:
+        with torch.cuda.device(1):  # a default stream's handle means that of the current GPU
+            stack.enter_context(paused())
         future = fb.readback(nest)
         assert holds(fb.readback(nest["a"]).result(), 1)
         assert not future.done()

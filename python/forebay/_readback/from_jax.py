@@ -12,6 +12,11 @@ from .snapshot import Arrival, Snapshot
 
 def take(array: Any, snapshot: Snapshot) -> Arrival:
     _require_values(array)
+    with jax.ensure_compile_time_eval():  # it may be called while a function is traced
+        return _take(array, snapshot)
+
+
+def _take(array: Any, snapshot: Snapshot) -> Arrival:
     if jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key):
         array = jax.random.key_data(array)
     if array.is_fully_replicated:
@@ -23,8 +28,7 @@ def take(array: Any, snapshot: Snapshot) -> Arrival:
         )
     try:
         # A copy, since the array may be donated next. Unlike jnp.copy, this compiles nothing.
-        with jax.ensure_compile_time_eval():
-            held = jax.device_put(array, may_alias=False)
+        held = jax.device_put(array, may_alias=False)
     except jax.errors.JaxRuntimeError as error:
         if "RESOURCE_EXHAUSTED" not in str(error):
             raise
