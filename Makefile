@@ -14,8 +14,8 @@ FILES = git ls-files --cached --others --exclude-standard
 # Without bytecode, each of the tests' many processes would compile torch again.
 export PYTHONDONTWRITEBYTECODE :=
 
-.PHONY: demo test build test-cpp test-python test-standin test-install test-oldest sanitize mutants lint \
-	format bench clean
+.PHONY: demo test build test-cpp test-python test-standin test-gpu rehearse-gpu test-install \
+	test-oldest sanitize mutants lint format bench clean
 .NOTPARALLEL:
 
 demo:
@@ -58,6 +58,16 @@ test-standin: build $(VENV)/.group-test
 	LD_PRELOAD=$(CURDIR)/build/dev/standin/libcuda.so.1 $(PYTEST) tests/standin tests/device tests/queue
 	LD_PRELOAD=$(CURDIR)/build/dev/standin/libcuda.so.1 $(BIN)/pytest tests/consumers
 
+# One process, since the tests fill and time the GPU.
+GPU_TESTS = FOREBAY_TEST_GPU=1 $(BIN)/pytest tests/device tests/queue tests/gpu
+
+test-gpu: build $(VENV)/.group-test
+	status=0; $(BIN)/python -m forebay doctor --check || status=1; $(GPU_TESTS) && exit $$status
+
+# The same tests over one stand-in GPU, which shows those that lack a marker.
+rehearse-gpu: build $(VENV)/.group-test
+	STANDIN_DEVICES=1 LD_PRELOAD=$(CURDIR)/build/dev/standin/libcuda.so.1 $(GPU_TESTS)
+
 test-install: build
 	PATH=$(BIN):$$PATH tools/check-install $(PYTHON)
 
@@ -81,7 +91,7 @@ sanitize-%: $(VENV)/.group-build
 	$(CTEST) --test-dir build/$*
 
 mutants: build $(VENV)/.group-test
-	PATH=$(BIN):$$PATH $(BIN)/python tools/mutants.py
+	PATH=$(BIN):$$PATH $(BIN)/python tools/mutants.py $(ONLY)
 
 lint: build $(VENV)/.group-test $(VENV)/.group-lint
 	$(FILES) '*.cpp' '*.hpp' | xargs $(BIN)/clang-format --dry-run --Werror

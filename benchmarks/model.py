@@ -131,6 +131,8 @@ class Case:
     runs: int = 1  # for each repeat: a difference of a few percent needs many short, close runs
     # For contenders that shuffle in their own ways: says whether a batch holds true samples.
     is_genuine: Callable[[Inputs, Any], bool] | None = None
+    on_gpu: bool = False  # needs an NVIDIA GPU, and torch's current stream ends each run
+    is_huge: bool = False  # a batch takes seconds and none is read ahead, so none is made to spare
 
 
 @dataclass(frozen=True)

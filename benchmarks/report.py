@@ -9,12 +9,13 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from forebay import __version__
+from forebay import __version__, _gpus
 
 from .model import DROP_IN, FOREBAY, MB, Case, Results, Target, Workload, best
 
 LEGEND = """\
-Times are ms a batch, delivered on the host: the median and range of {repeats} interleaved run(s).
+Times are ms a batch: the median and range of {repeats} interleaved run(s). Batches are delivered on
+the host, unless a table names a GPU.
 "vs Forebay" is a contender's time over Forebay's: under 1, it is the faster."""
 
 
@@ -32,6 +33,8 @@ def print_header(workloads: Sequence[Workload], repeats: int) -> None:
 
 def print_title(workload: Workload, case: Case) -> None:
     print(f"\n{workload.name}: {case.title} ({case.batches} batches a run)", flush=True)
+    if case.on_gpu and (gpus := _gpus.visible()):
+        print(f"  on {gpus[0]['name']}" + f" ({_gpus.SIMULATED})" * _gpus.are_simulated())
 
 
 def print_results(case: Case, results: Results, failures: Mapping[str, str]) -> None:
@@ -43,8 +46,9 @@ def print_results(case: Case, results: Results, failures: Mapping[str, str]) -> 
             print(f"  FAILED   {contender.name}: {reason}")
         elif contender.name not in results:
             print(f"  skipped  {contender.name}: needs {' and '.join(contender.missing())}")
+    simulated = case.on_gpu and _gpus.are_simulated()
     for target in case.targets:
-        print(f"  target   {target.label}: {_judge(target, results)}")
+        print(f"  target   {target.label}: {_judge(target, results, simulated)}")
     print(end="", flush=True)
 
 
@@ -76,12 +80,14 @@ def _print_table(case: Case, results: Results) -> None:
         print("  ".join(["", name.ljust(widths[0]), *cells, note]).rstrip())
 
 
-def _judge(target: Target, results: Results) -> str:
+def _judge(target: Target, results: Results, simulated: bool) -> str:
     goal = f"goal {'at least' if target.at_least else 'at most'} {target.goal:g}{target.unit}"
     try:
         value = target.measure(results)
     except KeyError:
         return f"not measured ({goal})"
+    if simulated:
+        return f"not judged, since the times are simulated ({goal})"
     return (
         f"{_figure(value)}{target.unit} ({goal}) {'met' if target.is_met_by(value) else 'MISSED'}"
     )

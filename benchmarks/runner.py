@@ -11,12 +11,14 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from typing import IO, Any
 
+from forebay import _gpus
+
 from . import report
 from .model import Result, Timing, Workload
 
-# Keeps the peers on the CPU, quiet, and off the network.
+# Keeps the peers quiet and off the network, and on the CPU unless the case is for a GPU.
+NO_GPUS = {"CUDA_VISIBLE_DEVICES": ""}
 ENVIRONMENT = {
-    "CUDA_VISIBLE_DEVICES": "",
     "ENABLE_PYGRAIN_PROMETHEUS_TELEMETRY": "false",
     "JAX_PLATFORMS": "cpu",
     "NO_GCE_CHECK": "true",
@@ -39,6 +41,9 @@ def run(workloads: Sequence[Workload], repeats: int) -> bool:
     for workload in workloads:
         for index, case in enumerate(workload.cases):
             report.print_title(workload, case)
+            if case.on_gpu and not _gpus.visible():
+                print("  skipped  it needs an NVIDIA GPU; see `forebay doctor`")
+                continue
             results, failures = measure(workload, index, repeats)
             report.print_results(case, results, failures)
             sound &= not failures
@@ -53,7 +58,7 @@ def measure(
     failures: dict[str, str] = {}
     with ExitStack() as stack:
         workers = {
-            contender.name: stack.enter_context(_start(workload.module, case_index, index))
+            contender.name: stack.enter_context(_start(workload, case_index, index))
             for index, contender in enumerate(workload.cases[case_index].contenders)
             if not contender.missing()
         }
@@ -120,8 +125,9 @@ class _Worker:
 
 
 @contextmanager
-def _start(module: str, case_index: int, contender_index: int) -> Iterator[_Worker]:
-    arguments = [module, str(case_index), str(contender_index)]
+def _start(workload: Workload, case_index: int, contender_index: int) -> Iterator[_Worker]:
+    arguments = [workload.module, str(case_index), str(contender_index)]
+    hidden = {} if workload.cases[case_index].on_gpu else NO_GPUS
     with (
         tempfile.TemporaryFile() as log,
         subprocess.Popen(
@@ -130,7 +136,7 @@ def _start(module: str, case_index: int, contender_index: int) -> Iterator[_Work
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=log,
-            env=os.environ | ENVIRONMENT,
+            env=os.environ | ENVIRONMENT | hidden,
             start_new_session=True,  # Ctrl-C reaches only the runner, which ends the whole group
         ) as process,
     ):

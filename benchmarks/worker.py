@@ -19,7 +19,7 @@ import numpy as np
 
 from forebay import memory_stats
 
-from . import processes
+from . import gpu, processes
 from .model import Case, Contender, Timing, load_workload
 
 CHECKED_BATCHES = 8
@@ -31,7 +31,7 @@ class Meter:
     def __init__(self, case: Case, contender: Contender) -> None:
         for module in contender.needs:
             importlib.import_module(module)
-        share = contender.share
+        share = gpu.share_of(case, contender) if case.on_gpu else contender.share
         self._case = dataclasses.replace(
             case, batches=math.ceil(case.batches * share), warm_up=math.ceil(case.warm_up * share)
         )
@@ -46,8 +46,9 @@ class Meter:
     def check(self) -> dict[str, Any]:
         """Describes the first batches. It reads slowly, which also fills every queue."""
         fingerprints, passes_references = [], False
-        for batch in self._deliver(self._inputs, CHECKED_BATCHES):
+        for batch in self._deliver(self._inputs, 1 if self._case.is_huge else CHECKED_BATCHES):
             parts = batch if isinstance(batch, tuple | list) else [batch]
+            parts = [part.cpu() if getattr(part, "is_cuda", False) else part for part in parts]
             leaves = [np.asarray(part) for part in parts if not isinstance(part, dict)]
             is_genuine = self._case.is_genuine
             if is_genuine and not is_genuine(self._inputs, leaves):
@@ -65,12 +66,15 @@ class Meter:
 
     def time(self) -> dict[str, Any]:
         case, step = self._case, self._case.step
+        settle = gpu.settle if case.on_gpu else lambda: None
+        count = case.warm_up + case.batches + (0 if case.is_huge else SPARE_BATCHES)
         start = _Reading.take()
-        batches = iter(self._deliver(self._inputs, case.warm_up + case.batches + SPARE_BATCHES))
+        batches = iter(self._deliver(self._inputs, count))
         for batch in islice(batches, case.warm_up):
             if step:
                 step(batch)
         if case.warm_up:
+            settle()
             start = _Reading.take()
 
         delivered, step_s = 0, 0.0
@@ -80,6 +84,7 @@ class Meter:
                 arrived = time.perf_counter()
                 step(batch)
                 step_s += time.perf_counter() - arrived
+        settle()
         seconds = time.perf_counter() - start.clock_s
         end = _Reading.take()
 

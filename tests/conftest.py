@@ -1,6 +1,8 @@
 import gc
 import os
+import sys
 import weakref
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -36,7 +38,18 @@ def pytest_make_collect_report():
     return _fail_if_skipped((yield))
 
 
-ON_STANDIN = "standin" in os.environ.get("LD_PRELOAD", "")
+ON_HARDWARE = bool(os.environ.get("FOREBAY_TEST_GPU"))
+ON_STANDIN = ON_HARDWARE or "standin" in os.environ.get("LD_PRELOAD", "")  # or its counterpart
+
+if ON_HARDWARE:
+    sys.path.insert(0, str(Path(__file__).with_name("gpu")))  # which has its own `standin`
+
+
+def pytest_collection_modifyitems(config, items):
+    if ON_HARDWARE:
+        import selection
+
+        selection.keep_what_can_run(config, items)
 
 
 @pytest.fixture(autouse=True)
@@ -54,7 +67,8 @@ def no_race(request):
     standin.reset()
     yield
     gc.collect(1)
-    standin.hold_uploads(False)
+    if not ON_HARDWARE:
+        standin.hold_uploads(False)
     standin.drain()
     found = standin.violations()
     standin.reset()

@@ -1,8 +1,9 @@
 """Show that removing any one event wait or record from Forebay makes a test fail.
 
-Run it with ``make mutants``. The sites are found by pattern, so a new one is checked without being
-listed. Everything happens in a copy under build/mutants. The C++ copy is compiled once, with a
-switch at every site, and FOREBAY_MUTANT names the site that one run leaves out.
+Run it with ``make mutants``; an argument limits it to the paths that contain it. The sites are
+found by pattern, so a new one is checked without being listed. Everything happens in a copy under
+build/mutants. The C++ copy is compiled once, with a switch at every site, and FOREBAY_MUTANT
+names the site that one run leaves out.
 """
 
 import ast
@@ -24,6 +25,11 @@ CPP_SITE = re.compile(
     r"|(?P<list>(?:\w+(?:\.|->))*\bpending_)\.(?:push_back|emplace_back|insert)\("
 )
 PYTHON_CALLS = {"wait_event", "record", "record_stream"}
+# A folder of the package, the calls to remove there, and the tests that must notice.
+PYTHON_FOLDERS = [
+    ("_frameworks", PYTHON_CALLS, ["tests/device/test_gpu_sources.py"]),
+    ("_readback", {*PYTHON_CALLS, "synchronize"}, ["tests/device/test_readback_on_gpu.py"]),
+]
 
 # Added to class Gpu. A removed record yields an event that was never recorded, so is complete.
 GPU_SWITCHES = """
@@ -144,7 +150,7 @@ def report(site: Site, catcher: str | None) -> bool:
     return catcher is not None
 
 
-def check_cpp() -> list[bool]:
+def check_cpp(only: str) -> list[bool]:
     sites = copy_cpp()
     if not sites:
         sys.exit("No wait or record was found in src/. Update CPP_SITE.")
@@ -154,6 +160,8 @@ def check_cpp() -> list[bool]:
     require_pass(*run(command, {}))
     caught = []
     for number, site in enumerate(sites):
+        if only not in str(site.path):
+            continue
         status, output = run(command, {"FOREBAY_MUTANT": str(number)})
         # The first test to fail or, after a crash or a hang, the last to start.
         failed = re.findall(r"^\[  FAILED  \] ([^\s,]+)", output, re.MULTILINE)
@@ -163,16 +171,16 @@ def check_cpp() -> list[bool]:
     return caught
 
 
-def python_mutants() -> list[tuple[Site, str]]:
-    """Each site in the framework adapters, and its file's text without that call."""
+def python_mutants(folder: str, calls: set[str]) -> list[tuple[Site, str]]:
+    """Each site in a folder of the package, and its file's text without that call."""
     mutants = []
-    for file in sorted(ROOT.glob("python/forebay/_frameworks/*.py")):
+    for file in sorted(ROOT.glob(f"python/forebay/{folder}/*.py")):
         tree = ast.parse(file.read_text())
         for node in ast.walk(tree):
             if not (isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute)):
                 continue
             method = node.func
-            if method.attr in PYTHON_CALLS:
+            if method.attr in calls:
                 node.func = ast.parse("lambda *args, **kwargs: None", mode="eval").body
                 site = Site(file.relative_to(ROOT), node.lineno, method.attr)
                 mutants.append((site, ast.unparse(tree)))
@@ -180,10 +188,10 @@ def python_mutants() -> list[tuple[Site, str]]:
     return mutants
 
 
-def check_python() -> list[bool]:
-    mutants = python_mutants()
+def check_python(folder: str, calls: set[str], tests: list[str]) -> list[bool]:
+    mutants = python_mutants(folder, calls)
     if not mutants:
-        sys.exit("No wait or record was found in the framework adapters. Update PYTHON_CALLS.")
+        sys.exit(f"No wait or record was found in {folder}. Update PYTHON_FOLDERS.")
     shutil.rmtree(WORK / "python", ignore_errors=True)
     shutil.copytree(
         ROOT / "python/forebay",
@@ -191,7 +199,7 @@ def check_python() -> list[bool]:
         ignore=shutil.ignore_patterns("__pycache__"),
     )
     command = [sys.executable, "-B", "-m", "pytest", "-x", "-rfE", "-p", "no:cacheprovider"]
-    command += ["tests/device/test_gpu_sources.py"]
+    command += tests
     variables = {
         "LD_PRELOAD": str(ROOT / "build/dev/standin/libcuda.so.1"),
         "PYTHONPATH": str(WORK / "python"),
@@ -211,7 +219,11 @@ def check_python() -> list[bool]:
 
 def main() -> int:
     print(f"{'Removed':<62} Caught by", flush=True)
-    caught = check_cpp() + check_python()
+    only = sys.argv[1] if len(sys.argv) > 1 else ""
+    caught = check_cpp(only)
+    for folder, calls, tests in PYTHON_FOLDERS:
+        if only in f"python/forebay/{folder}":
+            caught += check_python(folder, calls, tests)
     print(f"{sum(caught)} of {len(caught)} mutants were caught.")
     return 0 if all(caught) else 1
 

@@ -15,6 +15,7 @@
 #include "pipeline/lane.hpp"
 #include "queue.hpp"
 #include "readback.hpp"
+#include "rig.hpp"
 #include "stacker.hpp"
 #include "stats.hpp"
 
@@ -51,6 +52,7 @@ void bind(nb::module_& module) {
   bind_stacker(module);
   bind_loader(module);
   bind_readback(module);
+  bind_rig(module);
 
   module.attr("BIG_LEAF_BYTES") = detail::kBigLeafBytes;
   module.attr("MOST_DEPTH") = detail::Lane::kMostDepth;

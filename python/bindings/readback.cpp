@@ -1,5 +1,6 @@
 #include "readback.hpp"
 
+#include <dlpack.h>
 #include <nanobind/stl/optional.h>
 
 #include <cstring>
@@ -134,6 +135,21 @@ Memory snapshot_in_block(nb::handle array) {
   return {block, block->data(), bytes};
 }
 
+// The capsule stays unconsumed, so dropping it ends the export.
+std::optional<std::uintptr_t> dense_address(nb::handle capsule, int gpu) {
+  const auto* managed =
+      static_cast<DLManagedTensor*>(PyCapsule_GetPointer(capsule.ptr(), "dltensor"));
+  if (managed == nullptr) throw nb::python_error();
+  const DLTensor& tensor = managed->dl_tensor;
+  if (tensor.device.device_type != kDLCUDA || tensor.device.device_id != gpu) return std::nullopt;
+  std::int64_t step = 1;
+  for (int axis = tensor.ndim; tensor.strides != nullptr && axis-- > 0;) {
+    if (tensor.shape[axis] != 1 && tensor.strides[axis] != step) return std::nullopt;
+    step *= tensor.shape[axis];
+  }
+  return reinterpret_cast<std::uintptr_t>(tensor.data) + tensor.byte_offset;
+}
+
 }  // namespace
 
 void bind_readback(nb::module_& module) {
@@ -153,6 +169,7 @@ void bind_readback(nb::module_& module) {
     detail::Runtime::get().downloader(gpu).prepare(reinterpret_cast<Stream>(stream),
                                                    released.wait());
   });
+  module.def("dense_address", &dense_address);
   module.def("snapshot", &snapshot_in_block);
 }
 

@@ -6,7 +6,7 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from . import __version__, _benchmarks, _demo
+from . import __version__, _benchmarks, _demo, _doctor
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -50,12 +50,23 @@ def _make_parser() -> argparse.ArgumentParser:
         )
 
     _define_demo(add("demo", "time a training loop with and without Forebay"))
+    _define_doctor(add("doctor", "describe this machine's driver, GPUs, frameworks and limits"))
     _define_bench(add("bench", "measure Forebay against other loaders and this machine's limits"))
     return parser
 
 
 def _define_demo(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(run=lambda _: _demo.run())
+
+
+def _define_doctor(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--check",
+        action="store_true",
+        help="also try each GPU: right bytes, overlap, bandwidth, and each framework",
+    )
+    parser.add_argument("--json", action="store_true", help="print the report as JSON")
+    parser.set_defaults(run=lambda given: _doctor.run(given.check, given.json))
 
 
 def _define_bench(parser: argparse.ArgumentParser) -> None:

@@ -17,6 +17,10 @@ SLOT_SWITCH = "FOREBAY_SLOT_HANDOVER"
 _SENDERS = ("jax", "tensorflow")
 
 
+def uses_slots() -> bool:
+    return os.environ.get(SLOT_SWITCH, "0") not in ("", "0")
+
+
 class Spot(NamedTuple):
     """How a leaf arrives."""
 
@@ -123,7 +127,7 @@ class Placement:
     def _choose_gpus(self) -> tuple[int, ...]:
         name = self.requested
         if name in _SENDERS:
-            if os.environ.get(SLOT_SWITCH, "0") in ("", "0") or self._shardings is not None:
+            if not uses_slots() or self._shardings is not None:
                 return ()
             sender: Any = load(name)
             found = tuple(map(sender.cuda_index, self._find_devices(name)))

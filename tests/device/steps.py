@@ -3,9 +3,12 @@
 import zlib
 
 import numpy as np
+import pytest
 import torch
 
 import standin
+
+PLACES = ["default stream", "side stream", pytest.param("second device", marks=pytest.mark.gpus(2))]
 
 
 def current_stream(device=None):

@@ -81,6 +81,7 @@ def test_unpinned_batches_are_safe_under_it_too_after_blocks_have_been_pinned(wa
 
 
 @pytest.mark.parametrize("way", ["inline", "workers", "tensors"])
+@pytest.mark.gpus(2)
 def test_leaves_can_stay_on_the_host_and_prefetch_can_choose_the_device(way):
     direct = DataLoader(batch_size=2, device="cuda:1", keep_on_host=["1"], **WAYS[way])
     under = fb.prefetch(DataLoader(batch_size=2, **WAYS[way]), "cuda:1", keep_on_host=["1"])

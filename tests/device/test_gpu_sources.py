@@ -22,7 +22,10 @@ def refilled(device, count):
 
 @pytest.mark.parametrize("seed", [None, *range(5)])
 @pytest.mark.parametrize("depth", [0, 2])
-@pytest.mark.parametrize(("origin", "target"), [("cuda:0", "cuda:0"), ("cuda:0", "cuda:1")])
+@pytest.mark.parametrize(
+    ("origin", "target"),
+    [("cuda:0", "cuda:0"), pytest.param("cuda:0", "cuda:1", marks=pytest.mark.gpus(2))],
+)
 def test_a_refilled_gpu_buffer_arrives_with_each_value(origin, target, depth, seed):
     if seed is not None:
         standin.schedule_random(seed)
@@ -34,6 +37,7 @@ def test_a_refilled_gpu_buffer_arrives_with_each_value(origin, target, depth, se
     assert len(tickets) == 12
 
 
+@pytest.mark.gpus(2)
 def test_the_source_works_on_the_callers_device_and_stream():
     side = torch.cuda.Stream("cuda:1")
     source = ((torch.cuda.current_device(), current_stream()) for _ in range(1))

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from steps import noise, saw, step
+from steps import PLACES, noise, saw, step
 
 import forebay as fb
 import standin
@@ -34,7 +34,7 @@ def assert_epoch(batches, rows=ROWS):
 
 
 @every_way
-@pytest.mark.parametrize("place", ["default stream", "side stream", "second device"])
+@pytest.mark.parametrize("place", PLACES)
 def test_batches_arrive_right_under_random_schedules(way, place):
     device = f"cuda:{int(place == 'second device')}"
     stream = torch.cuda.Stream() if place == "side stream" else None
@@ -144,6 +144,7 @@ def test_leaves_that_are_kept_on_the_host_are_never_pinned(way, kept):
 
 
 @pytest.mark.parametrize("way", ["process", "native"])
+@pytest.mark.gpus(2)
 def test_prefetch_keeps_the_loaders_choices_unless_it_makes_its_own(way):
     def places(*arguments, **options):
         return [str(leaf.device) for leaf in next(fb.prefetch(loader, *arguments, **options))]

@@ -10,7 +10,7 @@ import weakref
 import numpy as np
 import pytest
 import torch
-from steps import current_stream, noise, saw, step
+from steps import PLACES, current_stream, noise, saw, step
 
 import forebay as fb
 import standin
@@ -39,7 +39,7 @@ def assert_numbered(batches, size, count):
     assert all(saw(ticket, np.full(size, i % 256, np.uint8)) for i, ticket in enumerate(tickets))
 
 
-@pytest.mark.parametrize("place", ["default stream", "side stream", "second device"])
+@pytest.mark.parametrize("place", PLACES)
 def test_batches_arrive_right_under_200_schedules(place):
     device = torch.device("cuda", int(place == "second device"))
     stream = torch.cuda.Stream() if place == "side stream" else None
@@ -219,12 +219,14 @@ def test_a_batch_too_large_for_the_device_fails_alone():
     assert saw(step(next(batches)), noise(2, 9))
 
 
+@pytest.mark.standin
 def test_an_absent_gpu_is_named():
     with pytest.raises(RuntimeError, match="prefetch: there is no cuda:2; this process sees 2"):
         fb.prefetch([], "cuda:2")
 
 
 @pytest.mark.parametrize("device", ["auto", "cuda"])
+@pytest.mark.gpus(2)
 def test_the_current_gpu_is_that_of_the_caller(device):
     with torch.cuda.device(1):
         pipeline = fb.prefetch([torch.ones(2)], device)
@@ -242,6 +244,7 @@ def test_auto_warns_once_when_it_leaves_numpy_beside_a_gpu():
 
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize(("rank", "device"), [("1", "auto"), ("0", "auto"), ("1", "cuda:0")])
+@pytest.mark.gpus(2)
 def test_auto_warns_when_a_rank_lands_on_gpu_zero(monkeypatch, rank, device):
     monkeypatch.setenv("LOCAL_RANK", rank)
     expected = (rank, device) == ("1", "auto")

@@ -12,10 +12,12 @@ import weakref
 import numpy as np
 import pytest
 import torch
-from steps import current_stream, noise
+from steps import PLACES, current_stream, noise
 
 import forebay as fb
 import standin
+from forebay._readback import from_dlpack
+from forebay._readback.snapshot import Snapshot
 from support import (
     assert_idle,
     eventually,
@@ -58,6 +60,7 @@ def paused(stream=None):
         standin.open(gate)
 
 
+@pytest.mark.standin  # a real GPU may win the race
 def test_the_stock_copy_can_be_read_too_early_but_a_readback_cannot():
     tensor = filled(4096, 7)
     early = tensor.to("cpu", non_blocking=True)
@@ -65,7 +68,7 @@ def test_the_stock_copy_can_be_read_too_early_but_a_readback_cannot():
     assert holds(fb.readback(tensor).result(), 7)
 
 
-@pytest.mark.parametrize("place", ["default stream", "side stream", "second device"])
+@pytest.mark.parametrize("place", PLACES)
 def test_values_are_those_of_the_call_under_200_schedules(place):
     device = torch.device("cuda", int(place == "second device"))
     with torch.cuda.stream(torch.cuda.Stream() if place == "side stream" else None):
@@ -103,6 +106,7 @@ def test_a_tensor_from_another_stream_may_be_freed_at_once(size, hip, monkeypatc
     assert holds(future.result(), 5)
 
 
+@pytest.mark.filterwarnings("ignore:.*experimental")
 @pytest.mark.parametrize("count", [1, 150_000])
 def test_every_dtype_keeps_its_bytes(count):
     sent = [random_tensor(dtype, count // dtype.itemsize + 1) for dtype in torch_dtypes()]
@@ -126,11 +130,49 @@ def test_views_parameters_and_subclasses_arrive_as_their_values(side):
     results = fb.readback(views(on_host.cuda())).result()
     for result, expected in zip(results, views(on_host), strict=True):
         assert torch.equal(result, expected)
-        assert not (result.requires_grad or result.is_conj())
+        assert not any([result.requires_grad, result.is_conj()])
     assert results[2].is_contiguous(memory_format=torch.channels_last)
     assert (type(results[-1]), results[-1].tag) == (Tagged, "kept")
 
 
+class Exporter:
+    """Like a JAX array, it shows no stream, and orders the one that it is given behind its work."""
+
+    def __init__(self, tensor):
+        self.tensor, self.shape, self.nbytes = tensor, tensor.shape, tensor.nbytes
+        self.stream = torch.cuda.current_stream()
+
+    def __dlpack__(self, stream=None, **options):
+        with torch.cuda.stream(self.stream):
+            return self.tensor.__dlpack__(stream=stream, **options)
+
+    def __dlpack_device__(self):
+        return self.tensor.__dlpack_device__()
+
+
+def test_an_export_is_awaited_on_a_stream_and_held_until_it_has_been_read():
+    snapshot, hidden = Snapshot(None), torch.cuda.Stream()
+    with torch.cuda.stream(hidden), paused():
+        strided = Exporter(filled((4, 4), 1).T)
+        assert from_dlpack.download(strided, np.dtype("u1"), 0, snapshot) is None
+        arrival = from_dlpack.download(Exporter(filled(LARGE, 5)), np.dtype("u1"), 0, snapshot)
+        future = snapshot.send()
+        del snapshot
+        filled(LARGE, 6)
+        assert not concurrent.futures.wait([future], 0.02).done
+    future.result()
+    assert (type(arrival()), set(arrival())) == (np.ndarray, {5})
+
+
+@pytest.mark.parametrize("size", [8, LARGE])
+def test_another_librarys_gpu_array_arrives_as_numpy(size):
+    with torch.cuda.stream(torch.cuda.Stream()):
+        foreign = Exporter(filled(size, 5))
+    result = fb.readback(foreign).result()
+    assert (type(result), set(result)) == (np.ndarray, {5})
+
+
+@pytest.mark.gpus(2)
 def test_one_nest_may_span_devices_and_the_host():
     nest = {"a": filled(3, 1, "cuda:0"), "b": filled(LARGE, 2, "cuda:1"), "c": np.arange(2)}
     with contextlib.ExitStack() as stack:

@@ -230,6 +230,15 @@ def test_every_workload_is_described_and_names_its_contenders_apart(name):
         assert len(set(names)) == len(names)
 
 
+def test_a_workload_for_a_gpu_is_skipped_without_one():
+    command = [sys.executable, "-m", "forebay", "bench", "gpu-readback"]
+    done = subprocess.run(
+        command, capture_output=True, text=True, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+    )
+    assert (done.returncode, done.stderr) == (0, "")
+    assert "skipped  it needs an NVIDIA GPU" in done.stdout
+
+
 def test_a_shipped_workload_runs(capsys):
     workload = _benchmarks.find_workloads()["tiny-batches"]
     [case] = workload.cases

@@ -35,6 +35,7 @@ def test_a_nest_comes_back_as_it_was_at_the_call():
     assert fb.readback(3.5).result() == 3.5
 
 
+@pytest.mark.filterwarnings("ignore:.*experimental")
 @pytest.mark.parametrize("size", [0, 6, 4 * BIG])
 def test_every_torch_dtype_keeps_its_bytes(size):
     for dtype in torch_dtypes():
@@ -47,7 +48,9 @@ def test_every_torch_dtype_keeps_its_bytes(size):
 
 
 @pytest.mark.parametrize("size", [6, 2 * BIG])
-@pytest.mark.parametrize("dtype", ["?", ">i4", "f8", "c8", "U3", "M8[s]", object, ml_dtypes.bfloat16])
+@pytest.mark.parametrize(
+    "dtype", ["?", ">i4", "f8", "c8", "U3", "M8[s]", object, ml_dtypes.bfloat16]
+)
 def test_numpy_arrays_of_any_dtype_and_strides_are_private_copies(dtype, size):
     array = (np.arange(size) % 100).astype(dtype).reshape(2, -1).T[::-1]
     array.flags.writeable = False
@@ -67,7 +70,7 @@ def test_views_and_parameters_arrive_as_plain_values(side):
     results = fb.readback(nest).result()
     for result, tensor in zip(results, nest, strict=True):
         assert torch.equal(result, tensor)
-        assert not (result.requires_grad or result.is_conj() or result.is_neg())
+        assert not any([result.requires_grad, result.is_conj(), result.is_neg()])
     assert results[-1].is_contiguous(memory_format=torch.channels_last)
 
 

@@ -248,6 +248,11 @@ def test_exit_runs_callbacks_reports_errors_and_outlasts_a_stuck_one():
         one.then(lambda _: threading.Event().wait())
         one.then(lambda _: print("never"))
     """)
-    for text in ("logged", "ZeroDivisionError", "2 readbacks or callbacks unfinished", "last words"):
+    for text in (
+        "logged",
+        "ZeroDivisionError",
+        "2 readbacks or callbacks unfinished",
+        "last words",
+    ):
         assert text in output
     assert "never" not in output

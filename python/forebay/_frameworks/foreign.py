@@ -6,7 +6,7 @@ import numpy as np
 
 from . import Unsupported, kind_of, load
 
-_ON_HOST = (1, 3)  # DLPack's device types for pageable and pinned memory
+ON_HOST = (1, 3)  # DLPack's device types for pageable and pinned memory
 _REFUSALS = (BufferError, RuntimeError, TypeError, ValueError)
 
 
@@ -23,7 +23,7 @@ def import_array(array: Any, framework: str | None, stays_on_gpu: bool = False) 
     if source and not (stays_on_gpu and source.can_export(array)):
         return source.to_numpy(array)
     try:
-        on_host = array.__dlpack_device__()[0] in _ON_HOST
+        on_host = array.__dlpack_device__()[0] in ON_HOST
     except (BufferError, TypeError):  # such as Arrow's strings
         return None
     if on_host:

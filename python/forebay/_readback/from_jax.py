@@ -1,12 +1,15 @@
-"""JAX's arrays, which JAX itself transfers."""
+"""JAX's arrays. JAX itself transfers them, unless the slot hand-over is switched on."""
 
 from typing import Any
 
 import jax
 import numpy as np
 
-from .._frameworks import Unsupported
-from . import from_numpy
+from .. import _native
+from .._frameworks import Unsupported, jax_adapter
+from .._frameworks.slots_adapter import DLPACK_DTYPES
+from .._placement import uses_slots
+from . import from_dlpack, from_numpy
 from .snapshot import Arrival, Snapshot
 
 
@@ -33,9 +36,18 @@ def _take(array: Any, snapshot: Snapshot) -> Arrival:
         if "RESOURCE_EXHAUSTED" not in str(error):
             raise
         return from_numpy.take(np.asarray(array), snapshot)
+    gpu = _gpu_to_download_from(held) if held.nbytes >= _native.BIG_LEAF_BYTES else None
+    if gpu is not None and (arrival := from_dlpack.download(held, held.dtype, gpu, snapshot)):
+        return arrival
     held.copy_to_host_async()
     # What JAX gives is read-only, and on the CPU it is the device's own buffer.
     return snapshot.fetch(frozenset(held.devices()), lambda: from_numpy.copy(np.asarray(held)))
+
+
+def _gpu_to_download_from(array: Any) -> int | None:
+    if uses_slots() and jax_adapter.can_export(array) and array.dtype.name in DLPACK_DTYPES:
+        return jax_adapter.cuda_index(*array.devices())
+    return None
 
 
 def _require_values(array: Any) -> None:

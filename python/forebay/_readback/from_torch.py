@@ -37,8 +37,8 @@ def _require_values(tensor: Any) -> None:
         raise Unsupported("is a nested tensor. Read back its unbind(), or pad it.")
     if tensor.layout is not torch.strided:
         raise Unsupported(
-            f"is sparse, or otherwise not dense ({tensor.layout}). Read back its to_dense(), or its "
-            "indices and values."
+            f"is sparse, or otherwise not dense ({tensor.layout}). Read back its to_dense(), or "
+            "its indices and values."
         )
     if tensor.is_quantized:
         raise Unsupported("is quantised. Read back its dequantize() or int_repr().")
@@ -127,4 +127,5 @@ def _fetch(tensor: Any, snapshot: Snapshot) -> Arrival:
 
 @functools.cache
 def _side_stream(backend: Any, device: torch.device) -> Any:
+    """Not that of the uploads, which would then wait behind a large result."""
     return backend.Stream(device)

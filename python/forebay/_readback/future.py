@@ -125,8 +125,8 @@ class Readback(Future[Any]):
             limit = None if timeout is None else check_timeout(operation, timeout)
             if limit is None and self._would_wait_for_itself():
                 raise RuntimeError(
-                    f"{operation}: a callback cannot wait for itself or a later one, since they run "
-                    "in order. Wait for the readback instead, or chain them with then()."
+                    f"{operation}: a callback cannot wait for itself or a later one, since they "
+                    "run in order. Wait for the readback instead, or chain them with then()."
                 )
             if not self._wait(limit):
                 raise timed_out(operation, timeout)

@@ -6,19 +6,17 @@ import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from .._frameworks import is_array, kind_of
+
 if TYPE_CHECKING:
     from .snapshot import Arrival, Snapshot
 
-# A module that the program may have imported, its classes, and which `from_*` module takes them.
-_CLASSES = (
-    ("numpy", ("ndarray",), "numpy"),
-    ("torch", ("Tensor",), "torch"),
-    ("jax", ("Array",), "jax"),
+# What is no leaf of a batch, but would be wrong to pass through here: variables, which change, and
+# things with no dense values. A module, its classes, and the `from_*` module for them.
+_OTHERS = (
     ("jax.core", ("Tracer",), "jax"),
     ("jax.experimental.sparse", ("JAXSparse",), "jax"),
-    ("tensorflow", ("Tensor", "Variable", "SparseTensor", "RaggedTensor"), "tensorflow"),
-    ("tensorflow", ("IndexedSlices",), "tensorflow"),
-    ("cupy", ("ndarray",), "cupy"),
+    ("tensorflow", ("Variable", "SparseTensor", "RaggedTensor", "IndexedSlices"), "tensorflow"),
     ("cupyx.scipy.sparse", ("spmatrix",), "cupy"),
     ("keras", ("Variable",), "keras"),
 )
@@ -27,14 +25,15 @@ _CLASSES = (
 @functools.lru_cache(maxsize=1024)
 def taker_for(kind: type) -> "Callable[[Any, Snapshot], Arrival] | None":
     """None for a type that is no array."""
-    library = library_of(kind)
+    library = _library_of(kind)
     if library is None:
         return None
     return importlib.import_module(f"{__package__}.from_{library}").take  # type: ignore[no-any-return]
 
 
-def library_of(kind: type) -> str | None:
-    for module, names, library in _CLASSES:
+def _library_of(kind: type) -> str | None:
+    for module, names, library in _OTHERS:
         if any(issubclass(kind, getattr(sys.modules.get(module), name, ())) for name in names):
             return library
-    return "dlpack" if hasattr(kind, "__dlpack__") else None
+    framework = kind_of(kind)
+    return framework if framework != "dlpack" or is_array(kind) else None

@@ -72,7 +72,7 @@ class _Fetch:
 
 
 class Snapshot:
-    """Each library's `take(array, snapshot)` copies an array, or asks for one of the two transfers."""
+    """Each library's `take(array, snapshot)` copies an array, or asks for a transfer."""
 
     __slots__ = ("_arrays", "_arrivals", "_fetches", "_spec", "_streams", "held", "must_wait")
 

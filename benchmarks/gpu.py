@@ -1,0 +1,119 @@
+"""What the workloads for a GPU share: the step, the limit and the expert's loop. They use torch."""
+
+import functools
+import queue
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from itertools import cycle, islice
+from typing import Any
+
+from forebay import _gpus
+
+from .model import Case, Contender, Deliver, Inputs
+
+BARE_COPY = "bare pinned copy"
+EXPERT = "expert's loop"
+DEPTH = 2
+SIMULATED_BATCHES = 3
+
+Batches = Callable[[Inputs], list[Inputs]]  # the distinct batches in a case's inputs
+
+
+def contender(name: str, deliver: Deliver) -> Contender:
+    return Contender(name, deliver, ("torch",))
+
+
+def share_of(case: Case, each: Contender) -> float:
+    return min(1, SIMULATED_BATCHES / case.batches) if _gpus.are_simulated() else each.share
+
+
+def settle() -> None:
+    """Waits for the consumer's stream, but not for what is being read ahead on others."""
+    import torch
+
+    torch.cuda.current_stream().synchronize()
+
+
+def stepping(each: Contender, launches: int) -> Contender:
+    """Follows each batch with a step of real kernels. They take the same time for any contender."""
+
+    def deliver(inputs: Inputs, count: int) -> Iterator[Any]:
+        import torch
+
+        rig, stream = _gpus.rig(0), torch.cuda.current_stream().cuda_stream
+        for batch in each.deliver(inputs, count):
+            rig.step(stream, launches)
+            yield batch
+
+    return contender(each.name, deliver)
+
+
+def in_turn(batches: Iterable[Any], count: int) -> Iterator[Any]:
+    return islice(cycle(batches), count)
+
+
+def as_tensors(batches: list[Inputs], place: Callable[[Any], Any]) -> list[list[Any]]:
+    import torch
+
+    return [[place(torch.from_numpy(array)) for array in batch] for batch in batches]
+
+
+def bare_copy(batches: Batches) -> Contender:
+    """The limit: from memory that is pinned already, into one set of tensors."""
+
+    def deliver(inputs: Inputs, count: int) -> Iterator[Any]:
+        pinned = as_tensors(batches(inputs), lambda tensor: tensor.pin_memory())
+        on_gpu = [tensor.cuda() for tensor in pinned[0]]
+        for batch in in_turn(pinned, count):
+            yield [to.copy_(x, non_blocking=True) for to, x in zip(on_gpu, batch, strict=True)]
+
+    return contender(BARE_COPY, deliver)
+
+
+def plain_copy(batches: Batches) -> Contender:
+    def deliver(inputs: Inputs, count: int) -> Iterator[Any]:
+        for batch in in_turn(as_tensors(batches(inputs), lambda tensor: tensor), count):
+            yield [tensor.cuda() for tensor in batch]
+
+    return contender(".cuda()", deliver)
+
+
+def expert(batches: Batches) -> Contender:
+    """A pinned DataLoader, a thread, a side stream and record_stream. It is given whole batches."""
+
+    def deliver(inputs: Inputs, count: int) -> Iterator[Any]:
+        import torch
+        from torch.utils.data import DataLoader
+
+        dataset: Any = list(in_turn(batches(inputs), count))
+        ready: queue.Queue[Any] = queue.Queue(DEPTH)
+        side, current = _side_stream(), torch.cuda.current_stream()
+
+        def upload() -> None:
+            try:
+                with torch.cuda.stream(side):
+                    for batch in DataLoader(dataset, None, pin_memory=True):
+                        moved = [tensor.cuda(non_blocking=True) for tensor in batch]
+                        ready.put((moved, side.record_event()))
+            except Exception as error:
+                ready.put((error, None))
+
+        threading.Thread(target=upload, daemon=True).start()
+        for _ in range(count):
+            batch, uploaded = ready.get()
+            if uploaded is None:
+                raise batch
+            current.wait_event(uploaded)
+            for tensor in batch:
+                tensor.record_stream(current)
+            yield batch
+
+    return contender(EXPERT, deliver)
+
+
+@functools.cache
+def _side_stream() -> Any:
+    """The same in each run, since torch keeps freed memory for the stream that allocated it."""
+    import torch
+
+    return torch.cuda.Stream()  # type: ignore[no-untyped-call]

@@ -1,0 +1,267 @@
+#include "rig.hpp"
+
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+
+#include <algorithm>
+#include <deque>
+#include <map>
+#include <memory>
+#include <numeric>
+#include <optional>
+#include <vector>
+
+#include "core/text.hpp"
+#include "device/driver.hpp"
+#include "forebay/forebay.hpp"
+#include "gil.hpp"
+#include "pipeline/runtime.hpp"
+
+namespace forebay::python {
+namespace {
+
+namespace nb = nanobind;
+using detail::DeviceAddress;
+
+constexpr std::string_view kDoctor = "doctor";
+
+nb::dict describe_driver() {
+  const auto driver = [] {
+    const WithoutGil released;
+    return detail::Driver(kDoctor);
+  }();
+  nb::list gpus;
+  for (int index = 0; index < driver.gpus; ++index) {
+    const detail::GpuFacts facts = driver.facts(kDoctor, index);
+    nb::dict gpu;
+    gpu["name"] = facts.name;
+    gpu["pci_bus_id"] = facts.pci_bus_id;
+    gpu["memory_bytes"] = facts.total_memory;
+    gpu["capability"] = detail::concat(facts.capability_major, ".", facts.capability_minor);
+    gpu["copy_engines"] = driver.attribute(index, CU_DEVICE_ATTRIBUTE_ASYNC_ENGINE_COUNT);
+    gpu["can_pin"] = driver.attribute(index, CU_DEVICE_ATTRIBUTE_HOST_REGISTER_SUPPORTED) != 0;
+    gpus.append(gpu);
+  }
+  nb::dict found;
+  found["version"] = driver.version;
+  found["gpus"] = gpus;
+  return found;
+}
+
+// Keeps one GPU busy, and tries the library on it. For one thread at a time.
+//
+// Its step is the gather kernel over `rows` rows of one byte: slow, and with no use of the bus. Its
+// memory is never freed, since steps may be pending on streams that it cannot wait for.
+class Rig {
+ public:
+  Rig(int index, std::size_t rows)
+      : device_(Device::cuda(index)),
+        gpu_(detail::Runtime::get().uploader(kDoctor, index).gpu()),
+        stream_(gpu_.create_stream()),
+        rows_(rows),
+        zeros_(allocate(rows * sizeof(Word))) {
+    const Words zeros(rows);
+    gpu_.copy_to_device(zeros_, zeros.data(), rows * sizeof(Word), stream_);
+    std::ignore = time_step(1);  // loads the kernel
+  }
+
+  // Why a copy on the device takes the kernel's place. Empty if it does not.
+  [[nodiscard]] std::string kernel_refusal() const { return gpu_.gather_refusal(); }
+
+  void step(Stream stream, std::size_t launches) {
+    DeviceAddress& output = outputs_[stream];
+    if (output == 0) output = allocate(rows_);
+    const detail::DeviceGather job{.to = output,
+                                   .codes = zeros_,
+                                   .code_bytes = sizeof(Word),
+                                   .count = rows_,
+                                   .row_bytes = 1,
+                                   .far = zeros_,
+                                   .far_step = 1,
+                                   .far_rows = 1};
+    const detail::Gpu::Scope scope(gpu_);
+    for (std::size_t i = 0; i < launches; ++i) {
+      gpu_.load_gather() ? gpu_.gather(job, stream)
+                         : gpu_.copy_on_device(output, zeros_, rows_, stream);
+    }
+  }
+
+  // All times are in seconds.
+  [[nodiscard]] double time_step(std::size_t launches) {
+    return time_on_host([&] { step(stream_, launches); });
+  }
+
+  // The driver's own copies, up and down. Nothing if it refuses to pin.
+  [[nodiscard]] std::optional<std::pair<double, double>> time_copies(std::size_t bytes,
+                                                                     bool pinned) {
+    std::vector<std::byte> pageable(pinned ? 0 : bytes);
+    const auto unpin = [this](void* data) {
+      gpu_.drain(stream_);
+      gpu_.free_pinned(data);
+    };
+    const std::unique_ptr<void, decltype(unpin)> locked(
+        pinned ? gpu_.allocate_pinned(bytes) : nullptr, unpin);
+    if (pinned && !locked) return std::nullopt;
+    void* host = pinned ? locked.get() : pageable.data();
+    const DeviceAddress device = buffer(bytes);
+    const double up = best_time([&] { gpu_.copy_to_device(device, host, bytes, stream_); });
+    return std::pair(up, best_time([&] { gpu_.copy_to_host(host, device, bytes, stream_); }));
+  }
+
+  // For one batch from pageable memory and one result in it, in steady state.
+  [[nodiscard]] std::pair<double, double> time_library(std::size_t bytes) {
+    constexpr int kBatches = 20;  // ten times what is read ahead
+    const Words words(bytes / sizeof(Word));
+    Prefetcher batches([&] { return std::vector{view_of(words.data(), words.size())}; },
+                       {.device = device_});
+    const double up = best_time([&] {
+      for (int i = 0; i < kBatches; ++i) std::ignore = batches.next({.stream = stream_});
+    });
+    const Batch kept = batches.next({.stream = stream_}).value();
+    batches.close();
+    return {up / kBatches, best_time([&] { std::ignore = read_back(kept).get(); })};
+  }
+
+  // Sends batches from one reused buffer and reads them back, with nothing but the library's events
+  // to order them. In turn the stream is idle, so that it races the upload, and far behind, so that
+  // the next uploads and the host race it.
+  [[nodiscard]] std::size_t count_wrong(std::size_t count, std::size_t bytes,
+                                        std::size_t launches) {
+    constexpr std::size_t kRun = 6;
+    Words words(bytes / sizeof(Word));
+    std::size_t made = 0;
+    Prefetcher batches(
+        [&]() -> std::optional<std::vector<ArrayView>> {
+          if (made == count) return std::nullopt;
+          number(words, made++);
+          return std::vector{view_of(words.data(), words.size()), view_of(words.data(), 1)};
+        },
+        {.device = device_});
+
+    Words expected(words.size());
+    std::deque<Readback> results;
+    std::size_t seen = 0;
+    std::size_t right = 0;
+    const auto inspect = [&] {
+      number(expected, seen++);
+      for (const Batch batch = results.front().get(); const Array& array : batch) {
+        const auto* found = static_cast<const Word*>(array.data);
+        if (!std::equal(found, found + array.shape[0], expected.begin())) return;
+      }
+      ++right;
+    };
+    for (std::size_t i = 0; const auto batch = batches.next({.stream = stream_}); ++i) {
+      if (i / kRun % 2 == 1) step(stream_, launches);
+      results.push_back(read_back(*batch));
+      if ((i + 1) % kRun != 0 && i + 1 != count) continue;
+      for (; !results.empty(); results.pop_front()) inspect();
+    }
+    return count - right;
+  }
+
+  // Whether an upload, and a readback, each ended while a step on the consumer's stream had not.
+  [[nodiscard]] std::pair<bool, bool> overlaps(std::size_t bytes, std::size_t launches) {
+    const Words words(bytes / sizeof(Word));
+    Prefetcher batches([&] { return std::vector{view_of(words.data(), words.size())}; },
+                       {.device = device_, .depth = 0});
+    const auto next = [&] { return batches.next({.stream = stream_}).value(); };
+    const auto within_step = [&](const auto& transfer) {
+      step(stream_, launches);
+      const detail::Event end = gpu_.record(stream_);
+      std::ignore = transfer();
+      const bool running = !gpu_.has_passed(end);
+      gpu_.sleep_until(end);
+      return running;
+    };
+    std::ignore = read_back(next()).get();  // allocating and pinning may wait for a step
+    finish();
+    const bool up = within_step(next);
+    const Readback result = read_back(next());
+    return {up, within_step([&] { return result.get(); })};
+  }
+
+ private:
+  using Word = std::uint32_t;
+  using Words = std::vector<Word>;
+
+  static ArrayView view_of(const void* data, std::size_t words) {
+    return {.data = data, .dtype = dtype_of<Word>(), .shape = {static_cast<std::int64_t>(words)}};
+  }
+
+  static void number(Words& words, std::size_t batch) {
+    std::iota(words.begin(), words.end(), static_cast<Word>((batch + 1) * 0x9E3779B1U));
+  }
+
+  DeviceAddress allocate(std::size_t bytes) {
+    const DeviceAddress address = gpu_.allocate(bytes);
+    if (address != 0) return address;
+    throw OutOfMemory(kDoctor,
+                      detail::concat(gpu_.name(), " has no room for ", detail::format_size(bytes),
+                                     ". Stop what is using it, or choose another GPU "
+                                     "with CUDA_VISIBLE_DEVICES."));
+  }
+
+  DeviceAddress buffer(std::size_t bytes) {
+    DeviceAddress& address = buffers_[bytes];
+    if (address == 0) address = allocate(bytes);
+    return address;
+  }
+
+  [[nodiscard]] Readback read_back(const Batch& batch) const {
+    std::vector<ArrayView> views;
+    for (const Array& array : batch) views.push_back({array.data, array.dtype, array.shape});
+    return {views, device_, stream_};
+  }
+
+  void finish() { gpu_.sleep_until(gpu_.record(stream_)); }
+
+  template <class Work>
+  double time_on_host(const Work& work) {
+    finish();
+    const auto start = detail::Clock::now();
+    work();
+    finish();
+    return detail::Seconds(detail::Clock::now() - start).count();
+  }
+
+  template <class Work>
+  double best_time(const Work& work) {
+    return std::min({time_on_host(work), time_on_host(work), time_on_host(work)});
+  }
+
+  Device device_;
+  detail::Gpu& gpu_;
+  Stream stream_;
+  std::size_t rows_;
+  DeviceAddress zeros_;
+  std::map<Stream, DeviceAddress> outputs_;
+  std::map<std::size_t, DeviceAddress> buffers_;
+};
+
+}  // namespace
+
+void bind_rig(nb::module_& module) {
+  const nb::call_guard<WithoutGil> released;
+  module.def("describe_driver", &describe_driver);
+  nb::class_<Rig>(module, "Rig")
+      .def("__init__",
+           [](Rig* self, int gpu, std::size_t rows) {
+             const WithoutGil starting;
+             new (self) Rig(gpu, rows);
+           })
+      .def_prop_ro("kernel_refusal", &Rig::kernel_refusal)
+      .def(
+          "step",
+          [](Rig& self, std::uintptr_t stream, std::size_t launches) {
+            self.step(reinterpret_cast<Stream>(stream), launches);
+          },
+          released)
+      .def("time_step", &Rig::time_step, released)
+      .def("time_copies", &Rig::time_copies, released)
+      .def("time_library", &Rig::time_library, released)
+      .def("count_wrong", &Rig::count_wrong, released)
+      .def("overlaps", &Rig::overlaps, released);
+}
+
+}  // namespace forebay::python
