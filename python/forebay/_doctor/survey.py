@@ -165,7 +165,7 @@ def framework_lines() -> Iterator[Finding]:
 
 
 def _distributions() -> dict[str, str]:
-    found = {}
+    found: dict[str, str] = {}
     for each in importlib.metadata.distributions():
         if name := each.metadata["Name"]:
             found.setdefault(name.lower().replace("_", "-"), each.version)

@@ -20,7 +20,7 @@ def take(array: Any, snapshot: Snapshot) -> Arrival:
 
 
 def _take(array: Any, snapshot: Snapshot) -> Arrival:
-    if jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key):
+    if not jax_adapter.holds_numbers(array):
         array = jax.random.key_data(array)
     if array.is_fully_replicated:
         array = array.addressable_data(0)

@@ -35,7 +35,7 @@ def time_left(deadline: float | None) -> float | None:
 
 # Before Python 3.11 these are two classes, and callers may catch either.
 _TIMEOUTS = tuple(dict.fromkeys([concurrent.futures.TimeoutError, TimeoutError]))
-_Timeout = type("TimeoutError", _TIMEOUTS, {}) if len(_TIMEOUTS) > 1 else TimeoutError
+_Timeout: type[Exception] = type("TimeoutError", _TIMEOUTS, {}) if _TIMEOUTS[1:] else TimeoutError
 
 
 def timed_out(operation: str, timeout: float | None) -> Exception:
