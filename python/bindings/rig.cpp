@@ -116,9 +116,9 @@ class Rig {
     Prefetcher batches([&] { return std::vector{view_of(words.data(), words.size())}; },
                        {.device = device_});
     const double up = best_time([&] {
-      for (int i = 0; i < kBatches; ++i) std::ignore = batches.next({.stream = stream_});
+      for (int i = 0; i < kBatches; ++i) std::ignore = next_of(batches);
     });
-    const Batch kept = batches.next({.stream = stream_}).value();
+    const Batch kept = next_of(batches);
     batches.close();
     return {up / kBatches, best_time([&] { std::ignore = read_back(kept).get(); })};
   }
@@ -165,7 +165,7 @@ class Rig {
     const Words words(bytes / sizeof(Word));
     Prefetcher batches([&] { return std::vector{view_of(words.data(), words.size())}; },
                        {.device = device_, .depth = 0});
-    const auto next = [&] { return batches.next({.stream = stream_}).value(); };
+    const auto next = [&] { return next_of(batches); };
     const auto within_step = [&](const auto& transfer) {
       step(stream_, launches);
       const detail::Event end = gpu_.record(stream_);
@@ -206,6 +206,12 @@ class Rig {
     DeviceAddress& address = buffers_[bytes];
     if (address == 0) address = allocate(bytes);
     return address;
+  }
+
+  [[nodiscard]] Batch next_of(Prefetcher& endless) const {
+    auto batch = endless.next({.stream = stream_});
+    if (!batch) throw Closed(kDoctor, "the batches ended early.");
+    return std::move(*batch);
   }
 
   [[nodiscard]] Readback read_back(const Batch& batch) const {
