@@ -12,6 +12,8 @@ import types
 import numpy as np
 import torch
 
+import standin
+
 __version__ = "13.6.0"
 _driver = ctypes.CDLL("libcuda.so.1")
 
@@ -61,6 +63,7 @@ class ndarray:  # noqa: N801
     def __init__(self, raw, shape, dtype):
         self.raw, self.shape, self.dtype = raw, tuple(shape), np.dtype(dtype)
         self.nbytes, self.ndim, self.device = raw.nbytes, len(shape), Device(raw.device.index)
+        self.flags = types.SimpleNamespace(c_contiguous=True)
         self.data = types.SimpleNamespace(
             ptr=raw.data_ptr(),
             copy_from_device_async=lambda source, size, stream: copy_on_device(
@@ -85,6 +88,10 @@ class ndarray:  # noqa: N801
         copy = empty(self.shape, self.dtype)
         copy.raw.copy_(self.raw, non_blocking=True)
         return copy
+
+    def fill(self, value):
+        """Every byte gets the value."""
+        standin.fill(torch.cuda.current_stream().cuda_stream, self.data.ptr, self.nbytes, value)
 
     def get(self):
         return self.raw.cpu().numpy().view(self.dtype).reshape(self.shape)

@@ -10,6 +10,8 @@ import forebay.torch
 import standin
 from support import run_script
 
+pytestmark = pytest.mark.gpus(2)
+
 BOTH = ["cuda:0", "cuda:1"]
 X, Y = noise(0, (23, 50_000)), noise(1, (23, 8)).view(np.int64)[:, 0]
 SIZE = 5  # so that every batch is uneven

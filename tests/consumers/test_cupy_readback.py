@@ -1,0 +1,39 @@
+"""CuPy's arrays are read back as torch's are, and arrive as NumPy's."""
+
+import fake_cupy as cupy
+import numpy as np
+import pytest
+import torch
+
+import forebay as fb
+import standin
+from forebay._doctor import frameworks
+
+
+def filled(rows, value):
+    array = cupy.empty((rows, 2), np.int16)
+    array.fill(value)
+    return array
+
+
+@pytest.mark.parametrize("is_hip", [False, True])
+def test_an_array_may_be_overwritten_or_freed_straight_after_the_call(is_hip, monkeypatch):
+    monkeypatch.setattr(cupy.cuda.runtime, "is_hip", is_hip)
+    for seed in range(24):
+        standin.schedule_random(seed) if seed else standin.schedule_late()
+        stream = torch.cuda.Stream(seed % 2) if seed % 3 else None
+        with cupy.cuda.Device(seed % 2), torch.cuda.stream(stream):
+            nest = [filled(rows, 1) for rows in (1, 50_000, 3)]
+            nest[2].flags.c_contiguous = False
+            future = fb.readback(nest)
+            while nest and seed % 4 < 2:
+                nest.pop().fill(9)
+            nest.clear()  # the pool gives their memory straight to the next arrays
+            nest = [filled(rows, 9) for rows in (1, 50_000, 50_000, 3, 3)]
+        for result, rows in zip(future.result(), (1, 50_000, 3), strict=True):
+            np.testing.assert_array_equal(result, np.full((rows, 2), 257, np.int16), strict=True)
+
+
+def test_the_doctor_checks_it():
+    findings = frameworks.check(0, "cupy")
+    assert [finding[:2] for finding in findings] == [("delivery", "ok"), ("readback", "ok")]
