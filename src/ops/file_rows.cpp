@@ -1,6 +1,5 @@
 #include "ops/file_rows.hpp"
 
-#include <fcntl.h>
 #include <sys/mman.h>
 #include <sys/uio.h>
 
@@ -9,7 +8,6 @@
 #include <cerrno>
 #include <cstring>
 #include <ctime>
-#include <memory>
 #include <numeric>
 #include <system_error>
 #include <utility>
@@ -22,9 +20,6 @@
 namespace forebay::detail {
 namespace {
 
-constexpr int kDontCache = 0x80;  // RWF_DONTCACHE, since Linux 6.14
-constexpr std::size_t kRefused = SIZE_MAX;
-constexpr std::size_t kLargestExtent = std::size_t{4} << 20U;
 constexpr std::size_t kExtentsPerCall = 64;
 constexpr std::int64_t kSecond = 1'000'000'000;
 
@@ -32,24 +27,30 @@ std::size_t to_size(std::int64_t value) { return static_cast<std::size_t>(value)
 
 std::int64_t to_nanoseconds(timespec time) { return time.tv_sec * kSecond + time.tv_nsec; }
 
+FileReader::Method unmapped(FileRows::Method method) {
+  switch (method) {
+    case FileRows::Method::kDropBehind:
+      return FileReader::Method::kDropBehind;
+    case FileRows::Method::kDirect:
+      return FileReader::Method::kDirect;
+    case FileRows::Method::kEvict:
+      return FileReader::Method::kEvict;
+    default:
+      return FileReader::Method::kCached;
+  }
+}
+
 }  // namespace
 
 FileRows::FileRows(Descriptor file, Options options)
     : Rows(options.operation, options.layout.dtype, options.layout.shape),
       options_(std::move(options)),
       size_(options_.header.size() + dense_bytes(options_.operation, dtype(), shape())),
-      file_(std::move(file)),
-      method_(options_.method) {
-  if (bypasses_cache()) {
-    posix_fadvise(file_.get(), 0, 0, POSIX_FADV_RANDOM);
-    const std::string itself = concat("/proc/self/fd/", file_.get());
-    direct_ = Descriptor(open(itself.c_str(), O_RDONLY | O_DIRECT | O_CLOEXEC));
-  } else if (void* mapped = mmap(nullptr, size_, PROT_READ, MAP_SHARED, file_.get(), 0);
-             mapped != MAP_FAILED) {
-    mapping_ = static_cast<const std::byte*>(mapped);
-  } else {
-    method_ = Method::kCached;
-  }
+      file_(std::move(file), size_, unmapped(options_.method)) {
+  if (options_.method != Method::kMapped) return;
+  void* mapped = mmap(nullptr, size_, PROT_READ, MAP_SHARED, file_.descriptor(), 0);
+  uses_mapping_ = mapped != MAP_FAILED;
+  if (uses_mapping_) mapping_ = static_cast<const std::byte*>(mapped);
 }
 
 FileRows::~FileRows() {
@@ -67,7 +68,7 @@ void FileRows::read(RowIds ids, std::byte* to, std::size_t /*total*/) const {
   std::vector<std::byte> last;
   for (int attempt = 0; attempt < kAttempts; ++attempt) {
     const std::int64_t before = stamp_;
-    const bool mapped = attempt == 0 && method_ == Method::kMapped;
+    const bool mapped = attempt == 0 && uses_mapping_;
     options_.fortran_order ? read_column_major(ids, to, mapped) : read_row_major(ids, to, mapped);
     if (is_unchanged() && stamp_ == before) break;
     if (!last.empty() && std::memcmp(last.data(), to, bytes) == 0) break;
@@ -141,11 +142,9 @@ void FileRows::read_extents(std::span<const Extent> extents, std::byte* to, bool
   while (!extents.empty()) {
     const auto some = extents.first(std::min(extents.size(), kExtentsPerCall));
     extents = extents.subspan(some.size());
-    const bool done = mapped && method_ == Method::kMapped && read_mapped(some, to);
+    const bool done = mapped && uses_mapping_ && read_mapped(some, to);
     for (const Extent& extent : some) {
-      for (std::size_t at = 0; !done && at < extent.bytes; at += kLargestExtent) {
-        read_extent({extent.offset + at, std::min(kLargestExtent, extent.bytes - at)}, to + at);
-      }
+      if (!done) read_extent(extent, to);
       to += extent.bytes;
     }
   }
@@ -162,60 +161,16 @@ bool FileRows::read_mapped(std::span<const Extent> extents, std::byte* to) const
     __builtin_prefetch(from[i].iov_base);
   }
   const ssize_t copied = process_vm_writev(getpid(), from.data(), extents.size(), &whole, 1, 0);
-  if (copied < 0 && errno != EFAULT) method_ = Method::kCached;  // a sandbox forbids the call
+  if (copied < 0 && errno != EFAULT) uses_mapping_ = false;  // a sandbox forbids the call
   return std::cmp_equal(copied, whole.iov_len);
 }
 
 void FileRows::read_extent(Extent extent, std::byte* to) const {
-  if (method_ == Method::kDropBehind) {
-    const std::size_t got = read_some(file_.get(), extent, to, kDontCache);
-    if (got == extent.bytes) return;
-    if (got != kRefused) fail_as_shrunk();
-    method_ = Method::kDirect;
+  try {
+    if (!file_.read(extent.offset, extent.bytes, to)) fail_as_shrunk();
+  } catch (const std::system_error& error) {
+    fail(concat("cannot be read: ", error.code().message(), "."));
   }
-  if (method_ == Method::kDirect) {
-    if (direct_ && read_direct(extent, to)) return;
-    method_ = Method::kEvict;
-  }
-  if (read_some(file_.get(), extent, to, 0) != extent.bytes) fail_as_shrunk();
-  if (method_ == Method::kEvict) {  // it drops only the pages that a range covers whole
-    const std::size_t begin = extent.offset / page_size() * page_size();
-    const std::size_t end = round_up(extent.offset + extent.bytes, page_size());
-    posix_fadvise(file_.get(), static_cast<off_t>(begin), static_cast<off_t>(end - begin),
-                  POSIX_FADV_DONTNEED);
-  }
-}
-
-bool FileRows::read_direct(Extent extent, std::byte* to) const {
-  const std::size_t page = page_size();
-  const std::size_t lead = extent.offset % page;
-  const std::size_t bytes = round_up(lead + extent.bytes, page);
-  const auto buffer = std::make_unique_for_overwrite<std::byte[]>(bytes + page);
-  std::byte* aligned = buffer.get() + -reinterpret_cast<std::uintptr_t>(buffer.get()) % page;
-  const std::size_t got = read_some(direct_.get(), {extent.offset - lead, bytes}, aligned, 0);
-  if (got == kRefused) return false;
-  if (got < lead + extent.bytes) fail_as_shrunk();
-  std::memcpy(to, aligned + lead, extent.bytes);
-  return true;
-}
-
-// Reads up to the file's end. kRefused if this way of reading is not supported.
-std::size_t FileRows::read_some(int file, Extent extent, std::byte* to, int flags) const {
-  const bool special = flags != 0 || file != file_.get();
-  std::size_t done = 0;
-  while (done < extent.bytes && extent.offset + done < size_) {
-    const iovec rest{to + done, extent.bytes - done};
-    const ssize_t got = preadv2(file, &rest, 1, static_cast<off_t>(extent.offset + done), flags);
-    if (got == 0) break;
-    if (got > 0) {
-      done += to_size(got);
-    } else if (special && (errno == EOPNOTSUPP || errno == EINVAL || errno == ENOSYS)) {
-      return kRefused;
-    } else if (errno != EINTR) {
-      fail(concat("cannot be read: ", std::generic_category().message(errno), "."));
-    }
-  }
-  return done;
 }
 
 // False for a moment after each change that leaves the array's shape and place as they were.
@@ -223,7 +178,7 @@ bool FileRows::is_unchanged() const {
   timespec tick{};
   clock_gettime(CLOCK_REALTIME_COARSE, &tick);
   struct stat status{};
-  if (fstat(file_.get(), &status) != 0) {
+  if (fstat(file_.descriptor(), &status) != 0) {
     fail(concat("cannot be read: ", std::generic_category().message(errno), "."));
   }
   if (to_size(status.st_size) < size_) fail_as_shrunk();

@@ -11,6 +11,7 @@
 
 #include "core/descriptor.hpp"
 #include "forebay/error.hpp"
+#include "ops/file_reader.hpp"
 #include "ops/rows.hpp"
 
 namespace forebay::detail {
@@ -48,7 +49,7 @@ class FileRows final : public Rows {
   ~FileRows() override;
 
   void read(RowIds ids, std::byte* to, std::size_t total) const override;
-  [[nodiscard]] bool bypasses_cache() const override { return method_ >= Method::kDropBehind; }
+  [[nodiscard]] bool bypasses_cache() const override { return file_.bypasses_cache(); }
 
  private:
   // Bytes of the file. A list of them is read into memory side by side.
@@ -62,18 +63,15 @@ class FileRows final : public Rows {
   void read_extents(std::span<const Extent> extents, std::byte* to, bool mapped) const;
   [[nodiscard]] bool read_mapped(std::span<const Extent> extents, std::byte* to) const;
   void read_extent(Extent extent, std::byte* to) const;
-  [[nodiscard]] bool read_direct(Extent extent, std::byte* to) const;
-  [[nodiscard]] std::size_t read_some(int file, Extent extent, std::byte* to, int flags) const;
   [[nodiscard]] bool is_unchanged() const;
   [[noreturn]] void fail(const std::string& problem) const;
   [[noreturn]] void fail_as_shrunk() const;
 
   const Options options_;
   const std::size_t size_;  // of the header and the array
-  Descriptor file_;
-  Descriptor direct_;
+  const FileReader file_;
   const std::byte* mapping_ = nullptr;
-  mutable std::atomic<Method> method_;
+  mutable std::atomic<bool> uses_mapping_ = false;
   mutable std::atomic<std::int64_t> stamp_ = -1;  // the time of the last change that was checked
 };
 
