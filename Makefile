@@ -1,6 +1,7 @@
 # Every target sets up what it needs, inside this folder. See docs/development.md.
 PYTHON ?= python3
 JOBS ?= $(shell nproc)
+FUZZ_SECONDS ?= 180
 OLDEST_TORCH = 2.6
 VENV := $(CURDIR)/.venv
 BIN := $(VENV)/bin
@@ -15,11 +16,11 @@ FILES = git ls-files --cached --others --exclude-standard
 export PYTHONDONTWRITEBYTECODE :=
 
 .PHONY: demo test build test-cpp test-python test-standin test-gpu rehearse-gpu test-install \
-	test-oldest sanitize mutants lint format bench clean
+	test-oldest sanitize mutants lint format bench fuzz clean
 .NOTPARALLEL:
 
 demo:
-	@tools/system-packages compiler
+	@tools/system-packages compiler jpeg
 	@test -x build/demo/bin/pip || $(PYTHON) -m venv build/demo
 	@echo "Building and installing Forebay into build/demo"
 	@build/demo/bin/pip install --quiet .
@@ -28,7 +29,7 @@ demo:
 test: test-cpp test-python test-standin
 
 $(VENV)/.made:
-	tools/system-packages compiler googletest
+	tools/system-packages compiler googletest jpeg
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet "pip>=25.1" uv
 	touch $@
@@ -89,6 +90,11 @@ sanitize-%: $(VENV)/.group-build
 		-DCMAKE_CXX_FLAGS="-O1 -g1"
 	$(BIN)/cmake --build build/$* -j$(JOBS)
 	$(CTEST) --test-dir build/$*
+
+fuzz: $(VENV)/.group-build
+	$(CONFIGURE) -B build/fuzz
+	$(BIN)/cmake --build build/fuzz -j$(JOBS) --target decode_fuzzer
+	build/fuzz/tests/fuzz/decode_fuzzer $(FUZZ_SECONDS) $(FUZZ_FROM)
 
 mutants: build $(VENV)/.group-test
 	PATH=$(BIN):$$PATH $(BIN)/python tools/mutants.py $(ONLY)

@@ -1,6 +1,6 @@
 """The harness behind `forebay bench`, imported as `forebay._benchmarks`. See docs/benchmarks.md."""
 
-from .model import Workload, find_workloads
+from .model import Workload, find_workloads, load_workload
 from .runner import run
 
-__all__ = ["Workload", "find_workloads", "run"]
+__all__ = ["Workload", "find_workloads", "load_workload", "run"]

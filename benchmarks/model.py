@@ -5,6 +5,7 @@ import importlib.util
 import pkgutil
 import statistics
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,6 +20,7 @@ Deliver = Callable[[Inputs, int], Iterable[Any]]
 FOREBAY = "Forebay"
 DROP_IN = "Drop-in"
 MB = 1_000_000
+FOLDER_VARIABLE = "FOREBAY_BENCH_FOLDER"  # tells each contender's process where a case's files are
 
 
 @dataclass(frozen=True)
@@ -31,8 +33,20 @@ class Contender:
     share: float = 1  # of a case's batches, for one so slow that a few of them are enough
 
     def missing(self) -> list[str]:
-        packages = (module.partition(".")[0] for module in self.needs)
-        return [package for package in packages if importlib.util.find_spec(package) is None]
+        packages = dict.fromkeys(map(package_of, self.needs))
+        return [package for package in packages if not _is_installed(package)]
+
+
+def package_of(module: str) -> str:
+    """NVIDIA's packages share one namespace."""
+    return ".".join(module.split(".")[: 2 if module.startswith("nvidia.") else 1])
+
+
+def _is_installed(package: str) -> bool:
+    try:
+        return importlib.util.find_spec(package) is not None
+    except ModuleNotFoundError:  # its namespace
+        return False
 
 
 @dataclass(frozen=True)
@@ -133,6 +147,8 @@ class Case:
     is_genuine: Callable[[Inputs, Any], bool] | None = None
     on_gpu: bool = False  # needs an NVIDIA GPU, and torch's current stream ends each run
     is_huge: bool = False  # a batch takes seconds and none is read ahead, so none is made to spare
+    # For a case that reads files: gives their folder. It is entered once, for all contenders.
+    files: Callable[[], AbstractContextManager[str]] | None = None
 
 
 @dataclass(frozen=True)
@@ -140,15 +156,18 @@ class Workload:
     module: str
     summary: str
     cases: Sequence[Case]
+    folder: str | None = None  # of the user's own files
 
     @property
     def name(self) -> str:
         return self.module.rpartition(".")[2].replace("_", "-")
 
 
-def load_workload(module: str) -> Workload:
+def load_workload(module: str, folder: str | None = None) -> Workload:
+    """With a folder, the module's `cases_for(folder)` gives the cases."""
     loaded = importlib.import_module(module)
-    return Workload(module, (loaded.__doc__ or "").partition("\n")[0], loaded.CASES)
+    cases = loaded.CASES if folder is None else loaded.cases_for(folder)
+    return Workload(module, (loaded.__doc__ or "").partition("\n")[0], cases, folder)
 
 
 def find_workloads() -> dict[str, Workload]:

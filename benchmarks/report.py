@@ -11,8 +11,9 @@ from pathlib import Path
 
 from forebay import __version__, _gpus
 
-from .model import DROP_IN, FOREBAY, MB, Case, Results, Target, Workload, best
+from .model import DROP_IN, FOREBAY, MB, Case, Results, Target, Workload, best, package_of
 
+DISTRIBUTIONS = {"PIL": "pillow", "nvidia.dali": "nvidia-dali-cuda130"}
 LEGEND = """\
 Times are ms a batch: the median and range of {repeats} interleaved run(s). Batches are delivered on
 the host, unless a table names a GPU.
@@ -116,7 +117,7 @@ def _huge_pages() -> str:
 def _versions(workloads: Sequence[Workload]) -> list[str]:
     """Of the installed peers, without importing them."""
     packages = {"numpy"} | {
-        module.partition(".")[0]
+        package_of(module)
         for workload in workloads
         for case in workload.cases
         for contender in case.contenders
@@ -124,7 +125,7 @@ def _versions(workloads: Sequence[Workload]) -> list[str]:
     }
     versions = []
     for package in sorted(packages):
-        for distribution in (package, f"{package}-cpu"):
+        for distribution in (DISTRIBUTIONS.get(package, package), f"{package}-cpu"):
             with suppress(importlib.metadata.PackageNotFoundError):
                 versions.append(f"{distribution} {importlib.metadata.version(distribution)}")
     return versions

@@ -14,7 +14,7 @@ from typing import IO, Any
 from forebay import _gpus
 
 from . import report
-from .model import Result, Timing, Workload
+from .model import FOLDER_VARIABLE, Result, Timing, Workload
 
 # Keeps the peers quiet and off the network, and on the CPU unless the case is for a GPU.
 NO_GPUS = {"CUDA_VISIBLE_DEVICES": ""}
@@ -56,11 +56,13 @@ def measure(
     """Returns results and reasons for failure, by contender. Those not installed are in neither."""
     results: dict[str, Result] = {}
     failures: dict[str, str] = {}
+    case = workload.cases[case_index]
+    present = {index: each for index, each in enumerate(case.contenders) if not each.missing()}
     with ExitStack() as stack:
+        told = {FOLDER_VARIABLE: stack.enter_context(case.files())} if case.files and present else {}
         workers = {
-            contender.name: stack.enter_context(_start(workload, case_index, index))
-            for index, contender in enumerate(workload.cases[case_index].contenders)
-            if not contender.missing()
+            contender.name: stack.enter_context(_start(workload, case_index, index, told))
+            for index, contender in present.items()
         }
         reference: tuple[str, list[str]] | None = None
         for name, worker in workers.items():
@@ -75,7 +77,7 @@ def measure(
             else:
                 failures[name] = f"its data differs from that of {reference[0]}"
 
-        for repeat in range(repeats * workload.cases[case_index].runs):
+        for repeat in range(repeats * case.runs):
             for name in list(results)[:: -1 if repeat % 2 else 1]:
                 try:
                     results[name].timings.append(Timing(**workers[name].ask("time")))
@@ -125,8 +127,11 @@ class _Worker:
 
 
 @contextmanager
-def _start(workload: Workload, case_index: int, contender_index: int) -> Iterator[_Worker]:
+def _start(
+    workload: Workload, case_index: int, contender_index: int, variables: dict[str, str]
+) -> Iterator[_Worker]:
     arguments = [workload.module, str(case_index), str(contender_index)]
+    arguments += [workload.folder] if workload.folder else []
     hidden = {} if workload.cases[case_index].on_gpu else NO_GPUS
     with (
         tempfile.TemporaryFile() as log,
@@ -136,7 +141,7 @@ def _start(workload: Workload, case_index: int, contender_index: int) -> Iterato
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=log,
-            env=os.environ | ENVIRONMENT | hidden,
+            env=os.environ | ENVIRONMENT | hidden | variables,
             start_new_session=True,  # Ctrl-C reaches only the runner, which ends the whole group
         ) as process,
     ):

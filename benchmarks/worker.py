@@ -121,10 +121,10 @@ class _Reading:
         )
 
 
-def _serve(module: str, case_index: str, contender_index: str) -> None:
+def _serve(module: str, case_index: str, contender_index: str, folder: str | None = None) -> None:
     answers = os.fdopen(os.dup(sys.stdout.fileno()), "w")
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # frameworks print
-    case = load_workload(module).cases[int(case_index)]
+    case = load_workload(module, folder).cases[int(case_index)]
     meter = Meter(case, case.contenders[int(contender_index)])
     for request in sys.stdin:
         answer = {"check": meter.check, "time": meter.time}[request.strip()]()

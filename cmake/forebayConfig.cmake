@@ -1,3 +1,6 @@
 include(CMakeFindDependencyMacro)
 find_dependency(Threads)
+if(@FOREBAY_HAS_JPEG@)
+  find_dependency(JPEG)
+endif()
 include(${CMAKE_CURRENT_LIST_DIR}/forebayTargets.cmake)

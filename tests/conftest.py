@@ -96,3 +96,10 @@ def new_queue(request):
     yield make
     for queue in filter(None, (held() for held in made)):
         queue.close(cancel=True)
+
+
+@pytest.fixture(params=["as built", "Pillow alone"])
+def either_decoder(request, monkeypatch):
+    """`Images` with libjpeg-turbo, and as in a build without it."""
+    if request.param == "Pillow alone":
+        monkeypatch.setattr("forebay._native.JPEG_LIBRARY", None)

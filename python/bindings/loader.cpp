@@ -11,12 +11,14 @@
 #include "arrays.hpp"
 #include "core/layout.hpp"
 #include "gil.hpp"
+#include "images.hpp"
 #include "lane.hpp"
 #include "ops/file_rows.hpp"
 #include "pipeline/loader/crew.hpp"
 #include "pipeline/loader/gatherer.hpp"
 #include "pipeline/loader/picks.hpp"
 #include "pipeline/loader/schedule.hpp"
+#include "threaded.hpp"
 
 namespace forebay::python {
 namespace {
@@ -24,33 +26,6 @@ namespace {
 using namespace nb::literals;
 using detail::Schedule;
 using detail::Ticket;
-
-// Owns something that has threads. They are joined without the GIL, and never in a forked child.
-template <class T>
-class Threaded {
- public:
-  Threaded(std::string operation, std::unique_ptr<T> owned)
-      : operation_(std::move(operation)), owned_(std::move(owned)) {}
-  Threaded(const Threaded&) = delete;
-  ~Threaded() {
-    if (birthplace_.inherited()) {
-      std::ignore = owned_.release();  // NOLINT(bugprone-unused-return-value)
-      return;
-    }
-    const WithoutGil released;
-    owned_.reset();
-  }
-
-  T* operator->() const {
-    birthplace_.check(operation_);
-    return owned_.get();
-  }
-
- private:
-  detail::Birthplace birthplace_;
-  std::string operation_;
-  std::unique_ptr<T> owned_;
-};
 
 using PyCrew = Threaded<detail::Crew>;
 
@@ -217,11 +192,20 @@ void bind_crew(nb::module_& module) {
 
 }  // namespace
 
+const std::shared_ptr<const Schedule>& schedule_of(nb::handle schedule) {
+  return nb::cast<PySchedule&>(schedule).schedule;
+}
+
+const std::shared_ptr<const detail::Rows>& rows_of(nb::handle rows) {
+  return nb::cast<PyRows&>(rows).rows;
+}
+
 void bind_loader(nb::module_& module) {
   bind_schedule(module);
   bind_rows(module);
   bind_gatherer(module);
   bind_crew(module);
+  bind_images(module);
 }
 
 }  // namespace forebay::python

@@ -2,7 +2,16 @@
 
 #include <nanobind/nanobind.h>
 
+#include <memory>
+
+#include "ops/rows.hpp"
+#include "pipeline/loader/schedule.hpp"
+
 namespace forebay::python {
+
+// What is inside a Python `Schedule`, and a Python `Rows`.
+const std::shared_ptr<const detail::Schedule>& schedule_of(nanobind::handle schedule);
+const std::shared_ptr<const detail::Rows>& rows_of(nanobind::handle rows);
 
 void bind_loader(nanobind::module_& module);
 

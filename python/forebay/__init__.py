@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from ._images.images import Images
 from ._loading.arrays import Arrays
 from ._loading.loader import Loader
 from ._loading.npy import NpyFile, open_npy
@@ -18,6 +19,7 @@ __version__ = "0.1.0"
 __all__ = [
     "Arrays",
     "Closed",
+    "Images",
     "Loader",
     "NpyFile",
     "Prefetcher",

@@ -72,13 +72,25 @@ def _define_doctor(parser: argparse.ArgumentParser) -> None:
 def _define_bench(parser: argparse.ArgumentParser) -> None:
     known = _benchmarks.find_workloads()
 
-    def workload(name: str) -> _benchmarks.Workload:
-        if name not in known:
-            raise argparse.ArgumentTypeError(f"{name!r} is not one of {', '.join(known)}")
-        return known[name]
+    def choose(words: list[str]) -> list[_benchmarks.Workload]:
+        chosen: list[_benchmarks.Workload] = []
+        for word in words:
+            takes_folder = chosen and chosen[-1] is known["images"]
+            # Many a folder is called "images", and nobody wants that workload twice.
+            if takes_folder and (word == "images" or word not in known) and os.path.isdir(word):
+                chosen[-1] = _benchmarks.load_workload(chosen[-1].module, os.path.abspath(word))
+            elif word in known:
+                chosen.append(known[word])
+            else:
+                also = "is no folder, and " if takes_folder else ""
+                parser.error(f"{word!r} {also}is not one of {', '.join(known)}")
+        return chosen or list(known.values())
 
     parser.add_argument(
-        "workloads", nargs="*", type=workload, metavar="WORKLOAD", help="what to run (default: all)"
+        "workloads",
+        nargs="*",
+        metavar="WORKLOAD",
+        help="what to run (default: all); `images FOLDER` runs that one on your own files",
     )
     parser.add_argument(
         "--repeats", type=_count, default=5, metavar="N", help="runs of each contender (default: 5)"
@@ -87,9 +99,7 @@ def _define_bench(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "workloads:\n" + "\n".join(
         f"  {name:{width}}  {each.summary}" for name, each in known.items()
     )
-    parser.set_defaults(
-        run=lambda given: _benchmarks.run(given.workloads or list(known.values()), given.repeats)
-    )
+    parser.set_defaults(run=lambda given: _benchmarks.run(choose(given.workloads), given.repeats))
 
 
 def _count(text: str) -> int:

@@ -237,6 +237,73 @@ class Gatherer:
 
     def stop(self) -> None: ...
 
+JPEG_LIBRARY: str | None  # such as "libjpeg-turbo 2.1.5"; None where Pillow decodes JPEG
+MOST_PIXELS: int
+
+_Header = tuple[int, int, bytes]  # width, height, EXIF block
+_Decoded = tuple[_Header, int, bytes]  # with how many times smaller its RGB bytes are
+_Errand = tuple[int, int, bytes]  # its number, the sample's key, and the file
+
+class BadImage(Exception):  # noqa: N818
+    """Its arguments are errno or 0, and a sentence that goes on from the file's name."""
+
+class ImageSet:
+    """Files, their labels, and what is made of each. A `key` decides what is random."""
+
+    def __init__(
+        self,
+        prefix: bytes,
+        names: bytes,
+        bounds: Any,
+        labels: Rows,
+        page_cache: bool,
+        size: tuple[int, int],
+        random_crop: bool,
+        resize: tuple[int, int],
+        scale: tuple[float, float],
+        ratio: tuple[float, float],
+        random_flip: bool,
+        exif_rotate: bool,
+        gain_and_bias: tuple[list[float], list[float]] | None,
+        decodes_jpeg: bool,
+    ) -> None: ...
+    def from_file(self, index: int, key: int, target: Any, /) -> bytes | None:
+        """Writes the image, or else returns the file for another decoder."""
+
+    def from_pixels(self, image: _Decoded, key: int, target: Any, /) -> None: ...
+    def reduction(self, header: _Header, key: int, /) -> int:
+        """How many times smaller the image may be decoded. Raises for one that is too large."""
+
+    def decode_crops(self, indices: list[int], key: int, /) -> None:
+        """Reads and decodes, and keeps nothing: the benchmark's limit."""
+
+class ImageGatherer:
+    """Fills a lane with images, on native threads. A file that it cannot decode is an errand."""
+
+    def __init__(
+        self,
+        lane: Lane,
+        images: ImageSet,
+        schedule: Schedule,
+        threads: int,
+        skips: bool,
+        to_device: list[bool],
+        /,
+    ) -> None: ...
+    def take_errand(self) -> _Errand | None:
+        """With threads: waits for one. None once it is stopped."""
+
+    def help(self) -> bool:
+        """Without: works for a moment, or until an errand is open. False when all is done."""
+
+    def open_errand(self) -> _Errand | None: ...
+    def finish_errand(self, number: int, image: _Decoded, /) -> None: ...
+    def fail_errand(self, number: int, code: int, problem: str, /) -> None: ...
+    def failures(self, ticket: int, /) -> list[tuple[int, int, str]]:
+        """What that batch lacks: each index, with the arguments of its BadImage."""
+
+    def stop(self) -> None: ...
+
 class Filling:
     """Reserved rows, for one `with` block. Unless that ends well, they are abandoned.
 

@@ -1,6 +1,8 @@
 """Helpers for the host and device tests."""
 
 import contextlib
+import ctypes
+import mmap
 import os
 import signal
 import subprocess
@@ -10,6 +12,7 @@ import threading
 import time
 import warnings
 
+import numpy as np
 import pytest
 import torch
 
@@ -92,6 +95,14 @@ def take_under_interrupts(take, count):
         signal.signal(signal.SIGVTALRM, previous)
     assert interrupts > 0
     return results
+
+
+def cached_share(path):
+    pages = np.zeros(-(-os.path.getsize(path) // mmap.PAGESIZE), np.uint8)
+    mapped = np.memmap(path, np.uint8, "r")
+    arguments = map(ctypes.c_void_p, (mapped.ctypes.data, mapped.size, pages.ctypes.data))
+    assert ctypes.CDLL(None).mincore(*arguments) == 0
+    return (pages & 1).mean()
 
 
 def reader_threads():

@@ -1,7 +1,5 @@
 """open_npy reads what np.load reads, refuses what it cannot, and can spare the page cache."""
 
-import ctypes
-import mmap
 import os
 import pickle
 import tempfile
@@ -12,6 +10,7 @@ import pytest
 
 import forebay as fb
 from loading import Made, load
+from support import cached_share
 
 either_cache = pytest.mark.parametrize("page_cache", [True, False])
 
@@ -211,14 +210,6 @@ def test_auto_bypasses_the_cache_for_a_file_of_over_half_the_memory(path, monkey
     for memory, page_cache in [(2 * size, True), (2 * size - 2, False)]:
         monkeypatch.setattr("forebay._native.allowance", lambda memory=memory: (2, memory))
         assert fb.open_npy(path).page_cache is page_cache
-
-
-def cached_share(path):
-    pages = np.zeros(-(-os.path.getsize(path) // mmap.PAGESIZE), np.uint8)
-    mapped = np.memmap(path, np.uint8, "r")
-    arguments = map(ctypes.c_void_p, (mapped.ctypes.data, mapped.size, pages.ctypes.data))
-    assert ctypes.CDLL(None).mincore(*arguments) == 0
-    return (pages & 1).mean()
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from .. import _native
-from .._batch import LocalPacking, Note, Signal
+from .._batch import LocalPacking, Note, Remark, Signal
 from .._delivery import Delivery
 from .._frameworks import load, numpy_adapter, owner_of
 from . import Feed, count_threads
@@ -51,6 +51,23 @@ def rows_in_memory(operation: str, array: Any) -> _native.Rows:
     return _native.Rows.in_memory(operation, exposed, swap_unit)
 
 
+class Notes:
+    """For batches that native threads lay out. `example` gives one of so many rows."""
+
+    def __init__(self, delivery: Delivery, example: Callable[[int], Any]) -> None:
+        self._example = example
+        self._packing = LocalPacking(delivery.operation, delivery.placement, delivery.keep)
+        self._plain: dict[int, Note] = {}  # by the number of rows
+        self.to_device = [mode[1] for mode in self.plain(1).route.modes]
+
+    def make(self, count: int, remarks: Sequence[Remark]) -> Note:
+        note: Note = self._packing.pack(self._example(count), remarks)[2]
+        return note
+
+    def plain(self, count: int) -> Note:
+        return self._plain.get(count) or self._plain.setdefault(count, self.make(count, ()))
+
+
 class NativeFeed(Feed):
     """`count` gives a ticket's number of rows. None is begun before the lane's limit is raised."""
 
@@ -63,20 +80,13 @@ class NativeFeed(Feed):
         count: Callable[[int], int],
         depth: int | None = None,
     ) -> None:
-        self._source, self._count = source, count
-        self._packing = LocalPacking(delivery.operation, delivery.placement, delivery.keep)
-        self._notes: dict[int, Note] = {}  # by the number of rows
+        self._notes, self._count = Notes(delivery, source.example), count
         self._gatherer: _native.Gatherer | None = None
-        to_device = [mode[1] for mode in self._note_for(1).route.modes]
         threads = count_threads(delivery, workers)
         super().__init__(delivery, threads, depth)
         self.lane.set_limit(0)
+        to_device = self._notes.to_device
         self._gatherer = _native.Gatherer(self.lane, source.rows, to_device, order, threads)
-
-    def _note_for(self, count: int) -> Note:
-        note: Note = self._packing.pack(self._source.example(count), ())[2]
-        self._notes[count] = note
-        return note
 
     def _front(self) -> tuple[int, Note | Signal]:
         assert self._gatherer is not None
@@ -85,8 +95,7 @@ class NativeFeed(Feed):
         return ticket, self._peek(ticket)
 
     def _peek(self, ticket: int) -> Note:
-        count = self._count(ticket)
-        return self._notes.get(count) or self._note_for(count)
+        return self._notes.plain(self._count(ticket))
 
     def stop(self) -> None:
         super().stop()

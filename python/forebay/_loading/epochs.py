@@ -12,6 +12,7 @@ from typing import Any
 from .. import _lifetime, _native
 from .._delivery import Delivery
 from .._feeds import Ended
+from .._images.images import image_source
 from .._receiver import closed_error
 from .._workers import generators
 from .._workers.processes import Processes
@@ -204,6 +205,8 @@ class Epochs:
         mode, count = self._staff.mode, self._staff.count
         if mode == "native" and (source := native_source(self._recipe.dataset)):
             return Run.natively(delivery, order, start, source, count)
+        if mode == "native" and (images := image_source(self._recipe.dataset)):
+            return Run.of_images(delivery, order, start, images, count, self._recipe.skips)
         if mode in ("native", "thread") or count == 0:
             # A dataset that is given one thread may not bear two.
             while count <= 1 and self._turn and not self._turn.run.feed.join(0.05):

@@ -7,6 +7,7 @@ from typing import Any, Literal, TypeVar
 from .. import _native
 from .._collate.padding import Padding
 from .._delivery import Delivery, Underlay
+from .._images.images import image_source
 from . import order
 from .arrays import native_source
 from .epochs import Epochs, Staff
@@ -23,8 +24,8 @@ class Loader:
     """Iterates over `dataset` in batches, an epoch for each `iter()`.
 
     Args:
-        dataset: Anything with `__len__` and `__getitem__`. `Arrays`, an `open_npy` file or a bare
-            array is gathered on native threads, with no Python for each sample.
+        dataset: Anything with `__len__` and `__getitem__`. `Arrays`, `Images`, an `open_npy`
+            file or a bare array is read on native threads, with no Python for each sample.
         batch_size: Samples in a batch, for this process.
         shuffle: Whether the order is random. It depends on `seed`, the epoch and the length alone.
         seed: For the order, and for the random generators of worker processes.
@@ -85,8 +86,10 @@ class Loader:
         )
         self._order = functools.partial(_order_now, template, dataset, order.check_shard(shard))
         recipe = Recipe(dataset, collate, _padding(collate, pad, pad_multiple), on_error == "skip")
-        is_native = collate is None and pad is None and native_source(dataset) is not None
-        count = _count_workers(workers, is_native, _length(dataset))
+        is_plain = collate is None and pad is None
+        decodes = is_plain and image_source(dataset) is not None
+        is_native = decodes or (is_plain and native_source(dataset) is not None)
+        count = _count_workers(workers, is_native, decodes, _length(dataset))
         self._dataset = dataset
         self._staff = Staff("native" if is_native else _MODES[mode], count, bool(persistent))
         delivery = Delivery(OPERATION, device, framework, depth, keep_on_host)
@@ -202,11 +205,13 @@ def _padding(collate: Any, pad: Any, pad_multiple: Any) -> Padding | None:
     return None if pad is None else Padding(OPERATION, pad, multiple)
 
 
-def _count_workers(workers: Any, is_native: bool, length: int) -> int:
+def _count_workers(workers: Any, is_native: bool, decodes: bool, length: int) -> int:
     if not isinstance(workers, str):
         return whole_number("workers", workers, 0, MOST_WORKERS)
     _check_choice("workers", workers, ("auto",))
     cpus = _native.allowance()[0]
+    if decodes:  # they sleep once they are ahead
+        return min(cpus, 32)
     if is_native:  # the consumer helps with small batches, and the copy threads with large ones
         return max(1, min(cpus - 1, 4))
     return max(1, min(max(cpus - 1, 2), cpus, 16, length))

@@ -78,15 +78,26 @@ class Maker:
                 sample = dataset[index]
             except Exception as error:
                 if not self._recipe.skips:
-                    raise _failed(f"sample {index}", error) from error
+                    raise sample_failed(index, error) from error
                 if len(indices) == 1:
-                    whole = " Every sample of its batch failed, so there is nothing to deliver."
-                    raise _failed(f"sample {index}", error, whole) from error
+                    raise batch_failed(index, error) from error
                 indices.remove(index)
-                text = f"{OPERATION}: skipped sample {index}, which raised {errors.summary(error)}"
-                remarks.append(("skip", text))
+                remarks.append(skipped(index, error))
             else:
                 yield sample
+
+
+def sample_failed(index: int, error: BaseException) -> BaseException:
+    return _failed(f"sample {index}", error)
+
+
+def batch_failed(last: int, error: BaseException) -> BaseException:
+    whole = " Every sample of its batch failed, so there is nothing to deliver."
+    return _failed(f"sample {last}", error, whole)
+
+
+def skipped(index: int, error: BaseException) -> Remark:
+    return "skip", f"{OPERATION}: skipped sample {index}, which raised {errors.summary(error)}"
 
 
 def _failed(what: str, error: BaseException, advice: str = "") -> BaseException:

@@ -12,6 +12,8 @@ from .._feeds import Ended, Feed
 from .._feeds.native import NativeFeed, NativeSource
 from .._feeds.processes import ProcessFeed
 from .._feeds.threads import ThreadFeed
+from .._images.feed import ImageFeed
+from .._images.source import ImageSource
 from .._receiver import Receiver
 from .._workers.processes import Processes
 from .making import LocalMaker, Recipe
@@ -40,6 +42,19 @@ class Run(Receiver):
     ) -> "Run":
         schedule = order.schedule(start)
         feed = NativeFeed(delivery, workers, source, schedule, schedule.count)
+        return Run(feed, order, start, schedule)
+
+    @staticmethod
+    def of_images(
+        delivery: Delivery,
+        order: Order,
+        start: Position,
+        source: ImageSource,
+        workers: int,
+        skips: bool,
+    ) -> "Run":
+        schedule = order.schedule(start)
+        feed = ImageFeed(delivery, workers, source, schedule, order.batch_size, skips)
         return Run(feed, order, start, schedule)
 
     @staticmethod

@@ -77,4 +77,10 @@ std::array<std::uint32_t, 3> Schedule::seeds(const Step& step) const {
   return result;
 }
 
+std::uint64_t Schedule::key(const Step& step, std::uint64_t sample) const {
+  constexpr std::uint64_t kApartFromTheShuffle = 0x5bd1e9955bd1e995U;
+  return keyed_hash(options_.seed ^ kApartFromTheShuffle, step.epoch,
+                    step.position + sample * options_.world_size);
+}
+
 }  // namespace forebay::detail

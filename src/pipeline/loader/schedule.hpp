@@ -48,6 +48,10 @@ class Schedule {
   // For three generators. No two steps of an epoch under 2^32 samples get the same.
   [[nodiscard]] std::array<std::uint32_t, 3> seeds(const Step& step) const;
 
+  // Decides what is random about one of the step's samples. It depends on the seed, the epoch and
+  // the sample's position alone. Saved states resume it, so it must never change.
+  [[nodiscard]] std::uint64_t key(const Step& step, std::uint64_t sample) const;
+
  private:
   [[nodiscard]] std::uint64_t share_from(std::uint64_t offset) const;
   [[nodiscard]] std::uint64_t steps_from(std::uint64_t offset) const;

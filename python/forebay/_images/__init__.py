@@ -1,0 +1,1 @@
+"""`Images`: a folder of image files as a native source."""

@@ -1,0 +1,177 @@
+#include "ops/image/jpeg.hpp"
+
+#ifdef FOREBAY_HAS_JPEG
+
+#include <algorithm>
+#include <array>
+#include <csetjmp>
+#include <cstdio>
+#include <new>
+
+// clang-format off: jpeglib.h needs <cstdio>, and jerror.h needs jpeglib.h
+#include <jpeglib.h>
+#include <jerror.h>
+// clang-format on
+
+#include "core/text.hpp"
+#include "ops/image/markers.hpp"
+
+namespace forebay::detail {
+namespace {
+
+// One for each file: a second file would inherit the first one's tables.
+class Decompressor {
+ public:
+  Decompressor() {
+    info.err = jpeg_std_error(&errors_);
+    info.client_data = this;
+    errors_.error_exit = give_up;
+    errors_.emit_message = [](j_common_ptr common, int level) {
+      if (level < 0 && loses_pixels(common->err->msg_code)) give_up(common);
+    };
+  }
+  Decompressor(const Decompressor&) = delete;
+  ~Decompressor() { jpeg_destroy_decompress(&info); }
+
+  // Runs calls of libjpeg, which jumps back here when it fails. So `calls` must have nothing to
+  // destroy. False if the file is of a kind that the library does not support.
+  template <class Calls>
+  [[nodiscard]] bool run(const Calls& calls) {
+    if (setjmp(landing_) != 0) return explain();
+    calls();
+    return true;
+  }
+
+  jpeg_decompress_struct info{};
+
+ private:
+  [[noreturn]] static void give_up(j_common_ptr common) {
+    std::longjmp(static_cast<Decompressor*>(common->client_data)->landing_, 1);
+  }
+
+  // After these, libjpeg would go on with pixels that it makes up. Other warnings are of quirks
+  // that cameras commonly have.
+  static bool loses_pixels(int warning) {
+    return warning != JWRN_EXTRANEOUS_DATA && warning != JWRN_NOT_SEQUENTIAL &&
+           warning != JWRN_JFIF_MAJOR && warning != JWRN_ADOBE_XFORM &&
+           warning != JWRN_BOGUS_PROGRESSION;
+  }
+
+  bool explain() {
+    const int code = errors_.msg_code;
+    if (code == JERR_SOF_UNSUPPORTED || code == JERR_BAD_PRECISION || code == JERR_NOTIMPL ||
+        code == JERR_NOT_COMPILED || code == JERR_CONVERSION_NOTIMPL) {
+      return false;
+    }
+    if (code == JERR_OUT_OF_MEMORY) throw std::bad_alloc();
+    if (code == JWRN_JPEG_EOF) throw truncated_jpeg();
+    std::array<char, JMSG_LENGTH_MAX> text{};
+    errors_.format_message(reinterpret_cast<j_common_ptr>(&info), text.data());
+    throw BadImage(concat("is damaged (", text.data(), "). Replace or remove it."));
+  }
+
+  jpeg_error_mgr errors_{};
+  std::jmp_buf landing_{};
+};
+
+// In place. Like Pillow, it takes the inks to be inverted, as Adobe's programs store them.
+void cmyk_to_rgb(std::uint8_t* row, std::size_t width) {
+  for (std::size_t x = 0; x < width; ++x) {
+    const unsigned white = row[4 * x + 3];
+    for (std::size_t c = 0; c < 3; ++c) {
+      const unsigned ink = (255U - row[4 * x + c]) * white + 128;
+      row[3 * x + c] = static_cast<std::uint8_t>(white - ((ink + (ink >> 8U)) >> 8U));
+    }
+  }
+}
+
+// Colour is interpolated as though the image ended where the crop does, so that is kept away.
+JDIMENSION crop_columns(jpeg_decompress_struct& info, PixelRange columns) {
+  const std::int64_t margin = std::int64_t{2} * info.max_h_samp_factor;
+  auto left = static_cast<JDIMENSION>(std::max<std::int64_t>(columns.begin - margin, 0));
+  auto width =
+      static_cast<JDIMENSION>(std::min<std::int64_t>(columns.end + margin, info.output_width)) - left;
+  jpeg_crop_scanline(&info, &left, &width);
+  return left;
+}
+
+void read_scanlines(jpeg_decompress_struct& info, PixelRange rows, std::uint8_t* to,
+                    std::int64_t stride) {
+  if (rows.begin > 0) jpeg_skip_scanlines(&info, static_cast<JDIMENSION>(rows.begin));
+  std::array<JSAMPROW, 16> lines{};
+  for (std::int64_t done = 0; done < rows.size();) {
+    const std::int64_t wanted = std::min(std::ssize(lines), rows.size() - done);
+    for (std::int64_t i = 0; i < wanted; ++i) lines[i] = to + (done + i) * stride;
+    const JDIMENSION got =
+        jpeg_read_scanlines(&info, lines.data(), static_cast<JDIMENSION>(wanted));
+    if (got == 0) ERREXIT(&info, JERR_CANT_SUSPEND);
+    for (JDIMENSION i = 0; i < got && info.out_color_space == JCS_CMYK; ++i) {
+      cmyk_to_rgb(lines[i], info.output_width);
+    }
+    done += got;
+  }
+}
+
+}  // namespace
+
+std::optional<std::string> jpeg_library() {
+  constexpr int kVersion = LIBJPEG_TURBO_VERSION_NUMBER;
+  return concat("libjpeg-turbo ", kVersion / 1'000'000, ".", kVersion / 1000 % 1000, ".",
+                kVersion % 1000);
+}
+
+std::optional<Pixels> decode_jpeg(std::span<const std::uint8_t> file,
+                                  const std::function<JpegPart(const ImageHeader&)>& choose,
+                                  ByteBuffer& buffer) {
+  if (!is_jpeg(file)) return std::nullopt;
+  Decompressor jpeg;
+  jpeg_decompress_struct& info = jpeg.info;
+  const auto read_header = [&] {
+    jpeg_create_decompress(&info);
+    jpeg_mem_src(&info, file.data(), file.size());
+    jpeg_read_header(&info, TRUE);
+  };
+  if (!jpeg.run(read_header)) return std::nullopt;
+
+  // Decoding stops at the part's last row, so it would not notice a cut below that.
+  const JpegOutline outline = outline_jpeg(file);
+  const JpegPart part = choose({info.image_width, info.image_height, outline.orientation});
+  outline.check();
+
+  Pixels pixels{.top = part.rows.begin};
+  const auto start = [&] {
+    info.out_color_space = info.num_components == 4 ? JCS_CMYK : JCS_EXT_RGB;
+    info.scale_num = 1;
+    info.scale_denom = static_cast<unsigned>(part.reduction);
+    jpeg_start_decompress(&info);
+    pixels.left = crop_columns(info, part.columns);
+  };
+  if (!jpeg.run(start)) return std::nullopt;
+  if (info.output_width < part.columns.end - pixels.left || info.output_height < part.rows.end ||
+      info.output_height != (info.image_height + part.reduction - 1) / part.reduction) {
+    return std::nullopt;  // a lossless file, which cannot be reduced
+  }
+  pixels.stride = std::int64_t{info.output_width} * info.output_components;
+  std::uint8_t* to = buffer.resize(static_cast<std::size_t>(pixels.stride * part.rows.size()));
+  pixels.data = to;
+  if (!jpeg.run([&] { read_scanlines(info, part.rows, to, pixels.stride); })) return std::nullopt;
+  return pixels;
+}
+
+}  // namespace forebay::detail
+
+#else
+
+namespace forebay::detail {
+
+std::optional<std::string> jpeg_library() { return std::nullopt; }
+
+std::optional<Pixels> decode_jpeg(std::span<const std::uint8_t> /*file*/,
+                                  const std::function<JpegPart(const ImageHeader&)>& /*choose*/,
+                                  ByteBuffer& /*buffer*/) {
+  return std::nullopt;
+}
+
+}  // namespace forebay::detail
+
+#endif

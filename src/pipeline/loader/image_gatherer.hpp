@@ -1,0 +1,131 @@
+#pragma once
+
+#include <condition_variable>
+#include <cstddef>
+#include <cstdint>
+#include <deque>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <thread>
+#include <vector>
+
+#include "ops/image/decoder.hpp"
+#include "ops/image/image_files.hpp"
+#include "ops/rows.hpp"
+#include "pipeline/lane.hpp"
+#include "pipeline/loader/schedule.hpp"
+#include "pipeline/stage.hpp"
+
+namespace forebay::detail {
+
+struct ImageSet {
+  ImageFiles files;
+  std::shared_ptr<const Rows> labels;
+  Treatment treatment;
+};
+
+// Fills a lane with batches of images and their labels. Its threads take one image at a time, from
+// the oldest batch first, and write it at its place. While reads wait for storage, further threads
+// do only the reading.
+//
+// A file that it cannot decode becomes an *errand* for its owner, whose threads have other decoders.
+// Callable from any thread.
+class ImageGatherer {
+ public:
+  struct Options {
+    std::size_t threads = 0;  // with none, the consumer must help()
+    bool skips = false;
+    bool images_to_device = false;
+    bool labels_to_device = false;
+  };
+
+  struct Failure {
+    std::int64_t index;
+    BadImage error;
+  };
+
+  struct Errand {
+    std::uint64_t number;
+    std::uint64_t key;
+    std::shared_ptr<const ByteBuffer> file;  // must not outlive the gatherer
+  };
+
+  ImageGatherer(std::shared_ptr<Lane> lane, ImageSet images,
+                std::shared_ptr<const Schedule> schedule, Options options);
+  ImageGatherer(const ImageGatherer&) = delete;
+  ~ImageGatherer() { stop(); }
+
+  // With threads: waits for an errand that nobody has. Nothing once it is stopped.
+  [[nodiscard]] std::optional<Errand> take_errand();
+
+  // Without: works on the front batch until an errand comes up, or for kCheckPeriod. False when
+  // nothing is left to do. The errand stays there until it is ended, so an interrupt loses nothing.
+  [[nodiscard]] bool help();
+  [[nodiscard]] std::optional<Errand> open_errand();
+
+  // Either ends an errand. Once it is stopped, they do nothing.
+  void finish_errand(std::uint64_t number, const DecodedImage& image);
+  void fail_errand(std::uint64_t number, const BadImage& error);
+
+  // What the batch of this ticket lacks, in its order. Forgets those of earlier tickets. If that is
+  // every image, or any without `skips`, the batch has no leaves.
+  [[nodiscard]] std::vector<Failure> failures(Ticket ticket);
+
+  void stop();  // closes the lane, and returns once no thread of its own reads the images
+
+ private:
+  struct OpenBatch;
+  struct Job;
+  using JobPtr = std::shared_ptr<Job>;
+
+  // The threads
+  void open_batches();
+  void decode_images();
+  void read_images();
+
+  // These are called with the lock held.
+  [[nodiscard]] bool can_begin() const;
+  [[nodiscard]] bool wants_reading() const;
+  [[nodiscard]] JobPtr begin_job();
+  [[nodiscard]] Errand hand_out(std::uint64_t number);
+  void note_read(bool waited);
+
+  void open(Ticket ticket);
+  [[nodiscard]] bool read(Job& job);
+  void decode(JobPtr job, ImageDecoder& decoder);
+  [[nodiscard]] JobPtr withdraw(std::uint64_t number);
+  void end(Job& job);
+  void deliver(OpenBatch& batch);
+  [[nodiscard]] Layout lay_out_for(std::size_t count);
+
+  const std::shared_ptr<Lane> lane_;
+  const ImageSet images_;
+  const std::shared_ptr<const Schedule> schedule_;
+  const Options options_;
+  ImageDecoder helpers_decoder_;
+
+  std::mutex mutex_;
+  std::condition_variable opener_wanted_;
+  std::condition_variable decoder_wanted_;
+  std::condition_variable reader_wanted_;
+  std::condition_variable errand_arrived_;
+  std::deque<std::shared_ptr<OpenBatch>> open_;  // those with images that nobody has begun
+  std::size_t unbegun_ = 0;
+  std::deque<JobPtr> read_;   // by the readers, for the decoders
+  std::size_t reading_ = 0;   // readers at work
+  std::size_t cold_for_ = 0;  // until this many more reads have not waited
+  bool has_readers_ = false;
+  std::map<std::uint64_t, JobPtr> errands_;
+  std::uint64_t errands_made_ = 0;
+  std::uint64_t errands_taken_ = 0;
+  std::vector<ByteBuffer> spare_files_;
+  std::map<Ticket, std::vector<Failure>> failures_;
+  bool stopping_ = false;
+  std::vector<std::thread> threads_;
+  std::mutex join_mutex_;
+};
+
+}  // namespace forebay::detail

@@ -1,0 +1,93 @@
+// Random images and treatments, for the tests and the fuzzer.
+#pragma once
+
+#include <cstdint>
+#include <cstdio>
+#include <cstdlib>
+#include <random>
+#include <vector>
+
+#include "ops/image/decoder.hpp"
+
+#ifdef FOREBAY_HAS_JPEG
+#include <jpeglib.h>
+#endif
+
+namespace forebay::detail {
+
+using ImageBytes = std::vector<std::uint8_t>;
+
+inline std::int64_t draw_from(std::mt19937_64& random, std::int64_t low, std::int64_t high) {
+  return low + static_cast<std::int64_t>(random() % static_cast<std::uint64_t>(high - low + 1));
+}
+
+// Mostly small, and now and then tiny or long.
+inline std::int64_t random_side(std::mt19937_64& random) {
+  const std::uint64_t kind = random() % 8;
+  return draw_from(random, 1, kind == 0 ? 3 : kind == 1 ? 300 : 70);
+}
+
+inline Treatment random_treatment(std::mt19937_64& random) {
+  const auto coin = [&] { return random() % 2 == 0; };
+  const auto side = [&] { return draw_from(random, 1, coin() ? 4 : 40); };
+  Treatment treatment{.framing = {.height = side(),
+                                  .width = side(),
+                                  .random_crop = coin(),
+                                  .resize = {side(), coin() ? 0 : side()},
+                                  .random_flip = coin(),
+                                  .exif_rotate = coin()}};
+  if (random() % 4 == 0) treatment.framing.scale = {0, coin() ? 1e-3 : 1e30};
+  if (random() % 4 == 0) treatment.framing.ratio = {coin() ? 1e-300 : 9, coin() ? 10 : 1e300};
+  if (random() % 4 == 0) treatment.normalisation = {{1, 2, 3}, {-1, 0, 1}};
+  return treatment;
+}
+
+#ifdef FOREBAY_HAS_JPEG
+
+// Of any colour space, subsampling, coding and EXIF orientation.
+inline ImageBytes random_jpeg(std::mt19937_64& random) {
+  jpeg_compress_struct info{};
+  jpeg_error_mgr errors{};
+  info.err = jpeg_std_error(&errors);
+  jpeg_create_compress(&info);
+  unsigned char* encoded = nullptr;
+  unsigned long size = 0;
+  jpeg_mem_dest(&info, &encoded, &size);
+
+  const std::uint64_t kind = random() % 8;
+  info.image_width = static_cast<JDIMENSION>(random_side(random));
+  info.image_height = static_cast<JDIMENSION>(random_side(random));
+  info.input_components = kind == 0 ? 1 : kind <= 2 ? 4 : 3;
+  info.in_color_space = kind == 0 ? JCS_GRAYSCALE : kind <= 2 ? JCS_CMYK : JCS_RGB;
+  jpeg_set_defaults(&info);
+  if (kind == 2 || kind == 3) jpeg_set_colorspace(&info, kind == 2 ? JCS_YCCK : JCS_RGB);
+  const bool is_wide = kind != 2 && random() % 8 == 0;
+  info.comp_info[0].h_samp_factor = static_cast<int>(draw_from(random, 1, is_wide ? 4 : 2));
+  info.comp_info[0].v_samp_factor = static_cast<int>(draw_from(random, 1, is_wide ? 1 : 2));
+  jpeg_set_quality(&info, static_cast<int>(draw_from(random, 5, 100)), TRUE);
+  if (random() % 4 == 0) jpeg_simple_progression(&info);
+  if (random() % 4 == 0) info.restart_interval = static_cast<unsigned>(draw_from(random, 1, 9));
+#ifdef C_ARITH_CODING_SUPPORTED
+  info.arith_code = random() % 8 == 0 ? TRUE : FALSE;
+#endif
+  jpeg_start_compress(&info, TRUE);
+
+  ImageBytes exif{'E', 'x', 'i', 'f', 0, 0, 'M', 'M', 0, 42, 0, 0, 0, 8,  // the header
+                  0,   1,   1,   18,  0, 3, 0,   0,   0, 1,  0, 1, 0, 0};
+  exif[25] = static_cast<std::uint8_t>(draw_from(random, 1, 8));
+  jpeg_write_marker(&info, JPEG_APP0 + 1, exif.data(), static_cast<unsigned>(exif.size()));
+  ImageBytes row(std::size_t{info.image_width} * info.input_components, 128);
+  for (JSAMPROW line = row.data(); info.next_scanline < info.image_height;) {
+    for (std::uint8_t& level : row) level += static_cast<std::uint8_t>(random() % 31 - 15);
+    jpeg_write_scanlines(&info, &line, 1);
+  }
+  jpeg_finish_compress(&info);
+  jpeg_destroy_compress(&info);
+  ImageBytes file(encoded, encoded + size);
+  std::free(encoded);  // NOLINT(cppcoreguidelines-no-malloc)
+  return file;
+}
+
+#endif
+
+}  // namespace forebay::detail

@@ -1,0 +1,219 @@
+// Decoding, resizing, and the threads that share a batch of images.
+#include <algorithm>
+#include <filesystem>
+#include <fstream>
+#include <numeric>
+#include <thread>
+
+#include "image_support.hpp"
+#include "ops/image/jpeg.hpp"
+#include "ops/image/markers.hpp"
+#include "pipeline/loader/image_gatherer.hpp"
+#include "support.hpp"
+
+namespace forebay::detail {
+namespace {
+
+Bytes sample_of(const DecodedImage& image, const Treatment& treatment, std::uint64_t key,
+                const ResizeKernels& kernels = best_resize_kernels()) {
+  Bytes sample(treatment.image_bytes());
+  ImageDecoder(treatment, kernels).from_pixels(image, key, sample.data());
+  return sample;
+}
+
+TEST(Resize, EveryKernelGivesTheSameBytes) {
+  for (std::uint64_t seed = 0; seed < 300; ++seed) {
+    std::mt19937_64 random(seed);
+    const ImageHeader header{random_side(random), random_side(random), 1 + int(seed % 8)};
+    const Bytes rgb = noise(seed, 3 * header.width * header.height);
+    const DecodedImage image{
+        header, 1, {reinterpret_cast<const std::uint8_t*>(rgb.data()), rgb.size()}};
+    const Treatment treatment = random_treatment(random);
+    ASSERT_EQ(sample_of(image, treatment, seed),
+              sample_of(image, treatment, seed, portable_resize_kernels()))
+        << seed;
+  }
+}
+
+TEST(Resize, AFlatImageKeepsItsLevelAtAnyScale) {
+  const Treatment treatment{.framing = {.height = 5, .width = 9, .resize = {5, 9}}};
+  for (const std::int64_t width : {1, 8, 9, 1000, 200'000}) {
+    for (const std::uint8_t level : {1, 255}) {
+      const ImageBytes rgb(3 * width, level);
+      EXPECT_EQ(sample_of({{width, 1}, 1, rgb}, treatment, 0), Bytes(135, std::byte{level}));
+    }
+  }
+}
+
+TEST(JpegMarkers, AThumbnailsEndIsNotTheFilesEnd) {
+  ImageBytes file{0xff, 0xd8, 0xff, 0xe1, 0, 6, 0xff, 0xd8, 0xff, 0xd9, 0xff, 0xda, 0, 2, 0xff, 0};
+  EXPECT_FALSE(outline_jpeg(file).complete);
+  file.insert(file.end(), {0xff, 0xff, 0xd9, 0xff, 0xda, 0, 2});
+  EXPECT_TRUE(outline_jpeg(file).complete);
+  EXPECT_EQ(outline_jpeg(file).scans, 1);
+}
+
+#ifdef FOREBAY_HAS_JPEG
+
+TEST(Jpeg, APartHasThePixelsThatTheWholeImageHasThere) {
+  for (std::uint64_t seed = 0; seed < 600; ++seed) {
+    std::mt19937_64 random(seed);
+    const ImageBytes file = random_jpeg(random);
+    JpegPart part{.reduction = 1 << seed % 4, .columns = {}, .rows = {}};
+    const auto all = [&](const ImageHeader& header) {
+      part.columns.end = (header.width - 1) / part.reduction + 1;
+      part.rows.end = (header.height - 1) / part.reduction + 1;
+      return part;
+    };
+    ByteBuffer whole_buffer;
+    const Pixels whole = decode_jpeg(file, all, whole_buffer).value_or(Pixels{});
+    for (PixelRange* range : {&part.columns, &part.rows}) {
+      range->begin = draw_from(random, 0, range->end - 1);
+      range->end = draw_from(random, range->begin + 1, range->end);
+    }
+    ByteBuffer buffer;
+    const Pixels some =
+        decode_jpeg(file, [&](const ImageHeader&) { return part; }, buffer).value_or(Pixels{});
+    ASSERT_TRUE(whole.data && some.data) << seed;
+    const auto [left, right] = part.columns;
+    for (std::int64_t y = part.rows.begin; y < part.rows.end; ++y) {
+      ASSERT_TRUE(std::equal(some.at(left, y), some.at(right, y), whole.at(left, y))) << seed;
+    }
+  }
+}
+
+TEST(Jpeg, AFileThatIsCutAnywhereIsRefusedWithNothingWritten) {
+  for (std::uint64_t seed = 0; seed < 4; ++seed) {
+    std::mt19937_64 random(seed);
+    const ImageBytes file = random_jpeg(random);
+    const Treatment treatment = random_treatment(random);
+    ImageDecoder decoder(treatment);
+    Bytes sample(treatment.image_bytes());
+    for (std::size_t size = 3; size < file.size(); size += 1 + file.size() / 500) {
+      EXPECT_THROW(std::ignore = decoder.from_file({file.data(), size}, 0, sample.data()),
+                   BadImage);
+    }
+    EXPECT_EQ(sample, Bytes(sample.size()));
+  }
+}
+
+#endif
+
+// Every third file is a JPEG, where those can be decoded. The others hold one pixel, and so are
+// errands. File kMissing is not there.
+class ImageGatherers : public WithRuntime {
+ protected:
+  static constexpr std::int64_t kFiles = 40, kMissing = 13;
+  static constexpr Treatment kTreatment{
+      .framing = {.height = 8, .width = 8, .random_crop = true, .random_flip = true}};
+
+  void SetUp() override {
+    WithRuntime::SetUp();
+    folder_ = testing::TempDir() + "forebay-images-XXXXXX";
+    ASSERT_NE(mkdtemp(folder_.data()), nullptr);
+    for (std::int64_t index = 0; index < kFiles; ++index) {
+      ImageBytes& file = files_.emplace_back(3, static_cast<std::uint8_t>(index));
+#ifdef FOREBAY_HAS_JPEG
+      std::mt19937_64 random(index);
+      if (index % 3 == 0) file = random_jpeg(random);
+#endif
+      names_ += std::to_string(index);
+      bounds_.push_back(std::ssize(names_));
+      labels_.push_back(index);
+      if (index == kMissing) continue;
+      std::ofstream(folder_ + "/" + std::to_string(index))
+          .write(reinterpret_cast<const char*>(file.data()), std::ssize(file));
+    }
+  }
+
+  void TearDown() override {
+    stop();
+    lane_.reset();
+    std::filesystem::remove_all(folder_);
+    WithRuntime::TearDown();
+  }
+
+  void start(std::size_t threads, bool page_cache) {
+    stop();
+    lane_ = Lane::open(*runtime, {.operation = "test", .depth = 1 + threads});
+    const ArrayView labels{labels_.data(), dtype_of<std::int64_t>(), {kFiles}};
+    gatherer_ = std::make_unique<ImageGatherer>(
+        lane_,
+        ImageSet{{folder_ + "/", names_, bounds_, page_cache},
+                 std::make_shared<MemoryRows>("test", labels),
+                 kTreatment},
+        schedule_, ImageGatherer::Options{.threads = threads, .skips = true});
+    while (owners_.size() < threads) {
+      owners_.emplace_back([this] {
+        while (const auto errand = gatherer_->take_errand()) run(*errand);
+      });
+    }
+  }
+
+  void stop() {
+    if (gatherer_) gatherer_->stop();
+    owners_.clear();
+    gatherer_.reset();
+  }
+
+  void expect_batch(Ticket ticket) {
+    while (owners_.empty() && gatherer_->help()) {
+      if (const auto errand = gatherer_->open_errand()) run(*errand);
+    }
+    const Batch batch = take(*lane_);
+    const Schedule::Step step = schedule_->step(ticket);
+    std::vector<std::int64_t> ids;
+    schedule_->pick(step, ids);
+    Bytes images;
+    for (std::size_t place = 0; place < ids.size(); ++place) {
+      if (ids[place] == kMissing) continue;
+      const ImageBytes& file = files_[ids[place]];
+      Bytes sample(kTreatment.image_bytes(), static_cast<std::byte>(ids[place]));
+      std::ignore =
+          ImageDecoder(kTreatment).from_file(file, schedule_->key(step, place), sample.data());
+      images.insert(images.end(), sample.begin(), sample.end());
+    }
+    EXPECT_EQ(gatherer_->failures(ticket).size(), std::erase(ids, kMissing));
+    const auto labels = std::as_bytes(std::span(ids));
+    EXPECT_TRUE(holds(batch[0], images)) << ticket;
+    EXPECT_TRUE(holds(batch[1], {labels.begin(), labels.end()})) << ticket;
+  }
+
+ private:
+  void run(const ImageGatherer::Errand& errand) {
+    gatherer_->finish_errand(errand.number, {{1, 1}, 1, errand.file->bytes()});
+  }
+
+  std::string folder_;
+  std::string names_;
+  std::vector<std::int64_t> bounds_{0};
+  std::vector<std::int64_t> labels_;
+  std::vector<ImageBytes> files_;
+  std::shared_ptr<Schedule> schedule_ = std::make_shared<Schedule>(
+      Schedule::Options{.length = kFiles, .batch_size = 7, .shuffle = true});
+  std::shared_ptr<Lane> lane_;
+  std::unique_ptr<ImageGatherer> gatherer_;
+  std::vector<std::jthread> owners_;
+};
+
+TEST_F(ImageGatherers, BatchesAreWholeAndInOrderHoweverTheWorkIsShared) {
+  for (const std::size_t threads : {0, 1, 4}) {
+    for (const bool page_cache : {true, false}) {
+      start(threads, page_cache);
+      for (Ticket ticket = 0; ticket < 30; ++ticket) expect_batch(ticket);
+    }
+  }
+}
+
+TEST_F(ImageGatherers, StoppingEndsEveryThreadWhateverItIsDoing) {
+  const std::size_t descriptors = open_descriptors();
+  for (Ticket batches = 0; batches < 40; ++batches) {
+    start(3, batches % 2 == 0);
+    for (Ticket ticket = 0; ticket < batches % 3; ++ticket) expect_batch(ticket);
+  }
+  stop();
+  EXPECT_EQ(open_descriptors(), descriptors);
+}
+
+}  // namespace
+}  // namespace forebay::detail

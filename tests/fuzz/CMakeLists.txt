@@ -1,0 +1,24 @@
+# `make fuzz` builds this. It has its own instrumented copy of the few files that it needs.
+if(NOT FOREBAY_HAS_JPEG)
+  add_custom_target(decode_fuzzer
+    COMMAND ${CMAKE_COMMAND} -E echo "The fuzzer needs libjpeg-turbo. Install libjpeg-dev."
+    COMMAND ${CMAKE_COMMAND} -E false)
+  return()
+endif()
+
+set(fuzzed image/decoder image/filter image/geometry image/jpeg image/markers image/resize shuffle)
+list(TRANSFORM fuzzed REPLACE ".+" "${PROJECT_SOURCE_DIR}/src/ops/\\0.cpp")
+add_library(fuzzed_decoder OBJECT EXCLUDE_FROM_ALL ${fuzzed})
+set_target_properties(fuzzed_decoder PROPERTIES UNITY_BUILD ON EXPORT_COMPILE_COMMANDS OFF)
+set(checks -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all)
+target_compile_features(fuzzed_decoder PUBLIC cxx_std_20)
+target_compile_options(fuzzed_decoder PUBLIC -O1 -g1 ${checks})
+target_compile_definitions(fuzzed_decoder PUBLIC FOREBAY_HAS_JPEG _GLIBCXX_ASSERTIONS
+  _GLIBCXX_SANITIZE_VECTOR)
+target_include_directories(fuzzed_decoder PUBLIC ${PROJECT_SOURCE_DIR}/include
+  ${PROJECT_SOURCE_DIR}/src ../cpp)
+target_link_options(fuzzed_decoder PUBLIC ${checks})
+target_link_libraries(fuzzed_decoder PUBLIC JPEG::JPEG forebay_warnings)
+
+add_executable(decode_fuzzer EXCLUDE_FROM_ALL decode_fuzzer.cpp)
+target_link_libraries(decode_fuzzer PRIVATE fuzzed_decoder)
