@@ -64,12 +64,13 @@ inline ImageBytes random_jpeg(std::mt19937_64& random) {
   const bool is_wide = kind != 2 && random() % 8 == 0;
   info.comp_info[0].h_samp_factor = static_cast<int>(draw_from(random, 1, is_wide ? 4 : 2));
   info.comp_info[0].v_samp_factor = static_cast<int>(draw_from(random, 1, is_wide ? 1 : 2));
-  jpeg_set_quality(&info, static_cast<int>(draw_from(random, 5, 100)), TRUE);
+  jpeg_set_quality(&info, static_cast<int>(draw_from(random, 5, 120)), TRUE);
   if (random() % 4 == 0) jpeg_simple_progression(&info);
   if (random() % 4 == 0) info.restart_interval = static_cast<unsigned>(draw_from(random, 1, 9));
 #ifdef C_ARITH_CODING_SUPPORTED
   info.arith_code = random() % 8 == 0 ? TRUE : FALSE;
 #endif
+  info.optimize_coding = !info.arith_code && random() % 2 == 0 ? TRUE : FALSE;
   jpeg_start_compress(&info, TRUE);
 
   ImageBytes exif{'E', 'x', 'i', 'f', 0, 0, 'M', 'M', 0, 42, 0, 0, 0, 8,  // the header
@@ -77,8 +78,9 @@ inline ImageBytes random_jpeg(std::mt19937_64& random) {
   exif[25] = static_cast<std::uint8_t>(draw_from(random, 1, 8));
   jpeg_write_marker(&info, JPEG_APP0 + 1, exif.data(), static_cast<unsigned>(exif.size()));
   ImageBytes row(std::size_t{info.image_width} * info.input_components, 128);
+  const std::int64_t roughness = std::int64_t{1} << random() % 8;
   for (JSAMPROW line = row.data(); info.next_scanline < info.image_height;) {
-    for (std::uint8_t& level : row) level += static_cast<std::uint8_t>(random() % 31 - 15);
+    for (std::uint8_t& level : row) level += draw_from(random, -roughness, roughness);
     jpeg_write_scanlines(&info, &line, 1);
   }
   jpeg_finish_compress(&info);

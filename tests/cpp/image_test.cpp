@@ -55,7 +55,10 @@ TEST(JpegMarkers, AThumbnailsEndIsNotTheFilesEnd) {
 
 #ifdef FOREBAY_HAS_JPEG
 
-TEST(Jpeg, APartHasThePixelsThatTheWholeImageHasThere) {
+TEST(Jpeg, APartHasThePixelsThatLibjpegAloneGivesTheWholeImageThere) {
+  JpegDecoder libjpeg(SIZE_MAX);
+  JpegDecoder ours(0);
+  std::size_t sequential = 0;
   for (std::uint64_t seed = 0; seed < 600; ++seed) {
     std::mt19937_64 random(seed);
     const ImageBytes file = random_jpeg(random);
@@ -65,21 +68,24 @@ TEST(Jpeg, APartHasThePixelsThatTheWholeImageHasThere) {
       part.rows.end = (header.height - 1) / part.reduction + 1;
       return part;
     };
-    ByteBuffer whole_buffer;
-    const Pixels whole = decode_jpeg(file, all, whole_buffer).value_or(Pixels{});
+    const Pixels whole = libjpeg.decode(file, all).value_or(Pixels{});
     for (PixelRange* range : {&part.columns, &part.rows}) {
       range->begin = draw_from(random, 0, range->end - 1);
       range->end = draw_from(random, range->begin + 1, range->end);
     }
-    ByteBuffer buffer;
     const Pixels some =
-        decode_jpeg(file, [&](const ImageHeader&) { return part; }, buffer).value_or(Pixels{});
+        ours.decode(file, [&](const ImageHeader&) { return part; }).value_or(Pixels{});
     ASSERT_TRUE(whole.data && some.data) << seed;
     const auto [left, right] = part.columns;
     for (std::int64_t y = part.rows.begin; y < part.rows.end; ++y) {
       ASSERT_TRUE(std::equal(some.at(left, y), some.at(right, y), whole.at(left, y))) << seed;
     }
+    sequential += std::ranges::search(file, ImageBytes{0xff, 0xc0, 0}).empty() ? 0 : 1;
   }
+  EXPECT_GT(sequential, 300);
+#if __has_include(<jpegint.h>)
+  EXPECT_EQ(ours.own_scans(), sequential);
+#endif
 }
 
 TEST(Jpeg, AFileThatIsCutAnywhereIsRefusedWithNothingWritten) {

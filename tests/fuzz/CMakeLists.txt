@@ -6,9 +6,10 @@ if(NOT FOREBAY_HAS_JPEG)
   return()
 endif()
 
-set(fuzzed image/decoder image/filter image/geometry image/jpeg image/markers image/resize shuffle)
-list(TRANSFORM fuzzed REPLACE ".+" "${PROJECT_SOURCE_DIR}/src/ops/\\0.cpp")
-add_library(fuzzed_decoder OBJECT EXCLUDE_FROM_ALL ${fuzzed})
+file(GLOB fuzzed CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/src/ops/image/*.cpp)
+list(FILTER fuzzed EXCLUDE REGEX "image_files.cpp$")
+add_library(fuzzed_decoder OBJECT EXCLUDE_FROM_ALL ${fuzzed}
+  ${PROJECT_SOURCE_DIR}/src/ops/shuffle.cpp)
 set_target_properties(fuzzed_decoder PROPERTIES UNITY_BUILD ON EXPORT_COMPILE_COMMANDS OFF)
 set(checks -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all)
 target_compile_features(fuzzed_decoder PUBLIC cxx_std_20)

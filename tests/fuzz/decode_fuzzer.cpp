@@ -80,19 +80,19 @@ bool would_be_slow(const ImageBytes& file) {
     throw BadImage("");
   };
   try {
-    ByteBuffer unused;
-    decode_jpeg(file, look, unused);
+    JpegDecoder().decode(file, look);
   } catch (const BadImage&) {  // NOLINT(bugprone-empty-catch)
   }
   return pixels > kMostFuzzedPixels && pixels <= kMostPixels;
 }
 
-// A new decoder has buffers of the exact size, whose ends the sanitizer guards.
-bool decodes(const ImageBytes& file, const Treatment& treatment, const ResizeKernels& kernels,
-             ImageBytes& sample) {
+// A new decoder has buffers of the exact size, whose ends the sanitizer guards. A `plain` one has
+// the portable resize and libjpeg's Huffman decoder.
+bool decodes(const ImageBytes& file, const Treatment& treatment, bool plain, ImageBytes& sample) {
   try {
     auto* to = reinterpret_cast<std::byte*>(sample.data());
-    return ImageDecoder(treatment, kernels).from_file(file, current_case, to);
+    const ResizeKernels& kernels = plain ? portable_resize_kernels() : best_resize_kernels();
+    return ImageDecoder(treatment, kernels, plain ? SIZE_MAX : 0).from_file(file, current_case, to);
   } catch (const BadImage&) {
     return false;
   }
@@ -109,16 +109,14 @@ bool run_case(const ImageBytes& original) {
   const Treatment treatment = random_treatment(random);
   const ImageBytes blank(treatment.image_bytes(), 0xa5);
   ImageBytes sample = blank;
-  if (!decodes(file, treatment, best_resize_kernels(), sample)) {
-    if (mutations == 0) throw std::logic_error("a sound file was refused");
-    if (sample != blank) throw std::logic_error("a refused file left part of an image");
-    return false;
-  }
-  ImageBytes again(sample.size());
-  if (!decodes(file, treatment, portable_resize_kernels(), again) || again != sample) {
+  ImageBytes expected = blank;
+  const bool decoded = decodes(file, treatment, false, sample);
+  if (decodes(file, treatment, true, expected) != decoded || sample != expected) {
     throw std::logic_error("the same file gave two results");
   }
-  return true;
+  if (!decoded && mutations == 0) throw std::logic_error("a sound file was refused");
+  if (!decoded && sample != blank) throw std::logic_error("a refused file left part of an image");
+  return decoded;
 }
 
 void fuzz(std::chrono::seconds duration, std::uint64_t first) {

@@ -1,6 +1,5 @@
 #include "ops/image/decoder.hpp"
 
-#include "ops/image/jpeg.hpp"
 #include "ops/image/markers.hpp"
 
 namespace forebay::detail {
@@ -13,7 +12,7 @@ std::optional<Pixels> ImageDecoder::decode_crop(std::span<const std::uint8_t> fi
     resizer_.prepare(window, window.reduction());
     return JpegPart{window.reduction(), resizer_.columns(), resizer_.rows()};
   };
-  return decode_jpeg(file, choose, crop_);
+  return jpeg_.decode(file, choose);
 }
 
 bool ImageDecoder::from_file(std::span<const std::uint8_t> file, std::uint64_t key, std::byte* to) {

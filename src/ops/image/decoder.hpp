@@ -7,6 +7,7 @@
 
 #include "forebay/array.hpp"
 #include "ops/image/geometry.hpp"
+#include "ops/image/jpeg.hpp"
 #include "ops/image/resize.hpp"
 
 namespace forebay::detail {
@@ -39,8 +40,9 @@ struct DecodedImage {
 class ImageDecoder {
  public:
   explicit ImageDecoder(const Treatment& treatment,
-                        const ResizeKernels& kernels = best_resize_kernels())
-      : treatment_(treatment), resizer_(kernels) {}
+                        const ResizeKernels& kernels = best_resize_kernels(),
+                        std::size_t least_own_scan = JpegDecoder::kLeastOwnScan)
+      : treatment_(treatment), resizer_(kernels), jpeg_(least_own_scan) {}
 
   // False if something else has to decode this file.
   [[nodiscard]] bool from_file(std::span<const std::uint8_t> file, std::uint64_t key,
@@ -54,7 +56,7 @@ class ImageDecoder {
  private:
   const Treatment treatment_;
   Resizer resizer_;
-  ByteBuffer crop_;
+  JpegDecoder jpeg_;
 };
 
 }  // namespace forebay::detail

@@ -11,13 +11,20 @@
 // clang-format off: jpeglib.h needs <cstdio>, and jerror.h needs jpeglib.h
 #include <jpeglib.h>
 #include <jerror.h>
+#if __has_include(<jpegint.h>)  // most distributions install it
+#include <jpegint.h>
+#define FOREBAY_REPLACES_HUFFMAN
+#endif
 // clang-format on
 
 #include "core/text.hpp"
+#include "ops/image/huffman.hpp"
 #include "ops/image/markers.hpp"
 
 namespace forebay::detail {
 namespace {
+
+struct FlawedScan {};  // thrown where HuffmanScan gives up
 
 // One for each file: a second file would inherit the first one's tables.
 class Decompressor {
@@ -42,6 +49,22 @@ class Decompressor {
     return true;
   }
 
+  // From here on libjpeg gets its coefficients from `scan`. It calls its entropy decoder through a
+  // table, whose start has been the same in every release.
+  void read_with([[maybe_unused]] HuffmanScan& scan) {
+#ifdef FOREBAY_REPLACES_HUFFMAN
+    scan_ = &scan;
+    info.entropy->decode_mcu = [](j_decompress_ptr from, JBLOCKROW* blocks) -> boolean {
+      auto* self = static_cast<Decompressor*>(from->client_data);
+      if (self->scan_->read_unit(blocks)) return TRUE;
+      self->scan_is_flawed_ = true;
+      std::longjmp(self->landing_, 1);
+    };
+#endif
+  }
+
+  [[nodiscard]] bool reads_own_scan() const { return scan_ != nullptr; }
+
   jpeg_decompress_struct info{};
 
  private:
@@ -58,6 +81,7 @@ class Decompressor {
   }
 
   bool explain() {
+    if (scan_is_flawed_) throw FlawedScan();
     const int code = errors_.msg_code;
     if (code == JERR_SOF_UNSUPPORTED || code == JERR_BAD_PRECISION || code == JERR_NOTIMPL ||
         code == JERR_NOT_COMPILED || code == JERR_CONVERSION_NOTIMPL) {
@@ -72,6 +96,8 @@ class Decompressor {
 
   jpeg_error_mgr errors_{};
   std::jmp_buf landing_{};
+  HuffmanScan* scan_ = nullptr;
+  bool scan_is_flawed_ = false;
 };
 
 // In place. Like Pillow, it takes the inks to be inverted, as Adobe's programs store them.
@@ -112,7 +138,53 @@ void read_scanlines(jpeg_decompress_struct& info, PixelRange rows, std::uint8_t*
   }
 }
 
+// The side of one of its blocks, once decoded.
+int block_side(const jpeg_component_info& component) {
+#if JPEG_LIB_VERSION >= 70
+  return component.DCT_h_scaled_size;
+#else
+  return component.DCT_scaled_size;
+#endif
+}
+
 }  // namespace
+
+struct JpegDecoder::Entropy {
+  // For a decompressor that has started, and been cropped. False unless its file is one sequential
+  // Huffman scan.
+  [[nodiscard]] bool start(jpeg_decompress_struct& info, int reduction, std::int64_t left) {
+    if (info.arith_code || info.progressive_mode || jpeg_has_multiple_scans(&info)) return false;
+    if (info.Ss != 0 || info.Se != DCTSIZE2 - 1) return false;  // lossless
+    const std::int64_t unit_width =
+        std::int64_t{DCTSIZE} / reduction * (info.comps_in_scan == 1 ? 1 : info.max_h_samp_factor);
+    HuffmanScan::Plan plan{
+        .data = {info.src->next_input_byte, info.src->bytes_in_buffer},
+        .block_count = static_cast<std::size_t>(info.blocks_in_MCU),
+        .restart_interval = info.restart_interval,
+        .units_in_row = info.MCUs_per_row,
+        .wanted_units = {left / unit_width, (left + info.output_width - 1) / unit_width + 1}};
+    for (std::size_t i = 0; i < plan.block_count; ++i) {
+      const auto member = static_cast<std::size_t>(info.MCU_membership[i]);
+      const jpeg_component_info& component = *info.cur_comp_info[member];
+      const auto ready = [](HuffmanTable& table, const JHUFF_TBL& given, bool is_ac) {
+        return table.assign(std::span(given.bits).subspan<1>(), given.huffval, is_ac);
+      };
+      HuffmanTable& dc = dc_tables.at(component.dc_tbl_no);
+      HuffmanTable& ac = ac_tables.at(component.ac_tbl_no);
+      if (!ready(dc, *info.dc_huff_tbl_ptrs[component.dc_tbl_no], false) ||
+          !ready(ac, *info.ac_huff_tbl_ptrs[component.ac_tbl_no], true)) {
+        return false;
+      }
+      plan.blocks.at(i) = {&dc, &ac, member, block_side(component) > 1};
+    }
+    scan.start(plan);
+    return true;
+  }
+
+  std::array<HuffmanTable, NUM_HUFF_TBLS> dc_tables;
+  std::array<HuffmanTable, NUM_HUFF_TBLS> ac_tables;
+  HuffmanScan scan;
+};
 
 std::optional<std::string> jpeg_library() {
   constexpr int kVersion = LIBJPEG_TURBO_VERSION_NUMBER;
@@ -120,10 +192,20 @@ std::optional<std::string> jpeg_library() {
                 kVersion % 1000);
 }
 
-std::optional<Pixels> decode_jpeg(std::span<const std::uint8_t> file,
-                                  const std::function<JpegPart(const ImageHeader&)>& choose,
-                                  ByteBuffer& buffer) {
+std::optional<Pixels> JpegDecoder::decode(std::span<const std::uint8_t> file,
+                                          const Choose& choose) {
   if (!is_jpeg(file)) return std::nullopt;
+  if (file.size() < least_own_scan_) return attempt(file, choose, nullptr);
+  if (!entropy_) entropy_ = std::make_unique_for_overwrite<Entropy>();
+  try {
+    return attempt(file, choose, entropy_.get());
+  } catch (const FlawedScan&) {  // libjpeg says whether that matters
+    return attempt(file, choose, nullptr);
+  }
+}
+
+std::optional<Pixels> JpegDecoder::attempt(std::span<const std::uint8_t> file, const Choose& choose,
+                                           Entropy* entropy) {
   Decompressor jpeg;
   jpeg_decompress_struct& info = jpeg.info;
   const auto read_header = [&] {
@@ -151,10 +233,12 @@ std::optional<Pixels> decode_jpeg(std::span<const std::uint8_t> file,
       info.output_height != (info.image_height + part.reduction - 1) / part.reduction) {
     return std::nullopt;  // a lossless file, which cannot be reduced
   }
+  if (entropy && entropy->start(info, part.reduction, pixels.left)) jpeg.read_with(entropy->scan);
   pixels.stride = std::int64_t{info.output_width} * info.output_components;
-  std::uint8_t* to = buffer.resize(static_cast<std::size_t>(pixels.stride * part.rows.size()));
+  std::uint8_t* to = buffer_.resize(static_cast<std::size_t>(pixels.stride * part.rows.size()));
   pixels.data = to;
   if (!jpeg.run([&] { read_scanlines(info, part.rows, to, pixels.stride); })) return std::nullopt;
+  own_scans_ += jpeg.reads_own_scan() ? 1 : 0;
   return pixels;
 }
 
@@ -164,14 +248,22 @@ std::optional<Pixels> decode_jpeg(std::span<const std::uint8_t> file,
 
 namespace forebay::detail {
 
+struct JpegDecoder::Entropy {};
+
 std::optional<std::string> jpeg_library() { return std::nullopt; }
 
-std::optional<Pixels> decode_jpeg(std::span<const std::uint8_t> /*file*/,
-                                  const std::function<JpegPart(const ImageHeader&)>& /*choose*/,
-                                  ByteBuffer& /*buffer*/) {
+std::optional<Pixels> JpegDecoder::decode(std::span<const std::uint8_t> /*file*/,
+                                          const Choose& /*choose*/) {
   return std::nullopt;
 }
 
 }  // namespace forebay::detail
 
 #endif
+
+namespace forebay::detail {
+
+JpegDecoder::JpegDecoder(std::size_t least_own_scan) : least_own_scan_(least_own_scan) {}
+JpegDecoder::~JpegDecoder() = default;
+
+}  // namespace forebay::detail

@@ -1,7 +1,9 @@
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 #include <functional>
+#include <memory>
 #include <optional>
 #include <span>
 #include <string>
@@ -20,13 +22,38 @@ struct JpegPart {
 // Such as "libjpeg-turbo 2.1.5". Nothing if the library was built without it.
 std::optional<std::string> jpeg_library();
 
-// Decodes into `buffer` the part that `choose` asks for, to the bytes that Pillow gives. Nothing
-// large is allocated before `choose` returns, and it may throw.
-//
-// Returns nothing for a file that is no JPEG, or of a kind that this build cannot decode. Throws
-// BadImage for one that is truncated anywhere, or is damaged in or above that part.
-std::optional<Pixels> decode_jpeg(std::span<const std::uint8_t> file,
-                                  const std::function<JpegPart(const ImageHeader&)>& choose,
-                                  ByteBuffer& buffer);
+// For one thread. It keeps its memory from one file to the next.
+class JpegDecoder {
+ public:
+  using Choose = std::function<JpegPart(const ImageHeader&)>;
+
+  // A file of fewer bytes is left wholly to libjpeg, since HuffmanScan's tables take time to make.
+  static constexpr std::size_t kLeastOwnScan = 8192;
+
+  explicit JpegDecoder(std::size_t least_own_scan = kLeastOwnScan);
+  JpegDecoder(const JpegDecoder&) = delete;
+  ~JpegDecoder();
+
+  // Decodes the part that `choose` asks for, to the bytes that Pillow gives. They last until the
+  // next call. Nothing large is allocated before `choose` returns, and it may throw.
+  //
+  // Returns nothing for a file that is no JPEG, or of a kind that this build cannot decode. Throws
+  // BadImage for one that is truncated anywhere, or is damaged in or above that part.
+  std::optional<Pixels> decode(std::span<const std::uint8_t> file, const Choose& choose);
+
+  // How many files HuffmanScan has read to the end of their part.
+  [[nodiscard]] std::size_t own_scans() const { return own_scans_; }
+
+ private:
+  struct Entropy;
+
+  std::optional<Pixels> attempt(std::span<const std::uint8_t> file, const Choose& choose,
+                                Entropy* entropy);
+
+  const std::size_t least_own_scan_;
+  std::size_t own_scans_ = 0;
+  std::unique_ptr<Entropy> entropy_;
+  ByteBuffer buffer_;
+};
 
 }  // namespace forebay::detail

@@ -2,6 +2,7 @@
 
 #include <sys/resource.h>
 
+#include <algorithm>
 #include <array>
 #include <cerrno>
 #include <cstring>
@@ -17,7 +18,11 @@ namespace {
 
 constexpr std::size_t kImageReaders = 16;  // storage needs as many reads in flight
 constexpr std::size_t kFilesReadAhead = 2 * kImageReaders;
-constexpr std::size_t kReadsToWarmUp = 64;
+
+// A read that waits adds to the coldness, and any other takes one off. A stray wait, as for a page
+// fault, is not enough.
+constexpr int kColdnessOfAWait = 16;
+constexpr int kCold = 3 * kColdnessOfAWait;
 
 long times_asleep() {
   rusage usage{};
@@ -161,12 +166,12 @@ bool ImageGatherer::can_begin() const {
 }
 
 bool ImageGatherer::wants_reading() const {
-  return cold_for_ > 0 && read_.size() + reading_ < kFilesReadAhead && can_begin();
+  return coldness_ >= kCold && read_.size() + reading_ < kFilesReadAhead && can_begin();
 }
 
 void ImageGatherer::note_read(bool waited) {
-  cold_for_ = waited ? kReadsToWarmUp : cold_for_ - (cold_for_ > 0 ? 1 : 0);
-  if (!waited || stopping_ || std::exchange(has_readers_, true)) return;
+  coldness_ = std::clamp(coldness_ + (waited ? kColdnessOfAWait : -1), 0, 2 * kCold);
+  if (coldness_ < kCold || stopping_ || std::exchange(has_readers_, true)) return;
   try {
     for (std::size_t i = 0; i < kImageReaders; ++i) {
       threads_.push_back(start_thread("forebay-read", [this] { read_images(); }));

@@ -116,7 +116,7 @@ class ImageGatherer {
   std::size_t unbegun_ = 0;
   std::deque<JobPtr> read_;   // by the readers, for the decoders
   std::size_t reading_ = 0;   // readers at work
-  std::size_t cold_for_ = 0;  // until this many more reads have not waited
+  int coldness_ = 0;  // how much reads have waited of late
   bool has_readers_ = false;
   std::map<std::uint64_t, JobPtr> errands_;
   std::uint64_t errands_made_ = 0;
