@@ -6,6 +6,7 @@ import pkgutil
 import statistics
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
+from ctypes.util import find_library
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -31,10 +32,12 @@ class Contender:
     deliver: Deliver
     needs: tuple[str, ...] = ()  # modules, imported before the memory baseline is taken
     share: float = 1  # of a case's batches, for one so slow that a few of them are enough
+    libraries: tuple[str, ...] = ()  # of the system's that it needs, without "lib"
 
     def missing(self) -> list[str]:
         packages = dict.fromkeys(map(package_of, self.needs))
-        return [package for package in packages if not _is_installed(package)]
+        absent = [package for package in packages if not _is_installed(package)]
+        return absent + [f"lib{name}" for name in self.libraries if not find_library(name)]
 
 
 def package_of(module: str) -> str:

@@ -59,7 +59,9 @@ def measure(
     case = workload.cases[case_index]
     present = {index: each for index, each in enumerate(case.contenders) if not each.missing()}
     with ExitStack() as stack:
-        told = {FOLDER_VARIABLE: stack.enter_context(case.files())} if case.files and present else {}
+        told = (
+            {FOLDER_VARIABLE: stack.enter_context(case.files())} if case.files and present else {}
+        )
         workers = {
             contender.name: stack.enter_context(_start(workload, case_index, index, told))
             for index, contender in present.items()

@@ -115,13 +115,14 @@ void bind_image_set(nb::module_& module) {
              if (decoded) return nb::none();
              return copy_of_file(file);
            })
-      .def("from_pixels",
-           [](const PyImageSet& self, const nb::tuple& image, std::uint64_t key, nb::handle target) {
-             const detail::DecodedImage decoded = decoded_image_of(image);
-             auto* to = static_cast<std::byte*>(destination_of(target));
-             const WithoutGil released;
-             detail::ImageDecoder(self.set.treatment).from_pixels(decoded, key, to);
-           })
+      .def(
+          "from_pixels",
+          [](const PyImageSet& self, const nb::tuple& image, std::uint64_t key, nb::handle target) {
+            const detail::DecodedImage decoded = decoded_image_of(image);
+            auto* to = static_cast<std::byte*>(destination_of(target));
+            const WithoutGil released;
+            detail::ImageDecoder(self.set.treatment).from_pixels(decoded, key, to);
+          })
       .def("reduction",
            [](const PyImageSet& self, const nb::tuple& header, std::uint64_t key) {
              return choose_window(self.set.treatment.framing, image_header_of(header), key)

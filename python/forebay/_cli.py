@@ -78,7 +78,10 @@ def _define_bench(parser: argparse.ArgumentParser) -> None:
             takes_folder = chosen and chosen[-1] is known["images"]
             # Many a folder is called "images", and nobody wants that workload twice.
             if takes_folder and (word == "images" or word not in known) and os.path.isdir(word):
-                chosen[-1] = _benchmarks.load_workload(chosen[-1].module, os.path.abspath(word))
+                try:
+                    chosen[-1] = _benchmarks.load_workload(chosen[-1].module, os.path.abspath(word))
+                except ValueError as error:
+                    parser.error(str(error))
             elif word in known:
                 chosen.append(known[word])
             else:

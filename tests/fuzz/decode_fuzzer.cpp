@@ -22,7 +22,9 @@ constexpr std::int64_t kMostFuzzedPixels = 1 << 20;  // more would only be slow
 
 std::uint64_t current_case = 0;
 
-void name_the_case() { std::cerr << "Repeat it with: make fuzz FUZZ_FROM=" << current_case << '\n'; }
+void name_the_case() {
+  std::cerr << "Repeat it with: make fuzz FUZZ_FROM=" << current_case << '\n';
+}
 
 std::vector<std::ptrdiff_t> markers_in(const ImageBytes& file) {
   std::vector<std::ptrdiff_t> found{0};

@@ -14,9 +14,10 @@ import pytest
 
 import forebay as fb
 from forebay import _benchmarks
-from forebay._benchmarks import limits, workloads
+from forebay._benchmarks import limits, model, workloads
 from forebay._cli import main
 from forebay._demo import loading, reading_ahead
+from pictures import mixed_files, write
 
 WORKLOAD = '''"""a workload made by a test"""
 import os, time
@@ -87,6 +88,7 @@ def test_no_command_prints_the_help(capsys):
     [
         (["nonsense"], "invalid choice"),
         (["bench", "nonsense"], "tiny-batches"),
+        (["bench", "images", "nonsense"], "is no folder"),
         (["bench", "--repeats", "0"], "1 or more"),
         (["bench", "--repeats", "many"], "1 or more"),
     ],
@@ -246,3 +248,24 @@ def test_a_shipped_workload_runs(capsys):
         [replace(workload, cases=[replace(case, contenders=case.contenders[:2])])], 1
     )
     assert "time against thread + queue.Queue" in capsys.readouterr().out
+
+
+def test_the_image_workload_runs_on_a_users_folder_and_leaves_out_its_bad_files(
+    tmp_path, monkeypatch, capsys
+):
+    mixed_files(tmp_path / "images" / "cats", 3)
+    write(tmp_path / "images" / "empty.jpg", b"")
+    monkeypatch.chdir(tmp_path)
+    # Importing torchvision in one more process would take longer than all the rest.
+    monkeypatch.setattr(model, "_is_installed", lambda package: package != "torchvision")
+    assert main(["bench", "images", "images", "--repeats", "1"]) == 0
+    printed = capsys.readouterr().out
+    assert re.search(r"4 files in .*/images, .*\n  left out .*empty\.jpg' is empty", printed)
+    assert re.search(r"\n  Forebay +[\d.]+ ", printed)
+    assert "skipped  torchvision, Pillow" in printed
+
+
+def test_the_image_workload_explains_a_folder_with_no_images(tmp_path, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["bench", "images", str(tmp_path)])
+    assert "holds no image files" in capsys.readouterr().err

@@ -114,6 +114,12 @@ def test_training_on_an_augmented_dataset_learns_to_read_unseen_digits():
     assert float(re.search(r"held-out accuracy: (\S+)", output)[1]) > 0.85
 
 
+def test_training_on_an_image_folder_learns_to_read_unseen_files():
+    output = run_example("train_images.py")
+    assert output.startswith("1500 images of 10 classes\n")
+    assert float(re.search(r"held-out accuracy: (\S+)", output)[1]) > 0.8
+
+
 def test_training_on_token_windows_learns_from_the_context():
     output = run_example("train_tokens.py")
     first, last = map(float, re.search(r"loss: (\S+) at first, (\S+) at last", output).groups())

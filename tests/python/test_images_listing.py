@@ -97,7 +97,9 @@ def test_a_path_takes_little_more_memory_than_its_own_name():
     count = 20_000
     tracemalloc.start()
     try:
-        images = fb.Images(f"/data/imagenet/train/n{i // 1000:08}/{i:08}.JPEG" for i in range(count))
+        images = fb.Images(
+            f"/data/imagenet/train/n{i // 1000:08}/{i:08}.JPEG" for i in range(count)
+        )
         kept, peak = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()

@@ -146,7 +146,9 @@ def test_random_crops_and_flips_are_of_the_upright_photo(tmp_path):
         with Image.open(path) as image:
             upright = write(tmp_path / "b", encoded(ImageOps.exif_transpose(image), "BMP"))
         options = {"crop": "random_resized", "random_flip": True, "exif_rotate": True}
-        ours, expected = (epoch_of(fb.Images([p] * 8, (18, 22), **options)) for p in (path, upright))
+        ours, expected = (
+            epoch_of(fb.Images([p] * 8, (18, 22), **options)) for p in (path, upright)
+        )
         assert difference(ours[0], expected[0]).max() <= 2, orientation
 
 
@@ -169,7 +171,9 @@ def drawn_boxes(tmp_path, width, height, count, **options):
         top, bottom = batch[:, 0, [0, -1], 0].T.astype(int)
         first, last = batch[:, 1, 0, [0, -1]].T.astype(int)
         left = np.minimum(first, last)
-        boxes.append(np.stack([top, left, bottom - top + 1, abs(last - first) + 1, first > last], 1))
+        boxes.append(
+            np.stack([top, left, bottom - top + 1, abs(last - first) + 1, first > last], 1)
+        )
     return np.concatenate(boxes)
 
 
@@ -188,7 +192,9 @@ def largest_gap(first, second):
         (64, 12, (0.08, 1.0), (3 / 4, 4 / 3)),  # ten attempts often fail
     ],
 )
-def test_random_crops_follow_the_distribution_of_torchvisions(tmp_path, width, height, scale, ratio):
+def test_random_crops_follow_the_distribution_of_torchvisions(
+    tmp_path, width, height, scale, ratio
+):
     count = 3000
     ours = drawn_boxes(tmp_path, width, height, count, scale=scale, ratio=ratio)
     torch.manual_seed(0)

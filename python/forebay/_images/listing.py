@@ -180,7 +180,9 @@ def _check_classes(classes: Any) -> list[str]:
         raise ValueError(f"{OPERATION}: classes has {twice!r} twice. Give each name once.")
     if isinstance(classes, dict):  # such as another dataset's class_to_idx
         if set(classes.values()) != set(range(len(names))):
-            raise ValueError(f"{OPERATION}: a dict of classes must number them from 0, with no gap.")
+            raise ValueError(
+                f"{OPERATION}: a dict of classes must number them from 0, with no gap."
+            )
         names.sort(key=classes.__getitem__)
     return list(map(str, names))
 

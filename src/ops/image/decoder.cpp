@@ -28,8 +28,8 @@ bool ImageDecoder::from_file(std::span<const std::uint8_t> file, std::uint64_t k
 void ImageDecoder::from_pixels(const DecodedImage& image, std::uint64_t key, std::byte* to) {
   const Window window = choose_window(treatment_.framing, image.header, key);
   const auto reduced = [&](std::int64_t extent) { return (extent - 1) / image.reduction + 1; };
-  if (image.reduction < 1 || std::ssize(image.rgb) != 3 * reduced(image.header.width) *
-                                                          reduced(image.header.height)) {
+  if (image.reduction < 1 ||
+      std::ssize(image.rgb) != 3 * reduced(image.header.width) * reduced(image.header.height)) {
     throw BadImage("has another size than its header says. Replace or remove it.");
   }
   resizer_.prepare(window, image.reduction);

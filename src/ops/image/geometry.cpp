@@ -99,8 +99,9 @@ int Window::reduction() const {
 Window choose_window(const Framing& framing, const ImageHeader& header, std::uint64_t key) {
   if (header.width <= 0 || header.height <= 0) throw BadImage("has no pixels. Remove it.");
   if (header.width > kMostPixels / header.height) {
-    throw BadImage(concat("claims ", header.width, " x ", header.height, " pixels, and the limit is ",
-                          kMostPixels, ". If that is true, scale it down."));
+    throw BadImage(concat("claims ", header.width, " x ", header.height,
+                          " pixels, and the limit is ", kMostPixels,
+                          ". If that is true, scale it down."));
   }
   const int orientation = framing.exif_rotate ? header.orientation : 1;
   const bool transposed = orientation >= 5;

@@ -266,7 +266,8 @@ bool HuffmanScan::restart() {
   if (!at_marker_) fill_window();
   while (data.size() >= 2 && data[0] == 0xff && data[1] == 0xff) data = data.subspan(1);
   const std::size_t expected = 0xd0 + (units_read_ / plan_.restart_interval - 1) % 8;
-  if (!at_marker_ || bit_ + 8 <= 8 * filled_ || data.size() < 2 || data[1] != expected) return false;
+  if (!at_marker_ || bit_ + 8 <= 8 * filled_ || data.size() < 2 || data[1] != expected)
+    return false;
   data = data.subspan(2);
   filled_ = bit_ = 0;
   last_dc_ = {};

@@ -35,8 +35,9 @@ void ImageFiles::read(std::int64_t index, ByteBuffer& to) const {
   fcntl(file.get(), F_SETFL, 0);
 
   const auto size = static_cast<std::size_t>(status.st_size);
-  const FileReader reader(std::move(file), size,
-                          page_cache ? FileReader::Method::kCached : FileReader::Method::kDropBehind);
+  const FileReader reader(
+      std::move(file), size,
+      page_cache ? FileReader::Method::kCached : FileReader::Method::kDropBehind);
   try {
     if (!reader.read(0, size, reinterpret_cast<std::byte*>(to.resize(size)))) {
       throw BadImage("shrank while it was read. Write files under another name, and rename them.");

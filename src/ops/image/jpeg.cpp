@@ -116,7 +116,8 @@ JDIMENSION crop_columns(jpeg_decompress_struct& info, PixelRange columns) {
   const std::int64_t margin = std::int64_t{2} * info.max_h_samp_factor;
   auto left = static_cast<JDIMENSION>(std::max<std::int64_t>(columns.begin - margin, 0));
   auto width =
-      static_cast<JDIMENSION>(std::min<std::int64_t>(columns.end + margin, info.output_width)) - left;
+      static_cast<JDIMENSION>(std::min<std::int64_t>(columns.end + margin, info.output_width)) -
+      left;
   jpeg_crop_scanline(&info, &left, &width);
   return left;
 }

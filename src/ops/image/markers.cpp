@@ -25,8 +25,8 @@ BadImage truncated_jpeg() { return BadImage("is truncated. Copy or download it a
 void JpegOutline::check() const {
   if (!complete) throw truncated_jpeg();
   if (scans > kMostScans) {
-    throw BadImage(concat("has ", scans, " scans, and the limit is ", kMostScans,
-                          ". Encode it again."));
+    throw BadImage(
+        concat("has ", scans, " scans, and the limit is ", kMostScans, ". Encode it again."));
   }
 }
 
@@ -38,8 +38,8 @@ JpegOutline outline_jpeg(std::span<const std::uint8_t> file) {
   JpegOutline outline;
   bool has_exif = false;
   while (file.size() >= 2) {
-    const auto* found = static_cast<const std::uint8_t*>(
-        std::memchr(file.data(), kFill, file.size() - 1));
+    const auto* found =
+        static_cast<const std::uint8_t*>(std::memchr(file.data(), kFill, file.size() - 1));
     if (found == nullptr) break;
     file = file.subspan(static_cast<std::size_t>(found - file.data()) + 1);
     const std::uint8_t marker = file[0];

@@ -155,8 +155,8 @@ FOREBAY_AVX2_INLINE void add_two_taps(BlendSums& sums, const BlendSums& pixels, 
       add_two_taps(sums, pixels, next_two, weights);
       weights += Filter::kPairStep;
     }
-    const __m256i planes =
-        _mm256_permutevar8x32_epi32(_mm256_shuffle_epi8(to_levels(sums), by_channel), halves_joined);
+    const __m256i planes = _mm256_permutevar8x32_epi32(
+        _mm256_shuffle_epi8(to_levels(sums), by_channel), halves_joined);
     const __m128i red_green = _mm256_castsi256_si128(planes);
     _mm_storeu_si64(to + output, red_green);
     _mm_storeu_si64(to + line + output, _mm_unpackhi_epi64(red_green, red_green));

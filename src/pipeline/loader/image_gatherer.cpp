@@ -218,7 +218,8 @@ Layout ImageGatherer::lay_out_for(std::size_t count) {
   std::array<Input, 2> inputs{
       Input{{nullptr, images_.treatment.dtype(), {0, 3, framing.height, framing.width}},
             options_.images_to_device},
-      Input{{nullptr, images_.labels->dtype(), images_.labels->shape()}, options_.labels_to_device}};
+      Input{{nullptr, images_.labels->dtype(), images_.labels->shape()},
+            options_.labels_to_device}};
   for (Input& input : inputs) input.view.shape[0] = static_cast<std::int64_t>(count);
   LaneBlocks blocks(*lane_);
   return lay_out(blocks, inputs);
@@ -281,6 +282,7 @@ void ImageGatherer::deliver(OpenBatch& batch) {
                   batch.layout.places[0] + place * image_bytes, image_bytes);
       batch.ids[kept++] = batch.ids[place];
     }
+    lane_->counters().copied_bytes += left * image_bytes;
     batch.ids.resize(left);
     batch.layout = std::move(shorter);
   }

@@ -31,8 +31,8 @@ struct ImageSet {
 // the oldest batch first, and write it at its place. While reads wait for storage, further threads
 // do only the reading.
 //
-// A file that it cannot decode becomes an *errand* for its owner, whose threads have other decoders.
-// Callable from any thread.
+// A file that it cannot decode becomes an *errand* for its owner, whose threads have other
+// decoders. Callable from any thread.
 class ImageGatherer {
  public:
   struct Options {
@@ -114,9 +114,9 @@ class ImageGatherer {
   std::condition_variable errand_arrived_;
   std::deque<std::shared_ptr<OpenBatch>> open_;  // those with images that nobody has begun
   std::size_t unbegun_ = 0;
-  std::deque<JobPtr> read_;   // by the readers, for the decoders
-  std::size_t reading_ = 0;   // readers at work
-  int coldness_ = 0;  // how much reads have waited of late
+  std::deque<JobPtr> read_;  // by the readers, for the decoders
+  std::size_t reading_ = 0;  // readers at work
+  int coldness_ = 0;         // how much reads have waited of late
   bool has_readers_ = false;
   std::map<std::uint64_t, JobPtr> errands_;
   std::uint64_t errands_made_ = 0;
