@@ -193,7 +193,6 @@ void bind_image_gatherer(nb::module_& module) {
 
 void bind_images(nb::module_& module) {
   module.attr("JPEG_LIBRARY") = nb::cast(detail::jpeg_library());
-  module.attr("MOST_PIXELS") = detail::kMostPixels;
   bind_bad_image(module);
   bind_image_set(module);
   bind_image_gatherer(module);

@@ -238,7 +238,6 @@ class Gatherer:
     def stop(self) -> None: ...
 
 JPEG_LIBRARY: str | None  # such as "libjpeg-turbo 2.1.5"; None where Pillow decodes JPEG
-MOST_PIXELS: int
 
 _Header = tuple[int, int, bytes]  # width, height, EXIF block
 _Decoded = tuple[_Header, int, bytes]  # with how many times smaller its RGB bytes are

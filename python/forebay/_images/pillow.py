@@ -12,7 +12,7 @@ Decoded = tuple[Header, int, bytes]  # with how many times smaller its RGB bytes
 def decode(images: _native.ImageSet, file: bytes, key: int) -> Decoded:
     """Raises nothing of its own but `BadImage`."""
     try:
-        from PIL import Image
+        from PIL import Image, UnidentifiedImageError
     except ImportError:
         problem = "needs Pillow to decode it. Run `pip install pillow`."
         raise _native.BadImage(0, problem) from None
@@ -35,7 +35,7 @@ def decode(images: _native.ImageSet, file: bytes, key: int) -> Decoded:
             return (width, height, _block(exif)), reduction, rgb.tobytes()
     except _native.BadImage:
         raise
-    except Image.UnidentifiedImageError:
+    except UnidentifiedImageError:
         code, problem = 0, "is no image of a known format, or is truncated. Replace or remove it."
     except Image.DecompressionBombError as error:
         code, problem = 0, f"claims too many pixels. {error}"

@@ -14,7 +14,7 @@ from .treatment import Treatment
 
 
 def jpeg_decoder() -> str | None:
-    """What decodes JPEG files, such as "libjpeg-turbo 2.1.5" or "Pillow 11.0.0". None if nothing."""
+    """What decodes JPEG files, if anything: such as "libjpeg-turbo 2.1.5" or "Pillow 11.0.0"."""
     if _native.JPEG_LIBRARY is not None:
         return _native.JPEG_LIBRARY
     try:

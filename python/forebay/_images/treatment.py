@@ -69,7 +69,7 @@ def check_normalisation(mean: Any, std: Any) -> tuple[list[float], list[float]] 
         raise ValueError(f"{OPERATION}: std is {std!r}. Give positive numbers.")
     if max(means) > 1:
         raise ValueError(
-            f"{OPERATION}: mean is {mean!r}, but it is in units of 0 to 1. Divide it and std by 255."
+            f"{OPERATION}: mean is {mean!r}, but its units are 0 to 1. Divide it and std by 255."
         )
     return [1 / (255 * s) for s in stds], [-m / s for m, s in zip(means, stds, strict=True)]
 

@@ -18,6 +18,7 @@ namespace {
 
 constexpr std::size_t kImageReaders = 16;  // storage needs as many reads in flight
 constexpr std::size_t kFilesReadAhead = 2 * kImageReaders;
+constexpr std::size_t kBytesReadAhead = std::size_t{16} << 20U;  // or a file for each decoder
 
 // A read that waits adds to the coldness, and any other takes one off. A stray wait, as for a page
 // fault, is not enough.
@@ -166,7 +167,9 @@ bool ImageGatherer::can_begin() const {
 }
 
 bool ImageGatherer::wants_reading() const {
-  return coldness_ >= kCold && read_.size() + reading_ < kFilesReadAhead && can_begin();
+  const std::size_t fitting = std::max(kBytesReadAhead / (file_bytes_ + 1), options_.threads);
+  return coldness_ >= kCold && read_.size() + reading_ < std::min(kFilesReadAhead, fitting) &&
+         can_begin();
 }
 
 void ImageGatherer::note_read(bool waited) {
@@ -243,11 +246,13 @@ void ImageGatherer::decode(JobPtr job, ImageDecoder& decoder) {
   if (decoded || job->error) {
     end(*job);
     const Lock lock(mutex_);
+    file_bytes_ = job->file.bytes().size();
     spare_files_.push_back(std::move(job->file));
     return;
   }
   const Lock lock(mutex_);
   if (stopping_) return;
+  file_bytes_ = job->file.bytes().size();
   errands_.emplace(errands_made_++, std::move(job));
   errand_arrived_.notify_one();
 }

@@ -114,9 +114,10 @@ class ImageGatherer {
   std::condition_variable errand_arrived_;
   std::deque<std::shared_ptr<OpenBatch>> open_;  // those with images that nobody has begun
   std::size_t unbegun_ = 0;
-  std::deque<JobPtr> read_;  // by the readers, for the decoders
-  std::size_t reading_ = 0;  // readers at work
-  int coldness_ = 0;         // how much reads have waited of late
+  std::deque<JobPtr> read_;     // by the readers, for the decoders
+  std::size_t reading_ = 0;     // readers at work
+  int coldness_ = 0;            // how much reads have waited of late
+  std::size_t file_bytes_ = 0;  // of the last one
   bool has_readers_ = false;
   std::map<std::uint64_t, JobPtr> errands_;
   std::uint64_t errands_made_ = 0;
