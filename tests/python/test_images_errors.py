@@ -13,7 +13,7 @@ import forebay as fb
 from forebay._images.source import jpeg_decoder
 from pictures import encoded, epoch_of, joined, loader_of, mixed_files, picture, write
 
-TALL = picture(0, 32, 400)  # a centre crop needs nothing of its last rows
+TALL = picture(0, 160, 1200)  # a centre crop needs nothing of its last rows
 JPEG, PNG = encoded(TALL, quality=95), encoded(TALL, "PNG")
 
 

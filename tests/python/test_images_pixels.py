@@ -55,6 +55,15 @@ def test_photographs_that_are_decoded_smaller_stay_close_to_torchvisions(size):
         assert difference(only(path, size), as_torchvision(path, size)).mean() < 1.5
 
 
+def test_photographs_are_decoded_to_exactly_pillows_bytes():
+    for path in photographs():
+        with Image.open(path) as image:
+            whole, (width, height) = planes(image), image.size
+        assert np.array_equal(only(path, (height, width)), whole)
+        part = only(path, (height - 200, width - 300), resize=(height, width))
+        assert np.array_equal(part, whole[:, 100:-100, 150:-150])
+
+
 def test_any_shape_is_framed_as_by_torchvision(tmp_path):
     """Noise shows a shift of a fraction of a pixel. A crop larger than the image is padded."""
     random = np.random.default_rng(0)

@@ -196,13 +196,16 @@ std::optional<std::string> jpeg_library() {
 std::optional<Pixels> JpegDecoder::decode(std::span<const std::uint8_t> file,
                                           const Choose& choose) {
   if (!is_jpeg(file)) return std::nullopt;
-  if (file.size() < least_own_scan_) return attempt(file, choose, nullptr);
-  if (!entropy_) entropy_ = std::make_unique_for_overwrite<Entropy>();
-  try {
-    return attempt(file, choose, entropy_.get());
-  } catch (const FlawedScan&) {  // libjpeg says whether that matters
-    return attempt(file, choose, nullptr);
+#ifdef FOREBAY_REPLACES_HUFFMAN
+  if (file.size() >= least_own_scan_) {
+    if (!entropy_) entropy_ = std::make_unique_for_overwrite<Entropy>();
+    try {
+      return attempt(file, choose, entropy_.get());
+    } catch (const FlawedScan&) {  // NOLINT(bugprone-empty-catch): libjpeg says whether it matters
+    }
   }
+#endif
+  return attempt(file, choose, nullptr);
 }
 
 std::optional<Pixels> JpegDecoder::attempt(std::span<const std::uint8_t> file, const Choose& choose,

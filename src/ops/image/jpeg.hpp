@@ -50,7 +50,7 @@ class JpegDecoder {
   std::optional<Pixels> attempt(std::span<const std::uint8_t> file, const Choose& choose,
                                 Entropy* entropy);
 
-  const std::size_t least_own_scan_;
+  std::size_t least_own_scan_;
   std::size_t own_scans_ = 0;
   std::unique_ptr<Entropy> entropy_;
   ByteBuffer buffer_;
