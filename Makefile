@@ -94,7 +94,8 @@ sanitize-%: $(VENV)/.group-build
 fuzz: $(VENV)/.group-build
 	$(CONFIGURE) -B build/fuzz
 	$(BIN)/cmake --build build/fuzz -j$(JOBS) --target decode_fuzzer
-	build/fuzz/tests/fuzz/decode_fuzzer $(FUZZ_SECONDS) $(FUZZ_FROM)
+	ASAN_OPTIONS=abort_on_error=1 UBSAN_OPTIONS=abort_on_error=1 \
+		build/fuzz/tests/fuzz/decode_fuzzer $(FUZZ_SECONDS) $(FUZZ_FROM)
 
 mutants: build $(VENV)/.group-test
 	PATH=$(BIN):$$PATH $(BIN)/python tools/mutants.py $(ONLY)

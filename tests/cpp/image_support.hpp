@@ -78,7 +78,7 @@ inline ImageBytes random_jpeg(std::mt19937_64& random) {
   exif[25] = static_cast<std::uint8_t>(draw_from(random, 1, 8));
   jpeg_write_marker(&info, JPEG_APP0 + 1, exif.data(), static_cast<unsigned>(exif.size()));
   ImageBytes row(std::size_t{info.image_width} * info.input_components, 128);
-  const std::int64_t roughness = std::int64_t{1} << random() % 8;
+  const std::int64_t roughness = 1U << random() % 8;
   for (JSAMPROW line = row.data(); info.next_scanline < info.image_height;) {
     for (std::uint8_t& level : row) level += draw_from(random, -roughness, roughness);
     jpeg_write_scanlines(&info, &line, 1);

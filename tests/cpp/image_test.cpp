@@ -62,7 +62,7 @@ TEST(Jpeg, APartHasThePixelsThatLibjpegAloneGivesTheWholeImageThere) {
   for (std::uint64_t seed = 0; seed < 600; ++seed) {
     std::mt19937_64 random(seed);
     const ImageBytes file = random_jpeg(random);
-    JpegPart part{.reduction = 1 << seed % 4, .columns = {}, .rows = {}};
+    JpegPart part{.reduction = static_cast<int>(1U << seed % 4), .columns = {}, .rows = {}};
     const auto all = [&](const ImageHeader& header) {
       part.columns.end = (header.width - 1) / part.reduction + 1;
       part.rows.end = (header.height - 1) / part.reduction + 1;

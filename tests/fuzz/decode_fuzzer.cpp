@@ -2,14 +2,14 @@
 //
 // A case's number decides all of it, so a failure is repeated by starting from that number. The
 // mutations know the format, since coverage could not guide them through the system's libjpeg.
-#include <sanitizer/common_interface_defs.h>
-
 #include <algorithm>
 #include <array>
 #include <chrono>
+#include <csignal>
 #include <iostream>
 #include <stdexcept>
 #include <string>
+#include <tuple>
 
 #include "image_support.hpp"
 #include "ops/image/jpeg.hpp"
@@ -18,7 +18,7 @@ namespace forebay::detail {
 namespace {
 
 constexpr std::uint64_t kCasesForAFile = 32;
-constexpr std::int64_t kMostFuzzedPixels = 1 << 20;  // more would only be slow
+constexpr std::int64_t kMostFuzzedPixels = 1U << 20U;  // more would only be slow
 
 std::uint64_t current_case = 0;
 
@@ -145,7 +145,7 @@ int main(int count, char** arguments) {
     std::cerr << "usage: decode_fuzzer SECONDS [FIRST_CASE]\n";
     return 2;
   }
-  __sanitizer_set_death_callback(name_the_case);
+  std::ignore = std::signal(SIGABRT, [](int) { name_the_case(); });
   try {
     fuzz(std::chrono::seconds(std::stoi(arguments[1])), count == 3 ? std::stoull(arguments[2]) : 0);
   } catch (const std::exception& error) {

@@ -18,9 +18,9 @@ void Filter::build(const WindowAxis& axis, int reduction) {
     return origin + (static_cast<double>(pixel) + 0.5) * step;
   };
   const auto reach_of = [&](std::int64_t pixel) {
-    const double centre = centre_at(pixel);
-    return PixelRange{std::max(bounds.begin, static_cast<std::int64_t>(centre - support + 0.5)),
-                      std::min(bounds.end, static_cast<std::int64_t>(centre + support + 0.5))};
+    const double edge = centre_at(pixel) + 0.5;  // so that truncating rounds
+    return PixelRange{std::max(bounds.begin, static_cast<std::int64_t>(edge - support)),
+                      std::min(bounds.end, static_cast<std::int64_t>(edge + support))};
   };
 
   const PixelRange lit{std::max<std::int64_t>(axis.kept.begin, 0),
@@ -48,7 +48,7 @@ void Filter::build(const WindowAxis& axis, int reduction) {
     double total = 0;
     for (int tap = 0; tap < taps[output]; ++tap) total += weight(tap);
     // Rounding the running sum keeps the total exact, however many and small the weights are.
-    const double unit = (1 << kBits) / total;
+    const double unit = kWhole / total;
     std::int16_t* to = weights.data() + place_of(output);
     double sum = 0;
     int given = 0;

@@ -11,8 +11,9 @@ namespace forebay::detail {
 // The antialiased bilinear filter along one axis: what each output pixel takes of which source
 // pixels. The weights are Pillow's, in fewer bits.
 struct Filter {
-  static constexpr int kBits = 14;          // a pixel's weights add up to 1 << kBits, or are all 0
-  static constexpr std::size_t kGroup = 8;  // outputs that are worked on together
+  static constexpr unsigned kBits = 14;
+  static constexpr int kWhole = 1U << kBits;  // a pixel's weights add up to this, or are all 0
+  static constexpr std::size_t kGroup = 8;    // outputs that are worked on together
   static constexpr std::size_t kPairStep = 2 * kGroup;
 
   // For an image that is decoded `reduction` times smaller.

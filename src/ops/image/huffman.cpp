@@ -34,9 +34,9 @@ constexpr unsigned mask_of(unsigned symbol) { return (1U << symbol % 16) - 1; }
 
 // The lower half of a size's codes stand for negative values.
 [[gnu::always_inline]] inline std::int16_t coefficient_of(std::uint64_t bits, unsigned mask) {
-  const auto raw = static_cast<std::int32_t>(bits & mask);
-  const auto most = static_cast<std::int32_t>(mask);
-  return static_cast<std::int16_t>(raw - (most & ((2 * raw - most) >> 31)));
+  const auto raw = static_cast<std::uint32_t>(bits & mask);
+  const std::uint32_t if_negative = 0U - ((2 * raw - mask) >> 31U);  // a branch is a coin toss
+  return static_cast<std::int16_t>(raw - (mask & if_negative));
 }
 
 HuffmanTable::Pair pair_for(const HuffmanTable& table, unsigned bits) {
@@ -87,7 +87,8 @@ class BitReader {
   [[gnu::always_inline]] bool take(const HuffmanTable& table, unsigned& symbol,
                                    std::int16_t& value) {
     unsigned code = table.short_codes[peek(kLookupBits)];
-    if (code == 0 && (code = long_code(table, peek(16))) == 0) return false;
+    if (code == 0) code = long_code(table, peek(16));
+    if (code == 0) return false;
     fill();
     symbol = code % 256;
     const unsigned length = code / 256 + code % 16;

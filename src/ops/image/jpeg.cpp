@@ -24,7 +24,7 @@
 namespace forebay::detail {
 namespace {
 
-struct FlawedScan {};  // thrown where HuffmanScan gives up
+struct FlawedScan : std::exception {};  // thrown where HuffmanScan gives up
 
 // One for each file: a second file would inherit the first one's tables.
 class Decompressor {

@@ -10,7 +10,7 @@
 namespace forebay::detail {
 namespace {
 
-constexpr int kHalfLevel = 1 << (Filter::kBits - 1);
+constexpr int kHalfLevel = Filter::kWhole / 2;
 
 std::int16_t weight_at(const std::int16_t* weights, int tap) {
   return weights[tap / 2 * Filter::kPairStep + tap % 2];
@@ -29,7 +29,7 @@ void blend_rows(const Filter& filter, std::size_t output, const std::uint8_t* ro
       for (std::size_t i = 0; i < count; ++i) sums[i] += row[i] * weight;
     }
     for (std::size_t i = 0; i < count; ++i) {
-      to[at + i] = static_cast<std::uint8_t>(sums[i] >> Filter::kBits);
+      to[at + i] = static_cast<std::uint8_t>(static_cast<unsigned>(sums[i]) >> Filter::kBits);
     }
   }
 }
@@ -44,7 +44,8 @@ void blend_columns(const Filter& filter, const std::uint8_t* row, std::uint8_t* 
       for (std::size_t c = 0; c < 3; ++c) sums[c] += pixel[c] * weight_at(weights, tap);
     }
     for (std::size_t c = 0; c < 3; ++c) {
-      to[c * line + output] = static_cast<std::uint8_t>(sums[c] >> Filter::kBits);
+      to[c * line + output] =
+          static_cast<std::uint8_t>(static_cast<unsigned>(sums[c]) >> Filter::kBits);
     }
   }
 }

@@ -275,6 +275,7 @@ void ImageGatherer::deliver(OpenBatch& batch) {
   const std::size_t image_bytes = images_.treatment.image_bytes();
   if (!batch.errors.empty()) {
     std::vector<Failure> failed;
+    failed.reserve(batch.errors.size());
     for (const auto& [place, error] : batch.errors) failed.push_back({batch.ids[place], error});
     const std::size_t left = options_.skips ? batch.ids.size() - failed.size() : 0;
     if (const Lock lock(mutex_); !stopping_) failures_.emplace(batch.ticket, std::move(failed));
