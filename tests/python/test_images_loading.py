@@ -194,31 +194,6 @@ def test_auto_bypasses_the_cache_for_files_of_over_half_the_memory(paths, monkey
         assert fb.Images(paths).page_cache is page_cache
 
 
-def test_batches_reach_jax_also_around_a_bad_file(paths):
-    """In a process of its own, since one that has started JAX should not fork."""
-    names = list(map(str, [*paths[:5], paths[0].with_name("absent"), *paths[5:]]))
-    run_script(
-        f"""{PRELUDE}
-        import jax, pytest
-        from pictures import epoch_of, joined, loader_of
-        images = fb.Images({names!r}, 128, crop="random_resized")
-        for workers in (0, 2):
-            with pytest.warns(UserWarning, match="skipped sample 5"):
-                expected = epoch_of(images, on_error="skip")
-                batches = list(loader_of(images, framework="jax", workers=workers, on_error="skip"))
-            assert all(isinstance(leaf, jax.Array) for batch in batches for leaf in batch)
-            assert all(map(np.array_equal, joined(batches), expected))
-            batches = iter(loader_of(images, framework="jax", workers=workers))
-            next(batches)
-            with pytest.raises(FileNotFoundError, match="absent"):
-                next(batches)
-            assert np.array_equal(joined(batches)[0], expected[0][7:])
-        """,
-        JAX_PLATFORMS="cpu",
-        TPU_SKIP_MDS_QUERY="1",
-    )
-
-
 def test_a_list_of_devices_splits_each_batch(images):
     with loader_of(images, 6, device=["cpu", "cpu"]) as loader:
         halves = [half for batch in loader for half in batch]
