@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from .. import peers
-from ..model import Case, Contender, Inputs, within
+from ..model import FOREBAY, Case, Contender, Inputs, within
 from . import large_arrays, sample_queue
 
-NAMES = {"numpy": "As NumPy", "jax": "As JAX", "tensorflow": "As TensorFlow"}
+NAMES = {"numpy": FOREBAY, "jax": "Forebay as JAX", "tensorflow": "Forebay as TensorFlow"}
 TARGETS = [within(1.15, NAMES["numpy"], NAMES[each]) for each in ("jax", "tensorflow")]
 GRAIN = "Grain + device_put"
 

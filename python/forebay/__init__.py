@@ -3,16 +3,17 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from ._images.images import Images
-from ._loading.arrays import Arrays
-from ._loading.loader import Loader
-from ._loading.npy import NpyFile, open_npy
-from ._memory import memory_stats, set_pinned_limit
+from . import _lifetime  # noqa: F401 (it must know the main thread, and hear of every fork)
 from ._native import Closed
-from ._prefetch import Prefetcher, prefetch
-from ._queue import Queue
 
 if TYPE_CHECKING:
+    from ._images.images import Images
+    from ._loading.arrays import Arrays
+    from ._loading.loader import Loader
+    from ._loading.npy import NpyFile, open_npy
+    from ._memory import memory_stats, set_pinned_limit
+    from ._prefetch import Prefetcher, prefetch
+    from ._queue import Queue
     from ._readback import Readback, flush, readback
 
 __version__ = "0.1.0"
@@ -33,12 +34,29 @@ __all__ = [
     "set_pinned_limit",
 ]
 
+# Each part is imported when first used, so that importing the package takes a few milliseconds.
+_PARTS = {
+    "_images.images": ("Images",),
+    "_loading.arrays": ("Arrays",),
+    "_loading.loader": ("Loader",),
+    "_loading.npy": ("NpyFile", "open_npy"),
+    "_memory": ("memory_stats", "set_pinned_limit"),
+    "_prefetch": ("Prefetcher", "prefetch"),
+    "_queue": ("Queue",),
+    "_readback": ("Readback", "flush", "readback"),
+}
+_MODULES = ("hf", "keras", "torch")  # these import their frameworks
+
 
 def __getattr__(name: str) -> Any:
-    """`fb.torch` and `fb.hf` import torch, so they wait until they are asked for."""
-    if name in ("torch", "hf"):
+    if name in _MODULES:
         return importlib.import_module(f"{__name__}.{name}")
-    if name in ("Readback", "flush", "readback"):  # concurrent.futures takes milliseconds to import
-        found = getattr(importlib.import_module(f"{__name__}._readback"), name)
-        return globals().setdefault(name, found)
+    for part, names in _PARTS.items():
+        if name in names:
+            found = getattr(importlib.import_module(f"{__name__}.{part}"), name)
+            return globals().setdefault(name, found)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -43,6 +43,8 @@ def register(pipeline: Running) -> None:
 @functools.cache
 def _hook_exit() -> None:
     """Not at import: registered later, it runs before the handlers of what the source uses."""
+    import multiprocessing.util  # noqa: F401 (its handler too, which can hang on our workers)
+
     atexit.register(_stop_all)
 
 

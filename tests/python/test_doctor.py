@@ -68,6 +68,7 @@ def test_without_a_gpu_it_says_so_and_only_a_check_fails():
     assert "much" in found["pinned limit"]["text"]
     assert found["torch"]["facts"]["distributions"]["torch"]
     assert found["processor"]["facts"]["simd"]
+    assert found["jpeg"]["facts"]["decoder"].startswith(("libjpeg-turbo", "Pillow"))
 
 
 @pytest.mark.parametrize(

@@ -19,6 +19,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .. import __version__, _native, memory_stats
+from .._images.source import jpeg_decoder
 from . import apart
 from .findings import Finding, counted, size
 
@@ -257,6 +258,18 @@ def huge_page_line() -> Iterator[Finding]:
     yield Finding("huge pages", "warning" if advice else "ok", mode, advice, {"mode": mode})
 
 
+def jpeg_line() -> Iterator[Finding]:
+    decoder = jpeg_decoder()
+    advice = None
+    if not (decoder or "").startswith("libjpeg-turbo"):
+        advice = (
+            "For Images at full speed, install libjpeg-turbo's headers and build Forebay again."
+        )
+        advice += "" if decoder else " It also needs Pillow for other formats."
+    status: Any = "note" if advice else "ok"
+    yield Finding("jpeg", status, decoder or "no decoder", advice, {"decoder": decoder})
+
+
 LINES: list[Callable[[], Iterator[Finding]]] = [
     version_line,
     driver_line,
@@ -267,4 +280,5 @@ LINES: list[Callable[[], Iterator[Finding]]] = [
     memory_lines,
     limit_lines,
     huge_page_line,
+    jpeg_line,
 ]

@@ -1,7 +1,7 @@
 """Starts worker processes, finds out why one has gone, and ends them."""
 
 import contextlib
-import multiprocessing.util  # now, so that its exit handler, which can hang, runs after ours
+import multiprocessing
 import os
 import pickle
 import signal
