@@ -84,7 +84,7 @@ def take_under_interrupts(take, count):
             raise KeyboardInterrupt
 
     results, interrupts = [], 0
-    previous = signal.signal(signal.SIGVTALRM, interrupt)
+    signal.signal(signal.SIGVTALRM, interrupt)
     signal.setitimer(signal.ITIMER_VIRTUAL, 0.001, 0.001)
     try:
         while len(results) < count:
@@ -92,7 +92,7 @@ def take_under_interrupts(take, count):
                 results.append(int(take()))
     finally:
         signal.setitimer(signal.ITIMER_VIRTUAL, 0)
-        signal.signal(signal.SIGVTALRM, previous)
+        signal.signal(signal.SIGVTALRM, signal.SIG_IGN)  # one may be pending, and is fatal
     assert interrupts > 0
     return results
 
