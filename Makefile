@@ -16,7 +16,7 @@ FILES = git ls-files --cached --others --exclude-standard
 export PYTHONDONTWRITEBYTECODE :=
 
 .PHONY: demo test build test-cpp test-python test-standin test-gpu rehearse-gpu test-install \
-	test-oldest sanitize mutants lint format bench fuzz clean
+	test-oldest sanitize mutants lint ptx check-ptx format bench fuzz clean
 .NOTPARALLEL:
 
 demo:
@@ -100,15 +100,28 @@ fuzz: $(VENV)/.group-build
 mutants: build $(VENV)/.group-test
 	PATH=$(BIN):$$PATH $(BIN)/python tools/mutants.py $(ONLY)
 
-lint: build $(VENV)/.group-test $(VENV)/.group-lint
-	$(FILES) '*.cpp' '*.hpp' | xargs $(BIN)/clang-format --dry-run --Werror
+# NVIDIA's 12.0 compilers, apart from .venv, where torch has newer ones.
+build/nvrtc/.made: pyproject.toml $(VENV)/.made
+	rm -rf $(@D)
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --target $(@D) --group ptx || \
+		$(BIN)/pip install --quiet --no-compile --target $(@D) --group ptx
+	touch $@
+
+ptx: build/nvrtc/.made
+	$(BIN)/python tools/ptx.py write build/nvrtc
+
+check-ptx: build/nvrtc/.made
+	$(BIN)/python tools/ptx.py check build/nvrtc
+
+lint: build check-ptx $(VENV)/.group-test $(VENV)/.group-lint
+	$(FILES) '*.cpp' '*.hpp' '*.cu' | xargs $(BIN)/clang-format --dry-run --Werror
 	$(BIN)/ruff format --check
 	$(BIN)/ruff check
 	$(BIN)/mypy
 	tools/compiled-units build/dev | xargs -n 1 -P $(JOBS) $(BIN)/clang-tidy -p build/dev --quiet
 
 format: $(VENV)/.group-lint
-	$(FILES) '*.cpp' '*.hpp' | xargs $(BIN)/clang-format -i
+	$(FILES) '*.cpp' '*.hpp' '*.cu' | xargs $(BIN)/clang-format -i
 	$(BIN)/ruff format --quiet
 	$(BIN)/ruff check --quiet --fix
 

@@ -117,6 +117,7 @@ struct Source {
 };
 
 inline Source source_of(const DeviceGather& job, long long code) {
+  // NOLINTNEXTLINE(bugprone-signed-bitwise): a negative code is the complement of a row
   const auto index = static_cast<std::size_t>(code < 0 ? ~code : code);
   if (index >= (code < 0 ? job.near_rows : job.far_rows)) return {};
   if (code < 0) return {job.near + index * job.row_bytes, near_extent(job)};
