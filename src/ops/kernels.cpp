@@ -10,6 +10,8 @@
 #include <immintrin.h>
 #endif
 
+#include "ops/row_kernels.hpp"
+
 // The portable loops are inlined into a caller with a wider target, and so vectorised for each.
 // target_clones would do the same, but crashes under ThreadSanitizer.
 #define FOREBAY_INLINE [[gnu::always_inline]] inline
@@ -161,65 +163,6 @@ FOREBAY_INLINE void copy_any_plane(const Plane& plane) {
   }
 }
 
-using Ids = std::span<const std::int64_t>;
-
-template <std::size_t kBytes>
-FOREBAY_INLINE void move_vector(std::byte* to, const std::byte* from) {
-  using Vector [[gnu::vector_size(kBytes)]] = unsigned char;
-  Vector value;
-  std::memcpy(&value, from, kBytes);
-  std::memcpy(to, &value, kBytes);
-}
-
-// Copies rows of at least kMove bytes in moves of that size, of which a row's last may overlap.
-//
-// Random rows are cache misses that the processor cannot foresee. Asking for one line some way
-// ahead for each line copied keeps as many in flight as it can hold, and no more.
-template <std::size_t kMove>
-FOREBAY_INLINE void gather_in_moves(std::byte* to, const std::byte* from, Offset step,
-                                    std::size_t width, Ids ids) {
-  constexpr std::size_t kLine = 64;
-  constexpr std::size_t kAhead = 3072;
-  const std::size_t rows_ahead = (kAhead - 1) / std::max(width, kLine) + 1;
-  const std::size_t lead = width > 2 * kAhead ? kAhead : 0;  // a long row looks ahead in itself
-  for (std::size_t i = 0; i < ids.size(); ++i, to += width) {
-    const std::byte* row = from + ids[i] * step;
-    const std::byte* soon =
-        from + ids[std::min(i + (lead > 0 ? 1 : rows_ahead), ids.size() - 1)] * step;
-    std::size_t at = 0;
-    if constexpr (kMove == 32) {
-      const auto move_line = [&](const std::byte* wanted) __attribute__((always_inline)) {
-        __builtin_prefetch(wanted);
-        move_vector<32>(to + at, row + at);
-        move_vector<32>(to + at + 32, row + at + 32);
-      };
-      for (; lead > 0 && at + lead + kLine <= width; at += kLine) move_line(row + at + lead);
-      for (const std::size_t start = at; at + kLine <= width; at += kLine)
-        move_line(soon + at - start);
-    }
-    if (lead == 0) {
-      __builtin_prefetch(soon + std::min(at, width - 1));
-      __builtin_prefetch(soon + width - 1);
-    }
-    if (at == width) continue;
-    for (; at + kMove < width; at += kMove) move_vector<kMove>(to + at, row + at);
-    move_vector<kMove>(to + width - kMove, row + width - kMove);
-  }
-}
-
-FOREBAY_INLINE void gather_any_rows(std::byte* to, const std::byte* from, Offset step,
-                                    std::size_t width, Ids ids) {
-  if (width >= 32) return gather_in_moves<32>(to, from, step, width, ids);
-  if (width >= 16) return gather_in_moves<16>(to, from, step, width, ids);
-  if (width >= 8) return gather_in_moves<8>(to, from, step, width, ids);
-  if (width >= 4) return gather_in_moves<4>(to, from, step, width, ids);
-  if (width >= 1) return gather_in_moves<1>(to, from, step, width, ids);
-}
-
-void gather_rows(std::byte* to, const std::byte* from, Offset step, std::size_t width, Ids ids) {
-  gather_any_rows(to, from, step, width, ids);
-}
-
 void copy_plain(std::byte* to, const std::byte* from, std::size_t bytes) {
   std::memcpy(to, from, bytes);
 }
@@ -275,24 +218,21 @@ template <bool kStreaming>
 }
 
 [[gnu::target("avx2")]] void copy_strided_avx2(const Plane& plane) { copy_any_plane(plane); }
-
-[[gnu::target("avx2")]] void gather_rows_avx2(std::byte* to, const std::byte* from, Offset step,
-                                              std::size_t width, Ids ids) {
-  gather_any_rows(to, from, step, width, ids);
-}
 #endif
 
 }  // namespace
 
 const Kernels* kernels_for(Processor processor) {
-  static constexpr Kernels kPortable{"portable", copy_plain, copy_swapped, copy_strided,
-                                     gather_rows};
+  static constexpr Kernels kPortable{"portable",   copy_plain,           copy_swapped,
+                                     copy_strided, gather_rows_portable, nullptr};
   if (processor == Processor::kAny) return &kPortable;
 #ifdef __x86_64__
-  static constexpr Kernels kCached{"avx2", copy_past_cache_avx2<false>, copy_swapped_avx2,
-                                   copy_strided_avx2, gather_rows_avx2};
+  static constexpr Kernels kCached{
+      "avx2", copy_past_cache_avx2<false>, copy_swapped_avx2, copy_strided_avx2, gather_rows_avx2,
+      nullptr};
   static constexpr Kernels kStreaming{"avx2, streaming", copy_past_cache_avx2<true>,
-                                      copy_swapped_avx2, copy_strided_avx2, gather_rows_avx2};
+                                      copy_swapped_avx2, copy_strided_avx2,
+                                      gather_rows_avx2,  stream_rows_avx2};
   if (__builtin_cpu_supports("avx2")) return processor == Processor::kAvx2 ? &kCached : &kStreaming;
 #endif
   return nullptr;

@@ -34,6 +34,11 @@ struct Kernels {
   // Puts rows of `width` bytes side by side. Row i starts at from + ids[i] * step.
   void (*gather_rows)(std::byte* to, const std::byte* from, std::ptrdiff_t step, std::size_t width,
                       std::span<const std::int64_t> ids);
+
+  // The same with non-temporal stores, for rows of at least 64 bytes in a part of a gather that is
+  // too large for the cache. Null where such stores do not pay.
+  void (*stream_rows)(std::byte* to, const std::byte* from, std::ptrdiff_t step, std::size_t width,
+                      std::span<const std::int64_t> ids);
 };
 
 enum class Processor {

@@ -7,6 +7,19 @@
 #include "ops/copy.hpp"
 
 namespace forebay::detail {
+namespace {
+
+// Narrower rows wait only for their loads. In wider ones the processor foresees the loads itself.
+constexpr std::size_t kNarrowestStreamedRow = 128;
+constexpr std::size_t kWidestStreamedRow = 8192;
+
+bool streams_rows(std::size_t width, std::size_t total) {
+  // The rows are written as one run, however short each is.
+  return width >= kNarrowestStreamedRow && width <= kWidestStreamedRow &&
+         copies_past_cache(total, total);
+}
+
+}  // namespace
 
 Rows::Rows(std::string_view operation, DType dtype, Shape shape)
     : dtype_(dtype), shape_(std::move(shape)) {
@@ -32,6 +45,8 @@ void MemoryRows::read(RowIds ids, std::byte* to, std::size_t total) const {
     for (std::size_t i = 0; i < ids.size(); ++i) {
       job.run_shifted(static_cast<std::ptrdiff_t>(i * width), ids[i] * step_);
     }
+  } else if (kernels_.stream_rows != nullptr && streams_rows(width, total)) {
+    kernels_.stream_rows(to, from, step_, width, ids);
   } else if (copies_past_cache(width, total)) {
     for (std::size_t i = 0; i < ids.size(); ++i) {
       kernels_.copy_past_cache(to + i * width, from + ids[i] * step_, width);
@@ -39,6 +54,11 @@ void MemoryRows::read(RowIds ids, std::byte* to, std::size_t total) const {
   } else {
     kernels_.gather_rows(to, from, step_, width, ids);
   }
+}
+
+std::optional<Rows::Run> MemoryRows::dense_rows() const {
+  if (!dense_) return std::nullopt;
+  return Run{static_cast<const std::byte*>(first_row_.data), step_};
 }
 
 }  // namespace forebay::detail

@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <string_view>
 
@@ -20,6 +21,7 @@ class Rows {
 
   [[nodiscard]] DType dtype() const { return dtype_; }
   [[nodiscard]] const Shape& shape() const { return shape_; }
+  [[nodiscard]] std::size_t count() const { return static_cast<std::size_t>(shape_[0]); }
   [[nodiscard]] std::size_t row_bytes() const { return row_bytes_; }
 
   // Writes the rows side by side, row-major and in native byte order. The ids must be in range.
@@ -27,6 +29,13 @@ class Rows {
   virtual void read(RowIds ids, std::byte* to, std::size_t total) const = 0;
 
   [[nodiscard]] virtual bool bypasses_cache() const { return false; }  // every read waits
+
+  // Where the rows lie, if each is in memory just as it is delivered. Reading those never throws.
+  struct Run {
+    const std::byte* first;
+    std::ptrdiff_t step;
+  };
+  [[nodiscard]] virtual std::optional<Run> dense_rows() const { return std::nullopt; }
 
  private:
   DType dtype_;
@@ -41,6 +50,7 @@ class MemoryRows final : public Rows {
              const Kernels& kernels = best_kernels());
 
   void read(RowIds ids, std::byte* to, std::size_t total) const override;
+  [[nodiscard]] std::optional<Run> dense_rows() const override;
 
  private:
   const Kernels& kernels_;

@@ -47,7 +47,7 @@ TEST_P(Gather, RowsOfEveryWidthAreReadToTheirEdgesAndNoFurther) {
   std::ranges::copy(noise(1, kSize), memory);
   std::vector<std::int64_t> widths(270);
   std::iota(widths.begin(), widths.end(), 1);
-  widths.insert(widths.end(), {2047, 2048, 3072, 3073, 6143, 6144, 6145, 6208, 9217, 20'001});
+  widths.insert(widths.end(), {2047, 2048, 3072, 3073, 6143, 6144, 6145, 6208, 8192, 9217, 20'001});
   for (const std::int64_t width : widths) {
     std::mt19937_64 random(width);
     const std::int64_t rows = kSize / width;
@@ -57,6 +57,25 @@ TEST_P(Gather, RowsOfEveryWidthAreReadToTheirEdgesAndNoFurther) {
     for (const std::size_t total : {std::size_t{0}, kGiB}) {
       EXPECT_TRUE(is_right({memory, dtype, {rows}, {width}}, ids, total)) << width;
       EXPECT_TRUE(is_right({memory + kSize - width, dtype, {rows}, {-width}}, ids, total)) << width;
+    }
+  }
+}
+
+TEST_P(Gather, PiecesOfALargeGatherMayStartAnywhereAndBeEmpty) {
+  const Bytes memory = noise(2, 64 * kKiB);
+  std::mt19937_64 random(2);
+  for (const std::int64_t width : {4, 64, 128, 129, 400, 1024}) {
+    const ArrayView view{memory.data(), {}, {64, width}, {width, 1}};
+    const MemoryRows rows("test", view, *kernels);
+    const Ids ids = random_ids(random, 50, 64);
+    const Bytes expected = naive_rows(view, ids);
+    for (std::size_t skew = 0; skew < 64; ++skew) {
+      Bytes out(skew + expected.size());
+      const std::size_t cut = skew % (ids.size() + 1);
+      rows.read(RowIds(ids).subspan(cut), out.data() + skew + cut * width, kGiB);
+      rows.read(RowIds(ids).first(cut), out.data() + skew, kGiB);
+      ASSERT_EQ(std::memcmp(&out[skew], expected.data(), expected.size()), 0)
+          << width << ' ' << skew;
     }
   }
 }
