@@ -21,7 +21,7 @@ WORK = ROOT / "build/mutants"
 PATIENCE_S = 120
 
 CPP_SITE = re.compile(
-    r"(?:\.|->)(?P<call>record|wait_on|sleep_until|has_passed|drain)\("
+    r"(?:\.|->)(?P<call>record|record_timed|wait_on|sleep_until|has_passed|drain)\("
     r"|(?P<list>(?:\w+(?:\.|->))*\bpending_)\.(?:push_back|emplace_back|insert)\("
 )
 PYTHON_CALLS = {"wait_event", "record", "record_stream"}
@@ -35,6 +35,9 @@ PYTHON_FOLDERS = [
 GPU_SWITCHES = """
   Event unrecorded();
   Event record(int site, Stream stream) { return removed(site) ? unrecorded() : record(stream); }
+  Event record_timed(int site, Stream stream) {
+    return removed(site) ? unrecorded() : record_timed(stream);
+  }
   void wait_on(int site, Stream stream, const Event& event) {
     if (!removed(site)) wait_on(stream, event);
   }

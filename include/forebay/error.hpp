@@ -23,6 +23,12 @@ class InvalidArgument : public Error {
   using Error::Error;
 };
 
+// An id names no row of its table.
+class OutOfRange : public InvalidArgument {
+ public:
+  using InvalidArgument::InvalidArgument;
+};
+
 // The host or the device has no room for a batch.
 class OutOfMemory : public Error {
  public:

@@ -8,3 +8,4 @@
 #include "forebay/queue.hpp"
 #include "forebay/readback.hpp"
 #include "forebay/stats.hpp"
+#include "forebay/table.hpp"

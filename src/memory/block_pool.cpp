@@ -186,6 +186,25 @@ bool BlockPool::pin(Block& block, Gpu& gpu) {
   return pinned;
 }
 
+bool BlockPool::charge_pinned(std::size_t bytes) {
+  Lock lock(mutex_);
+  if (const auto excess = excess_pinned(bytes); excess > 0 && excess <= bytes_on(pinned_)) {
+    Blocks idle;
+    shed_both(pinned_, bytes_on(pinned_) - excess, {}, idle);
+    destroy(idle, lock);
+  }
+  if (excess_pinned(bytes) > 0) return false;
+  stats_.host_bytes += bytes;
+  stats_.pinned_bytes += bytes;
+  return true;
+}
+
+void BlockPool::refund_pinned(std::size_t bytes) {
+  const Lock lock(mutex_);
+  stats_.host_bytes -= bytes;
+  stats_.pinned_bytes -= bytes;
+}
+
 Lease BlockPool::acquire_ring_chunk(Gpu& gpu) {
   Lock lock(mutex_);
   const std::size_t size = ring_chunk_size();

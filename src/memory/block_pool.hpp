@@ -57,6 +57,10 @@ class BlockPool {
   // Pins a device-bound block for the rest of its life. False if the limit or the driver refuses.
   [[nodiscard]] bool pin(Block& block, Gpu& gpu);
 
+  // Counts memory that is pinned outside the pool against the limit. False if it does not fit.
+  [[nodiscard]] bool charge_pinned(std::size_t bytes);
+  void refund_pinned(std::size_t bytes);
+
   // Lends a small pinned chunk to carry unpinned bytes through. Room for kRingChunks of them is
   // set aside before any block is pinned. Null if the limit or the driver refuses even that.
   [[nodiscard]] Lease acquire_ring_chunk(Gpu& gpu);

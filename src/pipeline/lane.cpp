@@ -65,6 +65,11 @@ void Lane::throw_if_closed() const {
   if (closed_) throw Closed(options_.operation, "the pipeline is closed. Make a new one.");
 }
 
+void Lane::check_open() const {
+  const Lock lock = enter();
+  throw_if_closed();
+}
+
 Ticket Lane::claim(const Wait& wait) {
   Lock lock = enter();
   if (running_ && !has_room()) {

@@ -86,6 +86,8 @@ class Lane : public std::enable_shared_from_this<Lane> {
   [[nodiscard]] bool has_front() const;
   [[nodiscard]] bool has_batch() const;  // and it would neither throw nor give nothing
 
+  void check_open() const;  // throws Closed, for long work that nobody may want any more
+
   [[nodiscard]] std::exception_ptr fault() const;  // the driver's final failure, if there is one
 
   [[nodiscard]] std::size_t room() const;  // how many tickets could be claimed at once
@@ -100,6 +102,7 @@ class Lane : public std::enable_shared_from_this<Lane> {
   // Tells the pool, before allocating, that a batch needs this many bytes of blocks.
   void expect(std::size_t bytes);
   [[nodiscard]] Uploader& uploader(std::size_t shard = 0) const;  // may start the GPU
+  [[nodiscard]] Device device() const { return options_.device; }
   [[nodiscard]] std::size_t shards() const { return 1 + options_.more_gpus.size(); }
 
   [[nodiscard]] Runtime& runtime() const { return runtime_; }

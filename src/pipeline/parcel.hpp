@@ -2,6 +2,7 @@
 
 #include <atomic>
 #include <cstddef>
+#include <cstdint>
 #include <memory>
 #include <span>
 #include <string>
@@ -16,6 +17,16 @@
 
 namespace forebay::detail {
 
+using TableId = std::uint64_t;
+using Nanoseconds = std::atomic<std::int64_t>;
+
+// With a table, a host array of int64 ids stands for those rows of it, until commit_with_rows.
+struct Deferral {
+  TableId table = 0;
+  bool to_device = false;  // the rows
+  bool ids_from_device = false;
+};
+
 // One array of a batch: in a host block, or at an offset in the batch's slot.
 struct Leaf {
   DType dtype = {};
@@ -25,6 +36,7 @@ struct Leaf {
   std::size_t offset = 0;   // in the block or the slot
   Lease block = nullptr;    // null on the device, and when empty
   std::size_t skipped = 0;  // in a shard: how many of the whole leaf's bytes come before these
+  Deferral deferral = {};
 };
 
 // A run of host bytes for the uploader to put in the slot.
@@ -34,12 +46,22 @@ struct Transfer {
   std::size_t offset = 0;
   Lease block = nullptr;                           // holds `from`,
   std::shared_ptr<const void> borrowed = nullptr;  // or this does: the user's own pinned memory
+  std::shared_ptr<Nanoseconds> clock = nullptr;    // if set, is told how long the device took
+};
+
+// A gather for the uploader to run in the slot, once all transfers are there.
+struct Assembly {
+  DeviceGather job;  // `to` and `codes` are offsets in the slot
+  bool far_in_slot = false;
+  std::shared_ptr<const void> holds = nullptr;  // what the job reads outside the slot
+  std::shared_ptr<Nanoseconds> clock = nullptr;
 };
 
 // A batch on its way through a lane.
 struct Parcel {
   std::vector<Leaf> leaves;
-  std::vector<Transfer> transfers;  // the uploader's to empty; none if all stays on the host
+  std::vector<Transfer> transfers;   // the uploader's to empty; none if all stays on the host
+  std::vector<Assembly> assemblies;  // likewise
   std::size_t slot_bytes = 0;
   std::shared_ptr<Slot> slot;
   std::vector<std::shared_ptr<Parcel>> shards;  // for several GPUs: these travel in its place

@@ -10,6 +10,7 @@
 #include "core/thread_pool.hpp"
 #include "forebay/stats.hpp"
 #include "memory/block_pool.hpp"
+#include "memory/user_pins.hpp"
 #include "pipeline/readback/downloader.hpp"
 #include "pipeline/uploader.hpp"
 
@@ -29,6 +30,7 @@ class Runtime {
   [[nodiscard]] ThreadPool& threads() { return threads_; }
   [[nodiscard]] ThreadPool& readers() { return readers_; }  // for work that waits on storage
   [[nodiscard]] BlockPool& blocks() { return *blocks_; }
+  [[nodiscard]] UserPins& user_pins() { return user_pins_; }
 
   // Throws DeviceError, with the reason, unless that GPU exists. Creates no context.
   void require_gpu(std::string_view operation, int index);
@@ -46,6 +48,7 @@ class Runtime {
   ThreadPool threads_;
   ThreadPool readers_{15};  // storage needs about 16 reads in flight, however few the cores
   std::unique_ptr<BlockPool> blocks_;
+  UserPins user_pins_{*blocks_};
 
   std::mutex start_mutex_;  // held across the slow driver calls that start a GPU
   std::unique_ptr<Driver> driver_;

@@ -1,9 +1,12 @@
 #include "pipeline/stage.hpp"
 
+#include <algorithm>
+#include <optional>
 #include <utility>
 
 #include "core/layout.hpp"
 #include "ops/copy.hpp"
+#include "pipeline/table/deferred.hpp"
 
 namespace forebay::detail {
 namespace {
@@ -41,6 +44,7 @@ Layout lay_out(BlockSource& blocks, std::span<const Input> inputs) {
   for (const Input& input : inputs) {
     Leaf leaf{input.view.dtype, input.view.shape,
               dense_bytes(blocks.operation(), input.view.dtype, input.view.shape), input.to_device};
+    leaf.deferral = input.deferral;
     if (leaf.bytes >= kBigLeafBytes) {
       block_bytes += buffer_size_for(leaf.bytes);
     } else {
@@ -95,14 +99,16 @@ Layout lay_out(BlockSource& blocks, std::span<const Input> inputs) {
 }
 
 void stage(Lane& lane, Ticket ticket, std::span<const Input> inputs) {
-  const Stopwatch::Interval copying(lane.counters().copy);
+  std::optional<Stopwatch::Interval> copying(lane.counters().copy);
   for (const Input& input : inputs) dense_bytes(lane.operation(), input.view);
   LaneBlocks blocks(lane);
   Layout layout = lay_out(blocks, inputs);
   const auto& parcel = layout.parcel;
 
   // Big leaves for one GPU are copied last, so that their upload can follow close behind.
-  if (lane.shards() > 1) layout.trailing_bytes = 0;
+  // Deferred rows come later still, and take their place.
+  const auto defers = [](const Input& input) { return input.deferral.table != 0; };
+  if (lane.shards() > 1 || std::ranges::any_of(inputs, defers)) layout.trailing_bytes = 0;
   CopyJob first;
   CopyJob last;
   for (std::size_t i = 0; i < inputs.size(); ++i) {
@@ -113,7 +119,10 @@ void stage(Lane& lane, Ticket ticket, std::span<const Input> inputs) {
     lane.counters().copied_bytes += leaf.bytes;
   }
   first.run(lane.runtime().threads());
-  if (layout.trailing_bytes == 0) return lane.commit(ticket, std::move(layout.parcel));
+  if (layout.trailing_bytes == 0) {
+    copying.reset();
+    return commit_with_rows(lane, ticket, std::move(layout.parcel));
+  }
 
   std::size_t total = 0;
   for (const Transfer& transfer : parcel->transfers) total += transfer.bytes;

@@ -21,6 +21,8 @@ struct Input {
 
   // Set when the producer wrote the array at the start of this block, which a big leaf then keeps.
   Lease block = nullptr;
+
+  Deferral deferral = {};
 };
 
 // Where a producer's blocks come from: the pool or, in a worker process, the parent.

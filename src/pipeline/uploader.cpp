@@ -1,6 +1,7 @@
 #include "pipeline/uploader.hpp"
 
 #include <algorithm>
+#include <cmath>
 #include <cstring>
 #include <utility>
 
@@ -173,9 +174,17 @@ Uploader::Step Uploader::visit(const std::shared_ptr<Channel>& channel) {
     error = std::current_exception();
   }
   if (!error) {
-    if (!send_piece(*channel, *job)) return Step::kIdle;
-    if (job->transfer < job->parcel->transfers.size()) return Step::kAdvanced;
-    job->parcel->transfers.clear();
+    Parcel& parcel = *job->parcel;
+    if (job->transfer == parcel.transfers.size()) {
+      assemble_piece(*job);
+    } else if (!send_piece(*channel, *job)) {
+      return Step::kIdle;
+    }
+    if (job->transfer < parcel.transfers.size() || job->assembly < parcel.assemblies.size()) {
+      return Step::kAdvanced;
+    }
+    parcel.transfers.clear();
+    parcel.assemblies.clear();
   }
 
   const std::uint64_t ticket = job->ticket;
@@ -244,8 +253,10 @@ bool Uploader::send_piece(Channel& channel, Job& job) {
 
   const Gpu::Scope scope(gpu_);
   Piece& piece = in_flight_.emplace_back();
+  piece.clock = parcel.transfers[job.transfer].clock;
   while (budget > 0 && job.transfer < parcel.transfers.size()) {
     const Transfer& transfer = parcel.transfers[job.transfer];
+    if (transfer.clock != piece.clock) break;
     const std::byte* from = transfer.from + job.within;
     std::size_t bytes = std::min(budget, transfer.bytes - job.within);
     std::shared_ptr<const void> source = transfer.block ? transfer.block : transfer.borrowed;
@@ -259,6 +270,7 @@ bool Uploader::send_piece(Channel& channel, Job& job) {
       channel.client.counters->pageable_bytes += bytes;
     }
     piece.sources.push_back(std::move(source));
+    begin(piece);
     gpu_.copy_to_device(parcel.slot->address() + transfer.offset + job.within, from, bytes,
                         stream_);
     budget -= bytes;
@@ -269,12 +281,47 @@ bool Uploader::send_piece(Channel& channel, Job& job) {
       job.within = 0;
     }
   }
-  parcel.slot->written = piece.done = gpu_.record(stream_);
+  end(piece, *parcel.slot);
   return true;
+}
+
+// A kernel that reads the host takes the bus as a copy does, so it too goes in pieces.
+void Uploader::assemble_piece(Job& job) {
+  const Assembly& assembly = job.parcel->assemblies[job.assembly];
+  Slot& slot = *job.parcel->slot;
+  DeviceGather part = assembly.job;
+  part.count = std::clamp<std::size_t>(kPieceBytes / part.row_bytes, 1, part.count - job.within);
+  part.to += slot.address() + job.within * part.row_bytes;
+  part.codes += slot.address() + job.within * part.code_bytes;
+  if (assembly.far_in_slot) part.far += slot.address();
+
+  const Gpu::Scope scope(gpu_);
+  Piece& piece = in_flight_.emplace_back();
+  piece.sources.push_back(assembly.holds);
+  piece.clock = assembly.clock;
+  begin(piece);
+  gpu_.gather(part, stream_);
+  end(piece, slot);
+  job.within += part.count;
+  if (job.within == assembly.job.count) {
+    ++job.assembly;
+    job.within = 0;
+  }
+}
+
+void Uploader::begin(Piece& piece) {
+  if (piece.clock && !piece.began) piece.began = gpu_.record_timed(stream_);
+}
+
+void Uploader::end(Piece& piece, Slot& slot) {
+  slot.written = piece.done = piece.clock ? gpu_.record_timed(stream_) : gpu_.record(stream_);
 }
 
 void Uploader::retire_piece() {
   gpu_.sleep_until(in_flight_.front().done);
+  if (const Piece& timed = in_flight_.front(); timed.clock) {
+    *timed.clock += std::llround(gpu_.elapsed(timed.began, timed.done) * 1e9);
+  }
   Piece piece = std::move(in_flight_.front());
   in_flight_.pop_front();
   piece.sources.clear();

@@ -76,14 +76,17 @@ class Uploader {
     std::size_t transfer = 0;  // the next byte to send is in this transfer,
     std::size_t within = 0;    // this far in,
     std::size_t sent = 0;      // and this far into all of them
+    std::size_t assembly = 0;  // after those, the next row is in this one, `within` rows in
   };
 
-  // Copies that end with one event, and the host memory that they read until then.
+  // Copies, or a kernel, that end with one event, and the memory that they read until then.
   struct Piece {
     Event done = nullptr;
     std::vector<std::shared_ptr<const void>> sources = {};
     std::shared_ptr<Channel> settles = nullptr;
     std::uint64_t ticket = 0;
+    std::shared_ptr<Nanoseconds> clock = nullptr;  // wants the time from `began` to `done`
+    Event began = nullptr;
   };
 
   enum class Step { kIdle, kNeedsSlot, kAdvanced };
@@ -93,6 +96,9 @@ class Uploader {
   Step visit(const std::shared_ptr<Channel>& channel);
   Step take_slot(Channel& channel, Job& job);
   bool send_piece(Channel& channel, Job& job);
+  void assemble_piece(Job& job);
+  void begin(Piece& piece);
+  void end(Piece& piece, Slot& slot);
   void retire_piece();
   void break_down(std::exception_ptr error);
   [[noreturn]] void refuse(std::string_view operation, std::size_t bytes) const;

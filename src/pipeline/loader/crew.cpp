@@ -12,6 +12,7 @@
 #include "core/system.hpp"
 #include "forebay/error.hpp"
 #include "pipeline/loader/report.hpp"
+#include "pipeline/table/deferred.hpp"
 
 namespace forebay::detail {
 namespace {
@@ -28,7 +29,7 @@ void deliver(Lane& lane, std::optional<Ticket> ticket,
   if (!ticket) ticket = lane.try_claim();
   if (!ticket) return;
   try {
-    lane.commit(*ticket, std::move(parcel));
+    commit_with_rows(lane, *ticket, std::move(parcel));
   } catch (...) {
     lane.fail(*ticket, std::current_exception());
   }

@@ -1,7 +1,5 @@
 #include "pipeline/loader/gatherer.hpp"
 
-#include <sys/resource.h>
-
 #include <algorithm>
 #include <exception>
 #include <utility>
@@ -9,6 +7,7 @@
 #include "core/layout.hpp"
 #include "core/system.hpp"
 #include "forebay/error.hpp"
+#include "pipeline/reading.hpp"
 #include "pipeline/stage.hpp"
 
 namespace forebay::detail {
@@ -18,14 +17,6 @@ constexpr std::size_t kPieceBytes = std::size_t{512} << 10U;
 constexpr std::size_t kSharedFrom = std::size_t{4} << 20U;  // threads share a batch this large
 constexpr std::size_t kInlinePieceBytes = std::size_t{96} << 10U;
 constexpr std::size_t kSharedInlineFrom = std::size_t{512} << 10U;  // with no other to work on
-constexpr std::size_t kColdPieces = 32;
-constexpr std::size_t kMostColdRows = 64;  // in a piece, which is as long as closing may take
-
-long waits_for_storage() {
-  rusage usage{};
-  getrusage(RUSAGE_THREAD, &usage);
-  return usage.ru_majflt;
-}
 
 }  // namespace
 
@@ -112,31 +103,14 @@ void Gatherer::read(RowIds ids, const std::vector<std::byte*>& places) {
   } else if (!has_threads_ && total >= kSharedInlineFrom) {
     rows = std::max<std::size_t>(1, kInlinePieceBytes / row_bytes_);
   }
-  if (cold) rows = std::min({rows, kMostColdRows, divide_up(ids.size(), kColdPieces)});
-
-  std::atomic<bool> waited = bypasses_cache_;
-  std::atomic<bool> failed = false;
-  std::exception_ptr error;
-  const auto read_piece = [&](std::size_t piece) noexcept {
-    if (failed || stopping_) return;
-    const std::size_t first = piece * rows;
-    const RowIds some = ids.subspan(first, std::min(rows, ids.size() - first));
-    const long waits = waits_for_storage();
-    try {
-      for (std::size_t i = 0; i < fields_.size(); ++i) {
-        const Rows& source = *fields_[i].rows;
-        if (places[i] != nullptr) source.read(some, places[i] + first * source.row_bytes(), total);
-      }
-    } catch (...) {
-      if (!failed.exchange(true)) error = std::current_exception();
+  const auto read_piece = [&](std::size_t first, std::size_t count) {
+    for (std::size_t i = 0; i < fields_.size() && !stopping_; ++i) {
+      const Rows& source = *fields_[i].rows;
+      if (places[i] == nullptr) continue;
+      source.read(ids.subspan(first, count), places[i] + first * source.row_bytes(), total);
     }
-    if (waits_for_storage() != waits) waited = true;
   };
-  Runtime& runtime = lane_->runtime();
-  (cold ? runtime.readers() : runtime.threads())
-      .parallel_for(divide_up(ids.size(), rows), read_piece);
-  cold_ = waited.load();
-  if (error) std::rethrow_exception(error);
+  cold_ = read_in_pieces(lane_->runtime(), ids.size(), rows, cold, read_piece) || bypasses_cache_;
 }
 
 }  // namespace forebay::detail

@@ -22,13 +22,15 @@ struct Report {
   [[nodiscard]] Message to_message() && {
     Message message{Message::Kind::kDone, {}, std::move(parcel->note)};
     auto& words = message.words;
-    words.reserve(6 + 5 * parcel->leaves.size() + 3 * parcel->transfers.size());
+    words.reserve(6 + 8 * parcel->leaves.size() + 3 * parcel->transfers.size());
     for (const auto time : {idle, making, copying}) words.push_back(time.count());
     words.insert(words.end(), {copied_bytes, parcel->slot_bytes, parcel->leaves.size()});
     for (const Leaf& leaf : parcel->leaves) {
       const BlockId id = leaf.block ? *leaf.block->shared_id() : 0;
       const std::uint64_t rows = leaf.shape.empty() ? 0 : leaf.shape[0];  // all that a lane needs
       words.insert(words.end(), {leaf.bytes, leaf.on_device ? 1U : 0U, leaf.offset, id, rows});
+      const auto [table, to_device, from_device] = leaf.deferral;
+      words.insert(words.end(), {table, to_device ? 1U : 0U, from_device ? 1U : 0U});
     }
     for (const Transfer& transfer : parcel->transfers) {  // each starts at its block's start
       words.insert(words.end(), {transfer.bytes, transfer.offset, *transfer.block->shared_id()});
@@ -54,6 +56,7 @@ struct Report {
       leaf.offset = next();
       if (const BlockId id = next(); id != 0) leaf.block = block_named(id);
       if (const auto rows = static_cast<std::int64_t>(next()); rows != 0) leaf.shape = {rows};
+      leaf.deferral = {next(), next() != 0, next() != 0};
     }
     while (at < message.words.size()) {
       Transfer& transfer = parcel.transfers.emplace_back();

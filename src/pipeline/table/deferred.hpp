@@ -1,0 +1,14 @@
+#pragma once
+
+#include <memory>
+
+#include "pipeline/lane.hpp"
+
+namespace forebay::detail {
+
+// Commits the parcel, with each deferred leaf replaced by the rows that its ids name. What the host
+// must gather is gathered by this thread and its helpers, while the upload follows behind. If it
+// throws, the ticket is still open.
+void commit_with_rows(Lane& lane, Ticket ticket, std::shared_ptr<Parcel> parcel);
+
+}  // namespace forebay::detail

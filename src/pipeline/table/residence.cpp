@@ -1,0 +1,105 @@
+#include "pipeline/table/residence.hpp"
+
+#include <algorithm>
+#include <utility>
+
+#include "core/text.hpp"
+#include "forebay/error.hpp"
+#include "pipeline/lane.hpp"
+
+namespace forebay::detail {
+
+Residence::Residence(Runtime& runtime, std::string operation, const Rows& rows,
+                     const TableOptions& options, const Read& read)
+    : runtime_(runtime),
+      operation_(std::move(operation)),
+      rows_(rows),
+      device_(options.device),
+      method_(options.method) {
+  runtime_.require_gpu(operation_, device_.index());
+  if (rows_.row_bytes() == 0 || rows_.count() == 0) return;
+  HotRows hot(std::min(rows_.count(), options.device_cache / rows_.row_bytes()), options.hot);
+  if (hot.size() == 0 && method_ != GatherMethod::kDirect) return;
+  if (!gpu().load_gather()) {
+    fallback_reason_ =
+        concat("every row is staged, and none cached: ", gpu().gather_refusal(), ".");
+    return;
+  }
+  hot_ = std::move(hot);
+  if (hot_.size() > 0) fill_cache(read);
+  if (method_ != GatherMethod::kDirect) return;
+  if (const std::string refusal = map(); !refusal.empty()) {
+    fallback_reason_ = concat("the table is staged, not read directly: ", refusal, ".");
+  }
+}
+
+std::string Residence::map() {
+  const auto run = rows_.dense_rows();
+  if (!run) return "that needs each row to lie in memory in one piece, in native byte order";
+  if (!gpu().load_gather()) return gpu().gather_refusal();
+  const auto first = reinterpret_cast<DeviceAddress>(run->first);
+  const auto extent = gather_kernel::extent_of(first, run->step, rows_.count(), rows_.row_bytes());
+  auto* lowest = reinterpret_cast<std::byte*>(extent.begin);
+  auto answer = runtime_.user_pins().pin(gpu(), {lowest, extent.end - extent.begin},
+                                         method_ == GatherMethod::kDirect);
+  if (!answer.hold) return answer.refusal;
+  far_ = gpu().mapped_address(lowest) + (first - extent.begin);
+  pin_ = std::move(answer.hold);
+  burdens_forks_ = answer.burdens_forks;
+  return {};
+}
+
+// Each piece has arrived before the next is read, so an exception leaves no copy under way.
+void Residence::fill_cache(const Read& read) {
+  const std::size_t width = rows_.row_bytes();
+  const std::size_t bytes = hot_.size() * width;
+  Gpu& device = gpu();
+  const DeviceAddress address = device.allocate(bytes);
+  if (address == 0) {
+    throw OutOfMemory(
+        operation_, concat(device.name(), " has no room for a cache of ", format_size(bytes), "; ",
+                           format_size(device.available_bytes()),
+                           " is free. Lower device_cache, or make the table before the framework "
+                           "reserves the memory."));
+  }
+  cache_ = {new Slot(device, address, bytes), [bytes](Slot* slot) {
+              slot->gpu().free(slot->address(), bytes);
+              delete slot;
+            }};
+
+  const auto lane = Lane::open(
+      runtime_, {.operation = operation_, .device = device_, .depth = 1, .settle = true});
+  const std::size_t most = std::clamp<std::size_t>(Uploader::kPieceBytes / width, 1, hot_.size());
+  const Lease block = runtime_.blocks().acquire(operation_, most * width, Bound::kDevice);
+  std::int64_t next = 0;
+  for (std::size_t done = 0; done < bytes;) {
+    const auto ids = hot_.ids_from(next, most);
+    read(ids, block->data());
+    auto parcel = std::make_shared<Parcel>();
+    parcel->slot = cache_;
+    parcel->transfers.push_back({block->data(), ids.size() * width, done, block});
+    const Ticket ticket = lane->claim();
+    lane->commit(ticket, std::move(parcel));
+    std::ignore = lane->front();
+    lane->pop(ticket);
+    done += ids.size() * width;
+    next = ids.back() + 1;
+  }
+}
+
+DeviceGather Residence::sources(bool ids_from_device) {
+  const bool by_choice = method_ == GatherMethod::kAuto && ids_from_device;
+  if (by_choice) std::call_once(tried_mapping_, [this] { std::ignore = map(); });
+  DeviceGather job{.row_bytes = rows_.row_bytes(),
+                   .near = cache_ ? cache_->address() : 0,
+                   .near_rows = hot_.size()};
+  if (const auto run = rows_.dense_rows();
+      run && is_mapped() && (by_choice || method_ == GatherMethod::kDirect)) {
+    job.far = far_;
+    job.far_step = run->step;
+    job.far_rows = rows_.count();
+  }
+  return job;
+}
+
+}  // namespace forebay::detail

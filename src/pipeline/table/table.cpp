@@ -1,0 +1,135 @@
+#include "pipeline/table/table.hpp"
+
+#include <pthread.h>
+
+#include <algorithm>
+#include <map>
+#include <mutex>
+#include <random>
+#include <utility>
+
+#include "core/layout.hpp"
+#include "core/text.hpp"
+#include "forebay/error.hpp"
+
+namespace forebay::detail {
+namespace {
+
+// A piece takes some tens of microseconds. A narrow row costs as much as a line.
+constexpr std::size_t kTablePieceBytes = std::size_t{512} << 10U;
+constexpr std::size_t kLeastRowCost = 64;
+
+// Unlike the runtime, a forked child keeps this. It is never destroyed.
+class Directory {
+ public:
+  static Directory& get() {
+    static auto* const directory = new Directory;
+    return *directory;
+  }
+
+  std::mutex mutex;
+  std::map<TableId, std::pair<const Table*, std::weak_ptr<Table>>> tables;
+
+ private:
+  Directory() {
+    const auto unlock = [] { get().mutex.unlock(); };
+    pthread_atfork([] { get().mutex.lock(); }, unlock, unlock);
+  }
+};
+
+// Random, so that a table made in a worker is never taken for one of the parent's.
+TableId new_table_id() {
+  std::random_device entropy;
+  return std::uniform_int_distribution<TableId>(1)(entropy);
+}
+
+}  // namespace
+
+void check_ids(std::string_view operation, RowIds ids, std::size_t rows) {
+  // One of the two is negative for a bad id. In this form the loop is vectorised.
+  std::uint64_t signs = 0;
+  for (const std::int64_t id : ids) {
+    signs |= static_cast<std::uint64_t>(id) | (rows - 1 - static_cast<std::uint64_t>(id));
+  }
+  if (static_cast<std::int64_t>(signs) >= 0) return;
+  const auto bad =
+      std::ranges::find_if(ids, [&](auto id) { return static_cast<std::uint64_t>(id) >= rows; });
+  if (bad == ids.end()) return;
+  throw OutOfRange(operation,
+                   concat("id ", *bad, ", at position ", bad - ids.begin(),
+                          ", is out of range for a table of ", rows, rows == 1 ? " row." : " rows.",
+                          *bad < 0 ? " Ids do not count from the end; replace any padding by an id."
+                                   : " Check that the ids are this table's."));
+}
+
+std::shared_ptr<Table> Table::open(Runtime& runtime, std::shared_ptr<const Rows> rows,
+                                   const Identity& identity, const TableOptions& options,
+                                   const std::function<void()>& poll) {
+  if (options.hot) check_ids(concat(identity.operation, ": hot"), *options.hot, rows->count());
+  const TableId id = identity.id != 0 ? identity.id : new_table_id();
+  std::shared_ptr<Table> table(new Table(std::move(rows), id, options.device));
+  if (options.device.is_cuda()) {
+    table->residence_ = std::make_unique<Residence>(runtime, identity.operation, table->rows(),
+                                                    options, [&](RowIds ids, std::byte* to) {
+                                                      if (poll) poll();
+                                                      table->read(runtime, ids, to);
+                                                    });
+  }
+  Directory& directory = Directory::get();
+  const Lock lock(directory.mutex);
+  directory.tables[id] = {table.get(), table};
+  return table;
+}
+
+Table::Table(std::shared_ptr<const Rows> rows, TableId id, Device device)
+    : rows_(std::move(rows)), id_(id), device_(device) {}
+
+Table::~Table() {
+  unlist();
+  // NOLINTNEXTLINE(bugprone-unused-return-value): it is the parent's
+  if (birthplace_.inherited()) std::ignore = residence_.release();
+  residence_.reset();
+  ended_.set_value();
+}
+
+std::shared_ptr<Table> Table::find(TableId id) {
+  Directory& directory = Directory::get();
+  const Lock lock(directory.mutex);
+  const auto found = directory.tables.find(id);
+  return found == directory.tables.end() ? nullptr : found->second.second.lock();
+}
+
+void Table::unlist() const {
+  Directory& directory = Directory::get();
+  const Lock lock(directory.mutex);
+  const auto found = directory.tables.find(id_);
+  if (found != directory.tables.end() && found->second.first == this) directory.tables.erase(found);
+}
+
+void Table::read(Runtime& runtime, RowIds ids, std::byte* to, const ReadPiece& finished) const {
+  const std::size_t width = rows_->row_bytes();
+  if (width == 0) return;
+  const std::size_t most = divide_up(kTablePieceBytes, std::max(width, kLeastRowCost));
+  const auto read_piece = [&](std::size_t first, std::size_t count) {
+    rows_->read(ids.subspan(first, count), to + first * width, ids.size() * width);
+    if (finished) finished(first, count);
+  };
+  cold_ = read_in_pieces(runtime, ids.size(), most, cold_ || rows_->bypasses_cache(), read_piece);
+}
+
+Residence* Table::residence() const { return birthplace_.inherited() ? nullptr : residence_.get(); }
+
+TableStats Table::stats() const {
+  const auto seconds = [](const Nanoseconds& time) { return static_cast<double>(time) / 1e9; };
+  const std::uint64_t rows = tally_.rows;
+  return {.batches = tally_.batches,
+          .rows = rows,
+          .bytes = rows * rows_->row_bytes(),
+          .hits = tally_.hits,
+          .bus_bytes = tally_.bus_bytes,
+          .cached_rows = residence() != nullptr ? residence_->hot().size() : 0,
+          .gather_s = seconds(tally_.gather),
+          .upload_s = seconds(*tally_.upload)};
+}
+
+}  // namespace forebay::detail
