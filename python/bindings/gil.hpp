@@ -24,6 +24,11 @@ class WithoutGil final : detail::Attendant {
   // A wait for use in this scope. On the main thread, a signal handler's exception ends it.
   [[nodiscard]] detail::Wait wait(std::optional<double> timeout = std::nullopt);
 
+  // For long work that does not wait: throws a signal handler's exception, on the main thread.
+  void poll() {
+    if (wants_checks()) check();
+  }
+
  private:
   void slow_work_begins() override;
   [[nodiscard]] bool wants_checks() const override;

@@ -50,15 +50,6 @@ struct PyGatherer {
 
 std::string to_string(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
 
-detail::RowIds ids_of(nb::handle array) {
-  const ArrayView view = view_of(array, 0);
-  if (view.shape.size() != 1 || view.dtype.bytes != 8 ||
-      (view.shape[0] > 0 && !detail::is_dense(view))) {
-    throw nb::value_error("row numbers must be a dense vector of int64");
-  }
-  return {static_cast<const std::int64_t*>(view.data), static_cast<std::size_t>(view.shape[0])};
-}
-
 void bind_schedule(nb::module_& module) {
   using Number = std::uint64_t;
   nb::class_<PySchedule>(module, "Schedule")
@@ -198,6 +189,15 @@ const std::shared_ptr<const Schedule>& schedule_of(nb::handle schedule) {
 
 const std::shared_ptr<const detail::Rows>& rows_of(nb::handle rows) {
   return nb::cast<PyRows&>(rows).rows;
+}
+
+detail::RowIds ids_of(nb::handle array) {
+  const ArrayView view = view_of(array, 0);
+  if (view.shape.size() != 1 || view.dtype.bytes != 8 ||
+      (view.shape[0] > 0 && !detail::is_dense(view))) {
+    throw nb::value_error("row numbers must be a dense vector of int64");
+  }
+  return {static_cast<const std::int64_t*>(view.data), static_cast<std::size_t>(view.shape[0])};
 }
 
 void bind_loader(nb::module_& module) {

@@ -13,6 +13,9 @@ namespace forebay::python {
 const std::shared_ptr<const detail::Schedule>& schedule_of(nanobind::handle schedule);
 const std::shared_ptr<const detail::Rows>& rows_of(nanobind::handle rows);
 
+// Reads a dense vector of int64, which must outlive the result.
+detail::RowIds ids_of(nanobind::handle array);
+
 void bind_loader(nanobind::module_& module);
 
 }  // namespace forebay::python

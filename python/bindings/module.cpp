@@ -18,6 +18,7 @@
 #include "rig.hpp"
 #include "stacker.hpp"
 #include "stats.hpp"
+#include "table.hpp"
 
 namespace forebay::python {
 namespace {
@@ -26,6 +27,8 @@ void translate_errors(nb::module_& module) {
   nb::register_exception_translator([](const std::exception_ptr& error, void* /*payload*/) {
     try {
       std::rethrow_exception(error);
+    } catch (const OutOfRange& problem) {
+      PyErr_SetString(PyExc_IndexError, problem.what());
     } catch (const InvalidArgument& problem) {
       PyErr_SetString(PyExc_ValueError, problem.what());
     } catch (const OutOfMemory& problem) {
@@ -53,6 +56,7 @@ void bind(nb::module_& module) {
   bind_loader(module);
   bind_readback(module);
   bind_rig(module);
+  bind_table(module);
 
   module.attr("BIG_LEAF_BYTES") = detail::kBigLeafBytes;
   module.attr("MOST_DEPTH") = detail::Lane::kMostDepth;

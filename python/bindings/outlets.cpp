@@ -10,6 +10,7 @@
 #include "gil.hpp"
 #include "lane.hpp"
 #include "pipeline/loader/link.hpp"
+#include "pipeline/table/table.hpp"
 #include "stacker.hpp"
 
 namespace forebay::python {
@@ -33,7 +34,19 @@ struct Inputs {
                      nb::cast<bool>(mode[1])});
       bytes += detail::dense_bytes(operation, all.back().view);
       to_device |= all.back().to_device;
+      if (mode.size() > 2) defer(operation, all.back(), mode);
     }
+  }
+
+  void defer(std::string_view operation, detail::Input& ids, const nb::tuple& mode) {
+    ids.deferral = {nb::cast<detail::TableId>(mode[2]), std::exchange(ids.to_device, false),
+                    nb::cast<bool>(mode[3])};
+    // Only a few rows that are in memory are gathered at once.
+    const auto table = detail::Table::find(ids.deferral.table);
+    const bool is_quick = table && table->rows().dense_rows() && !ids.deferral.ids_from_device;
+    bytes += is_quick ? detail::dense_bytes(operation, {.bytes = table->rows().row_bytes()},
+                                            ids.view.shape)
+                      : detail::kBigLeafBytes;
   }
 
   [[nodiscard]] bool big() const { return bytes >= detail::kBigLeafBytes; }

@@ -15,11 +15,13 @@ if TYPE_CHECKING:
     from ._prefetch import Prefetcher, prefetch
     from ._queue import Queue
     from ._readback import Readback, flush, readback
+    from ._table.table import FeatureTable
 
 __version__ = "0.1.0"
 __all__ = [
     "Arrays",
     "Closed",
+    "FeatureTable",
     "Images",
     "Loader",
     "NpyFile",
@@ -44,8 +46,9 @@ _PARTS = {
     "_prefetch": ("Prefetcher", "prefetch"),
     "_queue": ("Queue",),
     "_readback": ("Readback", "flush", "readback"),
+    "_table.table": ("FeatureTable",),
 }
-_MODULES = ("hf", "keras", "torch")  # these import their frameworks
+_MODULES = ("hf", "keras", "pyg", "torch")  # these import their frameworks
 
 
 def __getattr__(name: str) -> Any:

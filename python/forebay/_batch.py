@@ -14,12 +14,13 @@ from ._frameworks import Unsupported, kind_of
 from ._keep import KeepOnHost
 from ._nest import Spec, array_paths, describe, flatten, unflatten
 from ._placement import Placement
-from ._route import Refused, Route, Sent
+from ._route import Mode, Refused, Route, Sent
 from ._routing import target_of
 from ._splitting import scatter
+from ._table.deferred import gathered
 
 Remark = tuple[str, str]  # "warning" or "skip", and the text, for the consumer to pass on
-Packed = tuple[Any, list[tuple[int, bool]], Any]  # what to put, its modes, and the batch's note
+Packed = tuple[Any, list[Mode], Any]  # what to put, its modes, and the batch's note
 
 
 @dataclass(slots=True)
@@ -152,7 +153,7 @@ class Packer:
         try:
             for index, array in enumerate(arrays):
                 if placement.tensors_only and kinds[index] != "torch":
-                    route.hold(copy.copy(array))
+                    route.hold(copy.copy(gathered(array)))
                     continue
                 target = target_of(placement.requested, kinds[index], base)
                 stays, path = bool(kept and kept[index]), paths[index] if paths else ""

@@ -5,6 +5,10 @@ MOST_DEPTH: int
 MOST_GPUS: int
 KERNELS: str
 
+# An array's swap unit, and whether it goes to the device. For int64 ids that stand for their rows,
+# also the table's id, and whether the ids came from a GPU.
+_Mode = tuple[int, bool] | tuple[int, bool, int, bool]
+
 class Closed(RuntimeError): ...  # noqa: N818
 
 class Memory:
@@ -58,8 +62,8 @@ class Lane:
     def claim(self) -> int:
         """Waits for room, and returns the same ticket until `put`, `fail` or `finish` ends it."""
 
-    def put(self, arrays: list[Any], modes: list[tuple[int, bool]], borrow: bool, /) -> None:
-        """A mode is (swap unit, to the device?). If it raises, the ticket stays open."""
+    def put(self, arrays: list[Any], modes: list[_Mode], borrow: bool, /) -> None:
+        """If it raises, the ticket stays open."""
 
     def fail(self) -> None: ...
     def finish(self) -> None: ...
@@ -108,7 +112,7 @@ class Producer:
 
     def __init__(self, lane: Lane, waited_for: bool, /) -> None: ...
     def claim(self) -> int: ...
-    def put(self, arrays: list[Any] | Stacker, modes: list[tuple[int, bool]], /) -> None: ...
+    def put(self, arrays: list[Any] | Stacker, modes: list[_Mode], /) -> None: ...
     def needs_batch(self) -> bool: ...
     def stop_clocks(self) -> None: ...
 
@@ -119,9 +123,7 @@ class Link:
     def next_task(self) -> tuple[int, bytes, bytes | None] | None:
         """Waits for a ticket, its text, and the brief if that is new. None once hung up on."""
 
-    def put(
-        self, arrays: list[Any] | Stacker, modes: list[tuple[int, bool]], note: bytes, /
-    ) -> None: ...
+    def put(self, arrays: list[Any] | Stacker, modes: list[_Mode], note: bytes, /) -> None: ...
 
 class Crew:
     """The parent's end of the workers' sockets, which it takes over."""
@@ -212,6 +214,30 @@ class Rows:
 
     def read(self, ids: Any, to: Any, /) -> None:
         """`ids` is a dense array of int64, all in range."""
+
+class Table:
+    """Rows for lanes to gather. Given an `id`, it stands for that table of another process."""
+
+    def __init__(
+        self,
+        operation: str,
+        rows: Rows,
+        id: int,
+        gpu: int | None,
+        method: int,
+        device_cache: int,
+        hot: Any,
+        /,
+    ) -> None: ...
+    def id(self) -> int: ...
+    def read(self, ids: Any, to: Any, /) -> None:
+        """Gathers on the host. `ids` is a dense vector of int64, which it checks."""
+
+    def stats(self) -> dict[str, Any]: ...
+    def is_mapped(self) -> bool: ...
+    def burdens_forks(self) -> bool: ...
+    def fallback_reason(self) -> str: ...
+    def close(self) -> None: ...
 
 class Picks:
     """Row numbers for a gatherer, given ticket by ticket."""
@@ -401,6 +427,7 @@ def set_main_thread(identifier: int, /) -> None: ...
 def expect_device(outlet: Producer | Link, /) -> None:
     """Has even its first batch stacked in blocks that may be pinned."""
 
+def check_ids(operation: str, ids: Any, rows: int, /) -> None: ...
 def die_with(parent: int, /) -> None: ...
 def allowance() -> tuple[int, int]:
     """The CPUs and the bytes of memory that this process may use."""

@@ -8,9 +8,12 @@ from . import _native
 from ._frameworks import Unsupported, foreign, kind_of, load, owner_of, slots_adapter
 from ._placement import Placement, Spot
 from ._splitting import Shares, bounds, cut
+from ._table.deferred import DeferredRows
 
 # A leaf in the lane: shape, dtype, GPU, channels last?, delivered in its own block?, carrier
 _Staged = tuple[Any, Any, int | None, bool, bool, Any]
+# For the lane: swap unit, to the device? For deferred rows, also their table, and ids from a GPU?
+Mode = tuple[int, bool] | tuple[int, bool, int, bool]
 Sent = Callable[[], list[Any]]
 
 
@@ -35,6 +38,7 @@ class Route:
     __slots__ = (
         "_follows_stream",
         "_streams",
+        "_tables",
         "bytes",
         "modes",
         "placement",
@@ -46,11 +50,12 @@ class Route:
     def __init__(self, placement: Placement) -> None:
         self.placement = placement
         self.plans: list[_Staged | Callable[[], Any]] = []
-        self.modes: list[tuple[int, bool]] = []  # for the lane: swap unit, to the device?
+        self.modes: list[Mode] = []
         self.sends: dict[int, Spot] = {}  # the arrays that their framework takes further
         self.bytes = self.unstaged_bytes = 0
         self._streams: list[tuple[Any, int]] = []  # each carrier and GPU that the lane writes for
         self._follows_stream = False
+        self._tables: tuple[object, ...] = ()  # which a GPU may read until the batch is delivered
 
     # Planning. Each of these adds one array, and raises Unsupported.
 
@@ -60,6 +65,13 @@ class Route:
         """Appends to `staged` what the lane is to copy, if anything."""
         placement, owner = self.placement, owner_of(type(array))
         if owner == "dlpack":
+            if isinstance(array, DeferredRows) and (name := array.source.dtype_name):
+                spot = placement.spot(target, kept, name, path)
+                self.expect(spot, array.shape, name)
+                staged.append(array.ids)
+                self.modes.append(array.mode(bool(spot.gpus)))
+                self._tables += (array.source,)
+                return
             array = self._convert(array, target, kept, path, borrow)
             if array is None:
                 return
@@ -89,6 +101,8 @@ class Route:
 
     def _convert(self, array: Any, target: str, kept: bool, path: str, borrow: bool) -> Any:
         """Makes NumPy's or torch's of it, or else adds it and returns None."""
+        if isinstance(array, DeferredRows):
+            return array.gather()
         placement, kind = self.placement, kind_of(type(array))
         usual = placement.usual_spot(target)
         if kind == usual.framework.NAME and not kept and usual.framework.holds_numbers(array):

@@ -91,3 +91,13 @@ def test_numpy_for_a_named_gpu_stays_torchs_among_several_frameworks_with_a_warn
 def test_the_example_adds_up(capsys):
     runpy.run_path(str(Path(__file__).parents[2] / "examples/sum_cupy.py"), run_name="__main__")
     assert capsys.readouterr().out == f"total: {190 * 256 * 1024}\n"
+
+
+def test_a_table_reads_cupys_ids_and_gives_cupys_rows():
+    array, ids = noise(0, (50, 24)), np.array([49, 0, 3])
+    on_gpu = next(fb.prefetch([ids], "cuda", framework="cupy"))
+    with fb.FeatureTable(array, "cuda", framework="cupy", device_cache=240) as table:
+        rows = table[on_gpu]
+        assert table.stats()["pinned"]
+    assert type(rows) is cupy.ndarray
+    np.testing.assert_array_equal(rows.get(), array[ids])

@@ -178,3 +178,11 @@ def test_an_export_refuses_what_it_cannot_honour(pending):
     side = torch.cuda.Stream().cuda_stream
     with standin.capturing(side), pytest.raises(RuntimeError, match="capturing"):
         export.__dlpack__(stream=side)
+
+
+def test_a_tables_cache_serves_the_framework(runtime):
+    array, ids = noise(0, (50, 24)), np.array([49, 0, 3])
+    with fb.FeatureTable(array, framework=runtime.name, device_cache=240) as table:
+        for rows in (table[ids], next(fb.prefetch([table.rows(ids)], framework=runtime.name))):
+            assert saw(step(rows), array[ids])
+        assert table.stats()["hits"] == 4

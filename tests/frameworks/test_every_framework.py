@@ -230,3 +230,18 @@ def test_importing_forebay_imports_no_framework_and_using_one_imports_no_other()
         print(loaded())
     """  # noqa: E501
     assert run_script(script, JAX_PLATFORMS="cpu") == "[]\n['jax']"
+
+
+@each_kind
+def test_a_table_takes_any_frameworks_array_and_ids_and_gives_any(kind):
+    array, ids = noise("bfloat16", (100, 7)), noise("int32", (2, 3), seed=1)
+    table, numpy_table = fb.FeatureTable(make(kind, array)), fb.FeatureTable(array)
+    assert_same(table[ids], kind, array[ids])
+    assert_same(numpy_table[make(kind, ids)], kind, array[ids])
+    for target in KINDS:
+        converting = fb.FeatureTable(make(kind, array), framework=target)
+        assert_same(converting[make(kind, ids)], target, array[ids])
+    for run in PIPELINES.values():
+        (got,) = run([(table.rows(ids), numpy_table.rows(ids))])
+        for leaf in got:
+            assert_same(leaf, kind, array[ids])

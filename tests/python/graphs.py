@@ -1,10 +1,8 @@
-"""PyG's containers. Importing PyG calls torch.jit.script, which torch 2.16 no longer has."""
+"""PyG's containers."""
 
-from unittest import mock
+import forebay.pyg  # noqa: F401 (it can import PyG under any torch)
 
-import torch
-
-with mock.patch.object(torch.jit, "script", lambda scripted: scripted, create=True):
-    from torch_geometric.data import Batch, Data, HeteroData
+# isort: split
+from torch_geometric.data import Batch, Data, HeteroData
 
 __all__ = ["Batch", "Data", "HeteroData"]

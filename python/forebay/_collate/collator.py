@@ -8,6 +8,7 @@ import numpy as np
 from .. import _native
 from .._batch import Packed, Remark
 from .._frameworks import owner_of
+from .._route import Mode
 from .._workers.errors import retold
 from .form import Column, Form, Kind, Mismatch, Rules
 from .padding import Padding
@@ -63,7 +64,7 @@ class Collator:
         self._stacks: list[Stacked] = []
         self._paddable: list[Stacked] = []
         self._reusable = False
-        self._known: dict[Any, tuple[list[tuple[int, bool]], Any]] = {}  # packings, by shapes
+        self._known: dict[Any, tuple[list[Mode], Any]] = {}  # packings, by shapes
         self._loose: dict[int, list[Any]] = {}  # by column, the values that are not stacked
 
     def collate(

@@ -12,6 +12,7 @@ from .._containers import opener_for
 from .._frameworks import Unsupported, foreign, is_array, kind_of, load, owner_of
 from .._nest import MOST_LEVELS
 from .._numbers import as_numbers
+from .._table.deferred import DeferredRows, gathered, stack_rows
 from .collator import Outlet, name_sample
 from .form import Build, Column
 from .stacked import Stacked
@@ -47,6 +48,11 @@ class LoaderRules:
             values = [value.numpy() for value in values]
         if isinstance(values[0], str | bytes):
             return tuple(values) if column.in_sequence else values
+        if any(isinstance(value, DeferredRows) for value in values):
+            rows = stack_rows(values)
+            if rows is not None and not (column.may_vary and rows.ids.ndim > 1):
+                return rows
+            values = list(map(gathered, values))  # to be padded, promoted or refused
         arrays = [self._as_array(column, *each, names) for each in enumerate(values)]
         tensors = [array for array in arrays if not isinstance(array, np.ndarray)]
         torch: Any = load("torch") if tensors else None

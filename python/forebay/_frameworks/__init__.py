@@ -12,6 +12,8 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
+from .._table.deferred import DeferredRows
+
 if TYPE_CHECKING:
     from .._errands import Errands
 
@@ -105,7 +107,7 @@ def imported(name: str) -> Any:
 
 def _kind_of(kind: type) -> str:
     """The framework that a type of array belongs to, or "dlpack" for one that Forebay lacks."""
-    if issubclass(kind, np.ndarray):
+    if issubclass(kind, np.ndarray | DeferredRows):
         return str(getattr(kind, "forebay_kind", "numpy"))
     for name, base in _ARRAY_TYPES.items():
         if issubclass(kind, getattr(sys.modules.get(name), base, ())):
@@ -117,10 +119,12 @@ def _owner_of(kind: type) -> str:
     """The `Framework` that reads a type of array, or "dlpack" if it must be converted first."""
     if issubclass(kind, np.ndarray):
         return "numpy"
-    return "torch" if kind_of(kind) == "torch" else "dlpack"
+    return "torch" if kind_of(kind) == "torch" and not issubclass(kind, DeferredRows) else "dlpack"
 
 
 def is_array(kind: type) -> bool:
+    if issubclass(kind, DeferredRows):
+        return True
     return hasattr(kind, "__dlpack__") or kind_of(kind) == "tensorflow"  # before 2.19
 
 

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from .._table.deferred import DeferredRows
 from . import Unsupported, kind_of, load
 
 ON_HOST = (1, 3)  # DLPack's device types for pageable and pinned memory
@@ -16,6 +17,8 @@ def import_array(array: Any, framework: str | None, stays_on_gpu: bool = False) 
     The result may be a view. One on a GPU comes by way of the host, unless it `stays_on_gpu` and
     the framework can import it there.
     """
+    if isinstance(array, DeferredRows):
+        return array.gather()
     kind = kind_of(type(array))
     source: Any = None if kind == "dlpack" else load(kind)
     if source and not source.holds_numbers(array):

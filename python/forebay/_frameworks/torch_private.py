@@ -59,6 +59,11 @@ def collation_for(kind: type) -> Any:
     return functions.get(kind) or next(found, None)
 
 
+def add_collation(kind: type, function: Callable[..., Any]) -> None:
+    """Tells `default_collate` how to join leaves of a type of Forebay's."""
+    getattr(_collate, "default_collate_fn_map", {})[kind] = function
+
+
 def collates_as_stock(kind: type) -> bool:
     """Whether numbers of this type are just stacked, with nothing registered in between."""
     if not knows_collation() or (

@@ -163,7 +163,7 @@ class NpyFile:
         return np.asarray(self[:], dtype)
 
     def __reduce__(self) -> Any:
-        return _reopen, (self._path, self._page_cache, self._shape, self._dtype)
+        return reopen, (self._path, self._page_cache, self._shape, self._dtype)
 
     def __repr__(self) -> str:
         return f"<forebay.NpyFile {self._name}, shape={self._shape}, dtype={self._dtype}>"
@@ -173,7 +173,7 @@ def _is_basic_index(part: Any) -> bool:
     return part is ... or (isinstance(part, slice | int | np.integer) and type(part) is not bool)
 
 
-def _reopen(path: str, page_cache: bool, shape: tuple[int, ...], dtype: Any) -> NpyFile:
+def reopen(path: str, page_cache: bool, shape: tuple[int, ...], dtype: Any) -> NpyFile:
     file = NpyFile(path, page_cache)
     if (file.shape, file.dtype) != (shape, dtype):
         raise OSError(f"{OPERATION}: {path!r} was overwritten with another array while in use.")

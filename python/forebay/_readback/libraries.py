@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from .._frameworks import is_array, kind_of
+from .._table.deferred import DeferredRows
 
 if TYPE_CHECKING:
     from .snapshot import Arrival, Snapshot
@@ -32,6 +33,8 @@ def taker_for(kind: type) -> "Callable[[Any, Snapshot], Arrival] | None":
 
 
 def _library_of(kind: type) -> str | None:
+    if issubclass(kind, DeferredRows):
+        return None  # they are on no device yet
     for module, names, library in _OTHERS:
         if any(issubclass(kind, getattr(sys.modules.get(module), name, ())) for name in names):
             return library

@@ -20,6 +20,8 @@ from .._keep import KeepOnHost
 from .._nest import flatten, unflatten
 from .._route import Route
 from .._routing import Routing
+from .._table.deferred import DeferredRows
+from .._table.source import deferring
 from .._workers import child, errors
 from .._workers.shipping import END_NOTE, Shipper, Unpicklable, error_note
 from . import OPERATION
@@ -136,7 +138,22 @@ class Fetcher:
                 raise
             arrays, spec = flatten(OPERATION, data)
             batch = collate(unflatten(spec, map(readable, arrays)))
+        if collate is default_convert:
+            batch = _change_rows(batch, lambda rows: rows.as_kind("torch"))
         return self._packing.pack(batch, ())
+
+
+def _change_rows(batch: Any, change: Callable[[DeferredRows], Any]) -> Any:
+    """The same object, unless it has deferred rows."""
+    if not deferring:
+        return batch
+    try:
+        arrays, spec = flatten(OPERATION, batch)
+    except ValueError:  # cyclic or vast, which torch allows
+        return batch
+    if not any(isinstance(each, DeferredRows) for each in arrays):
+        return batch
+    return unflatten(spec, (change(a) if isinstance(a, DeferredRows) else a for a in arrays))
 
 
 class _Short(Exception):  # noqa: N818
@@ -159,6 +176,7 @@ class _AsItIs:
         self._route = Route(delivery.placement)
 
     def pack(self, batch: Any, remarks: Sequence[Remark]) -> Packed:
+        batch = _change_rows(batch, DeferredRows.gather)
         return [], [], Note(self._route, (None, batch, (), []), remarks)
 
 

@@ -18,8 +18,9 @@ from .._frameworks import Unsupported, foreign, kind_of, load, owner_of
 from .._keep import KeepOnHost
 from .._nest import array_paths, describe, flatten, other_leaves, unflatten
 from .._placement import Placement
-from .._route import Refused, Route
+from .._route import Mode, Refused, Route
 from .._routing import Routing, target_of
+from .._table.deferred import DeferredRows
 from . import errors
 
 # The framework to arrive as, if not its own; whether it stays on the host; its path, if needed
@@ -118,6 +119,9 @@ def error_note(kind: type[BaseException], message: str, cause: BaseException | N
 
 
 def _convert(array: Any, routing: Routing, target: str) -> Any:
+    if isinstance(array, DeferredRows):
+        # An object of its own for each place that it stands in
+        return array.as_kind(target) if array.source.is_known_to_parent() else array.gather()
     if owner_of(type(array)) == "dlpack":
         importer = routing.requested if kind_of(type(array)) == "dlpack" else target
         view = foreign.import_array(array, importer)
@@ -142,13 +146,13 @@ class _Pickler(pickle.Pickler):
         )
         self._gaps, self._places, self._routing = gaps, places, routing
         self.staged: list[Any] = []
-        self.modes: list[tuple[int, bool]] = []
+        self.modes: list[Mode] = []
         self.leaves: list[_Leaf] = []
 
     def reducer_override(self, value: Any) -> Any:
         owner = owner_of(type(value))
         if owner == "dlpack":
-            return NotImplemented
+            return self._reduce_rows(value) if isinstance(value, DeferredRows) else NotImplemented
         source: Any = load(owner)
         routing = self._routing
         target, kept, path = self._places.get(id(value), _AS_IT_IS)
@@ -158,9 +162,23 @@ class _Pickler(pickle.Pickler):
         target, dtype = target or owner, source.dtype_name(value.dtype)
         uploads = not kept and routing is not None and routing.uploads(target, dtype)
         exposed, swap_unit, channels_last = source.expose(value, target == owner)
-        self.staged.append(exposed)
-        self.modes.append((swap_unit, uploads))
-        self.leaves.append((target, kept, path, tuple(value.shape), dtype, uploads, channels_last))
+        leaf = target, kept, path, tuple(value.shape), dtype, uploads, channels_last
+        return self._leave_gap(exposed, (swap_unit, uploads), leaf)
+
+    def _reduce_rows(self, rows: DeferredRows) -> Any:
+        """The ids travel, and the parent gathers."""
+        routing, dtype = self._routing, rows.source.dtype_name
+        if dtype is None or not rows.source.is_known_to_parent():
+            return _itself, (rows.gather(),)
+        _, kept, path = self._places.get(id(rows), _AS_IT_IS)
+        uploads = not kept and routing is not None and routing.uploads(rows.forebay_kind, dtype)
+        leaf = rows.forebay_kind, kept, path, rows.shape, dtype, uploads, False
+        return self._leave_gap(rows.ids, rows.mode(uploads), leaf)
+
+    def _leave_gap(self, staged: Any, mode: Mode, leaf: _Leaf) -> Any:
+        self.staged.append(staged)
+        self.modes.append(mode)
+        self.leaves.append(leaf)
         self._gaps.append(pickle.PickleBuffer(bytearray()))
         return _itself, (self._gaps[-1],)
 

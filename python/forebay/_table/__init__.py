@@ -1,0 +1,3 @@
+"""`FeatureTable`, and the deferred rows that pipelines gather from one."""
+
+OPERATION = "FeatureTable"

@@ -1,0 +1,66 @@
+"""Reads row ids, in whatever form they come."""
+
+import reprlib
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .._frameworks import Unsupported, is_array, kind_of, load, owner_of
+from .._numbers import plain_array
+
+_LARGEST = 2**63 - 1
+
+
+def read_ids(operation: str, ids: Any, rows: int) -> NDArray[np.int64]:
+    """On the host, and perhaps a view. The only range that it checks is that of int64."""
+    if isinstance(ids, slice):
+        return np.arange(*ids.indices(rows), dtype=np.int64)
+    array = _on_host(operation, ids)
+    if 0 in array.shape:  # an empty list becomes floats
+        return np.empty(tuple(array.shape), np.int64)
+    name = load(owner_of(type(array))).dtype_name(array.dtype)
+    if not name.startswith(("int", "uint")):
+        if not is_array(type(ids)):
+            _check_integers(operation, np.array(ids, object), rows)
+        shown = name if is_array(type(ids)) else reprlib.repr(ids)
+        remedy = "For a mask, give its nonzero()" if name == "bool" else "Give integers"
+        raise TypeError(f"{operation}: the ids are {shown}. {remedy}.")
+    if not isinstance(array, np.ndarray):
+        array = np.from_dlpack(array.detach())
+    if name == "uint64" and array.max() > _LARGEST:
+        _check_integers(operation, array, rows)
+    return np.asarray(array, np.int64)
+
+
+def is_on_gpu(ids: Any) -> bool:
+    kind = kind_of(type(ids))
+    return kind == "cupy" or (kind == "torch" and getattr(ids, "is_cuda", False))
+
+
+def _on_host(operation: str, ids: Any) -> Any:
+    try:
+        if isinstance(ids, np.ma.MaskedArray):
+            raise Unsupported("has a mask. Fill it first.")
+        array = plain_array(ids) if is_array(type(ids)) else None
+        return np.asarray(ids) if array is None else array
+    except Unsupported as problem:
+        raise TypeError(f"{operation}: the array of ids {problem}") from None
+    except ValueError:
+        if is_array(type(ids)):
+            raise
+        raise TypeError(
+            f"{operation}: the ids are lists of several lengths. Join them, or pad them with an id."
+        ) from None
+
+
+def _check_integers(operation: str, numbers: NDArray[Any], rows: int) -> None:
+    """For integers that no array of int64 can hold."""
+    if all(isinstance(each, Integral) and not isinstance(each, bool) for each in numbers.flat):
+        for position, each in enumerate(map(int, numbers.flat)):
+            if not 0 <= each < rows:
+                raise IndexError(
+                    f"{operation}: id {each}, at position {position}, is out of range for a table "
+                    f"of {rows} rows. Check that the ids are this table's."
+                )

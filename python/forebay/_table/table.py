@@ -1,0 +1,255 @@
+"""`FeatureTable`: rows of a host table, gathered for one device."""
+
+import functools
+import os
+import sys
+import time
+import warnings
+import weakref
+from typing import Any, Literal, TypeVar
+
+import numpy as np
+
+from .. import _native
+from .._batch import Packer, Unpacker
+from .._delivery import Delivery
+from .._frameworks import Unsupported, kind_of
+from .._memory import parse_size
+from . import OPERATION
+from .deferred import DeferredRows, defer, gathered, stack_rows
+from .ids import is_on_gpu, read_ids
+from .source import Source, deferring, open_rows
+
+_METHODS = ("auto", "staged", "direct")  # as the native table numbers them
+
+_Self = TypeVar("_Self", bound="FeatureTable")
+
+_tables: "weakref.WeakValueDictionary[int, FeatureTable]" = weakref.WeakValueDictionary()
+
+
+class FeatureTable:
+    """Read-only rows of a host table that is too big for the device.
+
+    `table[ids]` gathers now. `table.rows(ids)` is a leaf for a batch, which `prefetch` or a loader
+    gathers ahead of need. Any number of threads may use a table.
+
+    Args:
+        array_or_path: Any framework's array on the host, a memmap, an `open_npy` file or the path
+            of a `.npy` file. It is not copied, and must not change.
+        device: As for `prefetch`, but only one.
+        framework: What rows arrive as. With None they are the table's kind or, for a NumPy table,
+            the ids'.
+        method: "staged" gathers on CPU threads into pinned memory. "direct" pins the table, and
+            has a kernel read it across the bus. "auto" stages, unless the ids are on the GPU.
+        device_cache: Bytes of the GPU, or a string such as "2GiB", for a copy of the hot rows.
+        hot: Their ids, hottest first. By default the first rows.
+    """
+
+    def __init__(
+        self,
+        array_or_path: Any,
+        device: Any = "auto",
+        *,
+        framework: str | None = None,
+        method: Literal["auto", "staged", "direct"] = "auto",
+        device_cache: int | str = 0,
+        hot: Any = None,
+    ) -> None:
+        if not isinstance(method, str) or method not in _METHODS:
+            raise ValueError(
+                f'{OPERATION}: method is {method!r}. Use "auto", "staged" or "direct".'
+            )
+        cache_bytes = parse_size(f"{OPERATION}: device_cache", device_cache)
+        contents, rows = open_rows(array_or_path)
+        if hot is not None:
+            hot = read_ids(f"{OPERATION}: hot", hot, contents.shape[0]).ravel()
+        desk = _Desk(device, framework)
+        placement = desk.delivery.placement
+        kind = desk.settle(contents.kind, contents.dtype_name)
+        gpu = placement.gpus[0] if placement.gpus and contents.dtype_name else None
+        core = _native.Table(OPERATION, rows, 0, gpu, _METHODS.index(method), cache_bytes, hot)
+        self._join(Source(contents, core.id(), os.getpid(), core), kind, desk)
+
+        placement.issue_warning(2)
+        if reason := core.fallback_reason():
+            warnings.warn(f"{OPERATION}: {reason}", stacklevel=2)
+        elif (cache_bytes or method == "direct") and desk.is_bypassed():
+            warnings.warn(
+                f"{OPERATION}: {placement.framework} takes rows to {placement.device} itself, so "
+                'device_cache and method="direct" have no effect.',
+                stacklevel=2,
+            )
+
+    def _join(self, source: Source, kind: str | None, desk: "_Desk | None") -> None:
+        self._source, self._kind, self._own_desk = source, kind, desk
+        self._born = time.monotonic()
+        self._last_stats: dict[str, Any] | None = None
+        _tables[source.id] = self
+
+    @property
+    def _desk(self) -> "_Desk | None":
+        """None in any process but the one that made the table."""
+        return self._own_desk if self._source.home == os.getpid() else None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._source.shape
+
+    @property
+    def dtype(self) -> Any:
+        """That of the array it was given, in native byte order."""
+        return self._source.dtype
+
+    @property
+    def device(self) -> Any:
+        """Where `table[ids]` delivers: "cpu", or a name such as "cuda:0"."""
+        desk = self._desk
+        return desk.delivery.placement.device if desk and self._source.dtype_name else "cpu"
+
+    @property
+    def framework(self) -> str | None:
+        """What `table[ids]` delivers. None until the first ids have decided it."""
+        desk = self._desk
+        return desk.delivery.placement.framework if desk else self._kind
+
+    def __len__(self) -> int:
+        return self._source.shape[0]
+
+    def __getitem__(self, ids: Any) -> Any:
+        """A new array of these rows, on the device. `ids` has any shape, and may be on a GPU."""
+        if isinstance(ids, tuple):
+            raise TypeError(f"{OPERATION}: only the first axis takes ids. Index the result.")
+        rows, desk = self._defer(ids, read_ids(OPERATION, ids, len(self))), self._desk
+        if desk is None or self._source.dtype_name is None:
+            return rows.gather()
+        result = desk.deliver(rows)
+        desk.delivery.placement.issue_warning(2)
+        return result
+
+    def rows(self, ids: Any) -> Any:
+        """A leaf that stands for `table[ids]` in a batch. It checks the ids, and keeps a copy."""
+        operation = f"{OPERATION}.rows"
+        numbers = np.array(read_ids(operation, ids, len(self)), order="C")
+        _native.check_ids(operation, numbers.ravel(), len(self))
+        if sys.modules.get("torch") is not None:
+            _teach_torch()
+        deferring.add(self._source)
+        return self._defer(ids, numbers)
+
+    def _defer(self, given: Any, ids: Any) -> DeferredRows:
+        self._source.check_open()
+        kind = self._kind or kind_of(type(given))
+        if kind == "dlpack" or self._source.dtype_name is None:
+            kind = "numpy"
+        return defer(kind, self._source, ids, is_on_gpu(given))
+
+    def stats(self) -> dict[str, Any]:
+        """Totals over `table[ids]` and every pipeline in this process. The manual explains each."""
+        if self._last_stats is not None:
+            return dict(self._last_stats)
+        desk, core = self._desk, self._source.core
+        stats = (desk.delivery.counters if desk else _native.Counters(OPERATION)).read()
+        stats |= core.stats() if core else {}
+        stats["pinned"] = core is not None and core.is_mapped()
+        stats["elapsed_s"] = time.monotonic() - self._born
+        return stats
+
+    def close(self) -> None:
+        """Gives back the cache, and lets go of the array. Further use raises `Closed`."""
+        if not self._source.closed:
+            self._last_stats = self.stats()
+        if desk := self._desk:
+            desk.close()
+        self._source.close()
+
+    def __enter__(self: _Self) -> _Self:
+        return self
+
+    def __exit__(self, *_exception: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> Any:
+        return _find_table, (self._source, self._kind)
+
+    def __repr__(self) -> str:
+        return (
+            f"<forebay.FeatureTable shape={self.shape}, dtype={self.dtype}, device={self.device!r}>"
+        )
+
+
+class _Desk:
+    """Serves `table[ids]`, through a lane for each thread that is gathering."""
+
+    def __init__(self, device: Any, framework: str | None) -> None:
+        self.delivery = Delivery(OPERATION, device, framework, 0, ())
+        self._packer = Packer(OPERATION, self.delivery.placement, self.delivery.keep, False)
+        self._idle: list[_native.Lane] = []
+        if self.delivery.placement.shares or self.delivery.placement.by_path:
+            raise ValueError(
+                f"{OPERATION}: device is {device!r}, but a table serves one device. Make one for "
+                "each, over the same array."
+            )
+
+    def settle(self, kind: str, dtype_name: str | None) -> str | None:
+        """The framework of the rows of such a table, unless the ids are to decide it."""
+        placement = self.delivery.placement
+        if dtype_name is None:
+            return "numpy"
+        if kind == "numpy" and not (placement.requested or placement.is_named):
+            return None
+        kind = placement.choose([kind])
+        try:
+            placement.usual_spot(kind).framework.dtype_named(dtype_name)
+        except Unsupported as problem:
+            raise TypeError(f"{OPERATION}: the table {problem}") from None
+        return kind
+
+    def is_bypassed(self) -> bool:
+        """Whether rows go to an accelerator, but by their framework's own transfer."""
+        placement = self.delivery.placement
+        return not placement.gpus and "cpu" not in str(placement.device).lower()
+
+    def deliver(self, rows: DeferredRows) -> Any:
+        note, staged = self._packer.pack(rows)
+        try:
+            lane = self._idle.pop()
+        except IndexError:
+            lane = self.delivery.open_lane(1, True)
+        try:
+            ticket = lane.claim()
+            lane.put(staged, note.route.modes, False)
+            lane.front()
+            arrays = Unpacker(lane).receive(ticket, note)
+            lane.pop(ticket)
+        except BaseException:
+            lane.close()  # so that no later call can be given these rows
+            raise
+        self._idle.append(lane)
+        return note.build(arrays)
+
+    def close(self) -> None:
+        self._idle.clear()
+
+
+def _find_table(source: Source, kind: str | None) -> FeatureTable:
+    table = _tables.get(source.id)
+    if table is None:
+        table = FeatureTable.__new__(FeatureTable)
+        table._join(source, kind, None)
+    return table
+
+
+@functools.cache
+def _teach_torch() -> None:
+    from .._frameworks import torch_private
+
+    torch_private.add_collation(DeferredRows, _collate_for_torch)
+
+
+def _collate_for_torch(samples: Any, **_options: Any) -> Any:
+    """As NumPy's rows would, they become tensors."""
+    from torch.utils.data import default_collate
+
+    if (stacked := stack_rows(samples)) is not None and stacked.source.dtype_name:
+        return stacked.as_kind("torch")
+    return default_collate(list(map(gathered, samples)))
