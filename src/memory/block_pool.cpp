@@ -234,6 +234,7 @@ Lease BlockPool::acquire_ring_chunk(Gpu& gpu) {
 
 void BlockPool::change_demand(std::size_t from, std::size_t to) {
   const Lock lock(mutex_);
+  recent_demand_.including(demand_);
   demand_ = demand_ - from + to;
   if (to < from) wake_janitor();
 }
@@ -323,7 +324,7 @@ void BlockPool::wake_janitor() {
 void BlockPool::tidy() {
   Lock lock(mutex_);
   while (!stopping_) {
-    shed(worth_keeping(demand_), kIdleLifetime, unwanted_);
+    shed(worth_keeping(recent_demand_.including(demand_)), kIdleLifetime, unwanted_);
     if (!unwanted_.empty()) {
       destroy(std::exchange(unwanted_, {}), lock);
     } else if (demand_ + bytes_on(pageable_) + bytes_on(pinned_) + ring_.bytes() > 0) {

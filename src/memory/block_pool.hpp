@@ -97,6 +97,7 @@ class BlockPool {
   MemoryStats stats_;
   std::size_t ring_bytes_ = 0;  // the part of stats_.pinned_bytes that is ring chunks
   std::size_t demand_ = 0;
+  RecentDemand recent_demand_;
   BlockId last_id_ = 0;
   std::atomic<std::size_t> shared_blocks_ = 0;
   std::size_t open_files_ = 0;

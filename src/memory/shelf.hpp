@@ -36,6 +36,24 @@ constexpr bool suits(std::size_t buffer, std::size_t size) {
 // batches need buffers in several sizes, which together come to about twice the largest.
 constexpr std::size_t worth_keeping(std::size_t demand) { return 2 * demand; }
 
+// The largest demand of the last kIdleLifetime. Between two epochs it falls to nothing for a
+// moment, and buffers that slow steps had left idle must outlast that.
+class RecentDemand {
+ public:
+  std::size_t including(std::size_t demand) {
+    const auto now = Clock::now();
+    if (demand >= bytes_ || now - seen_ >= kIdleLifetime) {
+      bytes_ = demand;
+      seen_ = now;
+    }
+    return bytes_;
+  }
+
+ private:
+  std::size_t bytes_ = 0;
+  Clock::time_point seen_;
+};
+
 // Idle buffers, found by size and given up by age. The owner does the locking.
 template <class Buffer>
 class Shelf {

@@ -140,7 +140,7 @@ Uploader::Step Uploader::visit_all(const std::vector<std::shared_ptr<Channel>>& 
   }
   if (outcome == Step::kIdle && !fault_) {
     slots_.reclaim();
-    slots_.shed(worth_keeping(slot_demand()), kIdleLifetime);
+    slots_.shed(worth_keeping(recent_demand_.including(slot_demand())), kIdleLifetime);
   }
   return outcome;
 }

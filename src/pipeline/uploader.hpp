@@ -113,6 +113,7 @@ class Uploader {
   std::deque<Piece> in_flight_;
   std::exception_ptr fault_;
   std::size_t turn_ = 0;
+  RecentDemand recent_demand_;
 
   mutable std::mutex mutex_;
   std::condition_variable woken_;

@@ -36,4 +36,6 @@ def test_an_array_may_be_overwritten_or_freed_straight_after_the_call(is_hip, mo
 
 def test_the_doctor_checks_it():
     findings = frameworks.check(0, "cupy")
-    assert [finding[:2] for finding in findings] == [("delivery", "ok"), ("readback", "ok")]
+    assert [each[:2] for each in findings] == [
+        (name, "ok") for name in ("delivery", "readback", "table")
+    ]

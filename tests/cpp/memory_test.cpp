@@ -180,6 +180,19 @@ TEST_F(Blocks, IdleMemoryIsGivenBackExceptWhatAnOpenPipelineWants) {
   EXPECT_EQ(wanted.stats().idle_host_bytes, kMiB);
 }
 
+TEST_F(Blocks, WhatSlowStepsLeftIdleOutlastsTheGapBetweenTwoEpochs) {
+  for (int epoch = 0; epoch < 2; ++epoch) {
+    {
+      const auto lane = open();
+      put(*lane, {noise(1, kMiB)});
+      take(*lane);
+      if (epoch == 0) std::this_thread::sleep_for(kIdleLifetime + std::chrono::milliseconds(600));
+    }
+    EXPECT_TRUE(stays(
+        [] { return standin_count("cuMemFree") + standin_count("cuMemHostUnregister") == 0; }));
+  }
+}
+
 class Slots : public WithRuntime {
  protected:
   void SetUp() override {

@@ -15,12 +15,13 @@ import standin
 from forebay import _benchmarks, _gpus
 from forebay._benchmarks import model, report, worker
 from forebay._cli import main
-from forebay._doctor import checks, frameworks, transfers
+from forebay._doctor import checks, frameworks, tables, transfers
 
 pytestmark = pytest.mark.standin
 
 WORKLOADS = _benchmarks.find_workloads()
 CASES = [(name, case) for name, each in WORKLOADS.items() for case in each.cases if case.on_gpu]
+ALL_OK = {"delivery": "ok", "readback": "ok", "table": "ok"}
 
 
 def statuses(findings):
@@ -43,7 +44,7 @@ def test_the_doctors_own_work_has_no_race(seed):
     if seed:
         standin.schedule_random(seed)
     assert statuses(transfers.check(0))["bytes"] == "ok"
-    assert statuses(frameworks.check(0, "torch")) == {"delivery": "ok", "readback": "ok"}
+    assert statuses(frameworks.check(0, "torch")) == ALL_OK
 
 
 def test_the_doctor_notices_a_readback_that_takes_no_snapshot(monkeypatch):
@@ -57,7 +58,14 @@ def test_the_doctor_notices_a_readback_that_takes_no_snapshot(monkeypatch):
         return future
 
     monkeypatch.setattr(fb, "readback", by_reference)
-    assert statuses(frameworks.check(0, "torch")) == {"delivery": "ok", "readback": "failed"}
+    assert statuses(frameworks.check(0, "torch")) == ALL_OK | {"readback": "failed"}
+
+
+def test_the_doctor_notices_wrong_rows_and_a_kernel_that_cannot_read_the_host():
+    assert tables.check("torch", "cuda:0", lambda rows: rows.cpu().numpy()[::-1]).status == "failed"
+    assert standin.count("kernel_host_bytes") > 0
+    standin.fail("cuMemHostRegister", 801, times=-1)
+    assert tables.check("torch", "cuda:0", lambda rows: rows.cpu().numpy()).status == "warning"
 
 
 def test_the_doctor_notices_a_driver_that_will_not_pin():

@@ -11,6 +11,7 @@ import forebay as fb
 from .. import _gpus
 from .._frameworks import imported
 from .._placement import uses_slots
+from . import tables
 from .findings import Finding
 from .transfers import DELAY_S, WRONG_BYTES, launches_for
 
@@ -164,6 +165,8 @@ def check(gpu: int, name: str) -> Iterator[Finding]:
         return
     kit = KITS[name](module, gpu, _gpus.sized(4096, 8))
     yield from try_out(kit, name, f"cuda:{gpu}", _gpus.sized(1 << 20, 40_000))
+    if isinstance(kit, _OnStreams) or uses_slots():  # or the kernel would not be used
+        yield tables.check(name, f"cuda:{gpu}", kit.to_numpy)
 
 
 def try_out(kit: Kit, name: str, device: str, length: int) -> Iterator[Finding]:
