@@ -201,7 +201,11 @@ std::optional<Lane::Front> Lane::front(const Wait& wait) {
       wait.slow_work_begins();
       room_.notify_one();
     }
-    if (!wait.until(arrival_, lock, [&] { return front_is_known() || fault_; })) {
+    // A batch that is with an uploader gets an answer of its own, which lets go of it.
+    const auto is_hopeless = [&] {
+      return fault_ && (entries_.empty() || entries_.front().state == Entry::State::kClaimed);
+    };
+    if (!wait.until(arrival_, lock, [&] { return front_is_known() || is_hopeless(); })) {
       throw Timeout(options_.operation, "timed out waiting for a batch. No batch was lost.");
     }
     if (!front_is_known()) std::rethrow_exception(fault_);

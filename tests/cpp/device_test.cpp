@@ -89,6 +89,7 @@ TEST_F(Gpus, AnEventIsRecordedAgainOnlyOnceNobodyHoldsIt) {
 }
 
 TEST_F(Gpus, AreDescribedWithoutAContext) {
+  const std::uint64_t retained = standin_count("cuDevicePrimaryCtxRetain");
   const Driver driver("test");
   const GpuFacts facts = driver.facts("test", 1);
   EXPECT_EQ(driver.version, 13020);
@@ -99,7 +100,7 @@ TEST_F(Gpus, AreDescribedWithoutAContext) {
   EXPECT_EQ(driver.attribute(1, CU_DEVICE_ATTRIBUTE_ASYNC_ENGINE_COUNT), 2);
   EXPECT_EQ(driver.attribute(2, CU_DEVICE_ATTRIBUTE_ASYNC_ENGINE_COUNT), std::nullopt);
   EXPECT_TRUE(mentions(message_of<DeviceError>([&] { (void)driver.facts("test", 2); }), "cuda:2"));
-  EXPECT_EQ(standin_count("cuDevicePrimaryCtxRetain"), 0U);
+  EXPECT_EQ(standin_count("cuDevicePrimaryCtxRetain"), retained);
 }
 
 TEST_F(Gpus, AvailableMemoryCountsOthersAllocations) {
