@@ -20,7 +20,7 @@ from kinds import BIG_ROW, PIPELINES, assert_same, noise
 import forebay as fb
 from forebay import _native
 from forebay._frameworks import jax_adapter
-from support import take_under_interrupts
+from support import eventually, take_under_interrupts
 
 each_pipeline = pytest.mark.parametrize("run", PIPELINES.values(), ids=PIPELINES)
 MESH = Mesh(np.array(jax.devices("cpu")), ("data",))
@@ -122,6 +122,16 @@ def test_registered_pytrees_are_opened_and_their_keys_are_paths(run):
     (got,) = run([Example(x, y, "digits")], device=BY_ROWS, keep_on_host=["label"])
     assert (type(got), got.task, got.image.sharding) == (Example, "digits", BY_ROWS)
     assert_same(got.label, "numpy", y)
+
+
+@pytest.mark.parametrize("depth", [0, 2])
+def test_a_batch_taken_inside_a_trace_leaves_no_tracer_behind(depth):
+    sent = [(np.float32([n]), jax.device_put(np.float32([n]), jax.devices()[0])) for n in range(3)]
+    batches = fb.prefetch(sent, depth=depth)
+    next(batches)
+    eventually(lambda: not depth or batches.stats()["producer_wait_s"] > 0)
+    assert jax.jit(lambda: sum(next(batches)))() == 2
+    assert_same(next(batches)[0], "jax", np.float32([2]))
 
 
 def test_random_keys_pass_through():

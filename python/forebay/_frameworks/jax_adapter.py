@@ -119,6 +119,7 @@ def moves_itself(array: Any) -> bool:
     return bool(array.committed or array.weak_type) or not _on_host(array)
 
 
+@jax.ensure_compile_time_eval()
 def capture(array: Any) -> Any:
     """The source may donate it or, on the CPU, refill the NumPy buffer that it lies in."""
     place = array.sharding if array.committed else None
@@ -192,6 +193,7 @@ def _for_rank(device: Any, array: Any) -> Any:
     return device
 
 
+@jax.ensure_compile_time_eval()  # or, inside a trace, the batch sent ahead would be a tracer
 def send(
     arrays: Sequence[Any], devices: Sequence[Any], errands: Errands
 ) -> Callable[[], Sequence[Any]]:
@@ -209,6 +211,7 @@ def _assemble(array: Any, place: Any) -> Any:
     return jax.device_put(array, place)
 
 
+@jax.ensure_compile_time_eval()
 def copy_from_slots(exports: Sequence[Any], device: Any) -> tuple[list[Any], Callable[[], object]]:
     """The arrays, and a call that returns once the exports are no longer read.
 
