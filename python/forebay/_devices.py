@@ -68,7 +68,10 @@ def _read_one(device: Any, framework: str | None) -> Device | None:
 
 
 def _read_shardings(nest: Any) -> dict[str, Any] | None:
-    """None unless it is one of JAX's shardings, or a nest that holds one."""
+    """None unless it is one of JAX's shardings, or a nest that holds one.
+
+    Anything else in a nest, such as a pytree's static field, covers no leaf.
+    """
     jax, found = imported("jax"), {}
     waiting = [((), nest)] if jax else []
     while waiting:
@@ -78,7 +81,7 @@ def _read_shardings(nest: Any) -> dict[str, Any] | None:
         elif (opener := opener_for(type(node))) and len(path) < MOST_LEVELS:
             _, _, keys, children = opener(node)
             waiting += [((*path, str(k)), each) for k, each in zip(keys, children, strict=True)]  # type: ignore[misc]
-        else:
+        elif len(path) >= MOST_LEVELS:
             return None
     return found if any(jax.is_sharding(each) for each in found.values()) else None
 

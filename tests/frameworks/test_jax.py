@@ -1,6 +1,7 @@
 """Devices, shardings, pytrees, donation and 64-bit numbers."""
 
 import contextlib
+import dataclasses
 import os
 import socket
 import subprocess
@@ -90,6 +91,18 @@ def test_a_nest_of_shardings_covers_each_leaf_beneath_it(run):
     assert [leaf.sharding for leaf in jax.tree.leaves(got)] == [BY_ROWS, BY_ROWS, *places["out"]]
     with pytest.raises((TypeError, ValueError), match='leaf "other" has no sharding'):
         run([{"in": x, "other": x}], device=places)
+
+
+def test_a_nest_of_shardings_may_be_a_pytree_with_static_fields():
+    @jax.tree_util.register_dataclass
+    @dataclasses.dataclass(frozen=True)
+    class Batch:
+        x: object
+        task: str = dataclasses.field(metadata={"static": True})
+
+    batch = Batch(noise("float32", (8, 4)), "train")
+    (got,) = fb.prefetch([batch], jax.tree.map(lambda _: BY_ROWS, batch))
+    assert (got.x.sharding, got.task) == (BY_ROWS, "train")
 
 
 def test_a_number_goes_to_every_device_of_a_sharding():
