@@ -165,6 +165,10 @@ def _build_pytree(structure: Any, _keys: Sequence[Any], children: list[Any]) -> 
     return structure.unflatten(children)
 
 
+def is_pytree(build: Build | None) -> bool:
+    return build is _build_pytree
+
+
 def is_graph(build: Build | None) -> bool:
     return build is _fill_graph
 

@@ -147,6 +147,13 @@ def test_a_batch_taken_inside_a_trace_leaves_no_tracer_behind(depth):
     assert_same(next(batches)[0], "jax", np.float32([2]))
 
 
+def test_a_queue_refuses_a_pytree_whose_static_part_it_would_lose():
+    with fb.Queue(4, example=Example(np.zeros(2), 0, "train")) as queue:
+        with pytest.raises(ValueError, match=r"holds .*\[test\].*have .*\[train\]"):
+            queue.put(Example(np.zeros(2), 1, "test"))
+        assert len(queue) == 0
+
+
 def test_random_keys_pass_through():
     key = jax.random.key(3)
     ((got, _),) = fb.prefetch([(key, np.ones(2, np.float32))], framework="jax")
