@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -53,10 +54,10 @@ def shares_of(array: Any, placement: Placement) -> Shares:
 
 def scatter(fill: Callable[[list[Any]], Any], arrays: list[Any], placement: Placement) -> list[Any]:
     """`fill` builds the batch of some arrays, and can be called only once."""
-    operation = placement.operation
+    operation, count = placement.operation, placement.shares or 1
     split = {id(array[0]): array for array in arrays if type(array) is Shares}
     first = fill([array[0] if type(array) is Shares else array for array in arrays])
-    if placement.shares == 1:
+    if count == 1:
         return [first]
     leaves, spec = flatten(operation, first)
     if not split.keys() <= set(map(id, leaves)):
@@ -77,18 +78,21 @@ def scatter(fill: Callable[[list[Any]], Any], arrays: list[Any], placement: Plac
     rows = lengths.pop() if len(lengths) == 1 else -1
     return [
         # Containers are filled in place, so each device needs its own.
-        _Rebuild(operation, iter([parts[shard] for parts in columns]), rows, part).visit(
+        _Rebuild(operation, iter([parts[shard] for parts in columns]), rows, shard, count).visit(
             flatten(operation, first)[1]
         )
-        for shard, part in enumerate(bounds(max(rows, 0), placement.shares or 1))
+        for shard in range(count)
     ]
 
 
 class _Rebuild:
     """Besides arrays, it splits what holds a value for each row, as collated strings do."""
 
-    def __init__(self, operation: str, arrays: Iterator[Any], rows: int, part: range) -> None:
-        self._operation, self._arrays, self._rows, self._part = operation, arrays, rows, part
+    def __init__(
+        self, operation: str, arrays: Iterator[Any], rows: int, shard: int, count: int
+    ) -> None:
+        self._operation, self._arrays, self._rows = operation, arrays, rows
+        self._shard, self._count = shard, count
 
     def visit(self, spec: Spec) -> Any:
         if spec is None:
@@ -100,10 +104,25 @@ class _Rebuild:
                 "loader for each device."
             )
         node = state if build is None else build(state, keys, list(map(self.visit, children)))
+        if _is_a(node, "tensorflow", "SparseTensor"):
+            raise TypeError(
+                f"{self._operation}: a sparse tensor cannot be split among devices. Make it dense "
+                "or ragged."
+            )
+        if _is_a(node, "tensorflow", "RaggedTensor") or _is_a(node, "jax", "Array"):  # of keys
+            return self._share(node)
         if type(node) not in (list, tuple) or len(node) != self._rows or _has_arrays(spec):
             return node
         is_per_row = type(node) is list or all(isinstance(item, str | bytes) for item in node)
-        return node[self._part.start : self._part.stop] if is_per_row else node
+        return self._share(node) if is_per_row else node
+
+    def _share(self, node: Any) -> Any:
+        rows = _slices(node, self._count)[self._shard]
+        return node if rows is ... else node[rows]
+
+
+def _is_a(node: Any, module: str, name: str) -> bool:
+    return isinstance(node, getattr(sys.modules.get(module), name, ()))
 
 
 def _has_arrays(spec: Spec) -> bool:

@@ -154,6 +154,15 @@ def test_a_queue_refuses_a_pytree_whose_static_part_it_would_lose():
         assert len(queue) == 0
 
 
+def test_a_list_of_devices_gives_each_the_keys_of_its_rows():
+    key = jax.random.key(0)
+    keys = jax.random.split(key, 3)
+    (parts,) = fb.prefetch([(np.arange(3), keys, key)], jax.devices()[:2])
+    for (_, some, one), wanted in zip(parts, (keys[:2], keys[2:]), strict=True):
+        assert np.array_equal(jax.random.key_data(some), jax.random.key_data(wanted))
+        assert one == key
+
+
 def test_random_keys_pass_through():
     key = jax.random.key(3)
     ((got, _),) = fb.prefetch([(key, np.ones(2, np.float32))], framework="jax")

@@ -58,6 +58,14 @@ def test_strings_and_composite_tensors_pass_through(framework):
     assert all(after is before for after, before in zip(got, sent, strict=True))
 
 
+def test_a_list_of_devices_splits_ragged_tensors_and_refuses_sparse_ones():
+    devices = ["/CPU:0", "/CPU:1"]
+    (parts,) = fb.prefetch([(tf.range(3), tf.ragged.range([1, 0, 2]))], devices)
+    assert [ragged.to_list() for _, ragged in parts] == [[[0], []], [[0, 1]]]
+    with pytest.raises(TypeError, match="a sparse tensor cannot be split"):
+        next(fb.prefetch([(tf.range(2), tf.sparse.from_dense([0, 1]))], devices))
+
+
 def test_strings_go_through_a_queue_and_a_loader():
     batch = {"x": tf.range(3), "name": tf.constant(["a", "b", "c"])}
     with fb.Queue(4) as queue:
