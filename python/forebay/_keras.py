@@ -17,7 +17,9 @@ from keras.src.trainers.data_adapters.data_adapter import DataAdapter
 from ._prefetch import Prefetcher, is_one_shot, prefetch
 
 OPERATION = "keras.dataset"
-MOST_PEEKED = 4
+# How many batches Keras may read to build a model, besides those of one execution. Under a
+# strategy, tf.data reads further ahead; its batches are on the host.
+MOST_PEEKED = 16 if keras.backend.backend() == "tensorflow" else 4
 
 
 def dataset(source: Iterable[Any] | Callable[[], Iterable[Any]]) -> Any:
@@ -58,6 +60,7 @@ class _Passes:
         self._lock = threading.Lock()  # tf.data reads on threads of its own
         self._rest: Iterator[Any] = iter(())
         self._peeked: list[Any] | None = None  # all of this pass so far, while that is little
+        self.most_peeked = 0
         self._rewound = False
         self._reader = object()
 
@@ -86,7 +89,8 @@ class _Passes:
         with self._lock:
             batch = next(self._rest, None) if reader is self._reader else None
             if batch is not None and self._peeked is not None:
-                self._peeked = [*self._peeked, batch] if len(self._peeked) < MOST_PEEKED else None
+                is_little = len(self._peeked) < self.most_peeked
+                self._peeked = [*self._peeked, batch] if is_little else None
             return batch
 
 
@@ -107,6 +111,8 @@ class _Adapter(DataAdapter):  # type: ignore[misc]
                     f"{OPERATION}: Keras cannot apply {name}= to this dataset. Make each batch "
                     "(x, y, sample_weight) instead."
                 )
+        if given.get("x") is self:
+            self._passes.most_peeked = MOST_PEEKED + given.get("steps_per_execution", 1)
         self._may_be_reset = True
         try:
             return len(self._batches)
@@ -121,6 +127,7 @@ class _Adapter(DataAdapter):  # type: ignore[misc]
         self._may_be_reset = False
 
     def on_epoch_end(self) -> None:
+        self._passes.most_peeked = 0  # the model is built
         (self._passes.rewind if self._may_be_reset else self._passes.forget)()
 
     def get_numpy_iterator(self) -> Any:

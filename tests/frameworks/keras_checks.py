@@ -1,5 +1,6 @@
 """What `forebay.keras.dataset` promises on every back end. See test_keras.py."""
 
+import contextlib
 import runpy
 from pathlib import Path
 
@@ -12,6 +13,20 @@ from forebay.keras import dataset
 
 X = np.random.default_rng(0).normal(size=(50, 4)).astype(np.float32)
 Y = X.sum(1, keepdims=True)
+
+
+if keras.backend.backend() == "tensorflow":
+    import tensorflow as tf
+
+    tf.config.set_logical_device_configuration(
+        tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 2
+    )
+
+
+def scope(mirrored):
+    if mirrored and keras.backend.backend() == "tensorflow":
+        return tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]).scope()
+    return contextlib.nullcontext()
 
 
 def new_model(built=True, **options):
@@ -53,9 +68,10 @@ def test_evaluate_and_predict_see_every_sample_each_time(plain):
     assert np.array_equal(model.predict(once, verbose=0), model.predict(X, 16, verbose=0))
 
 
-def test_building_the_model_costs_a_loader_neither_an_epoch_nor_its_restored_position():
+@pytest.mark.parametrize("steps", [1, 5])
+def test_building_the_model_costs_a_loader_neither_an_epoch_nor_its_restored_position(steps):
     def restored():
-        earlier, loader = (fb.Loader(fb.Arrays(X, Y), 10, shuffle=True) for _ in range(2))
+        earlier, loader = (fb.Loader(fb.Arrays(X[:48], Y[:48]), 4, shuffle=True) for _ in range(2))
         next(iter(earlier))
         loader.load_state_dict(earlier.state_dict())
         return loader
@@ -64,7 +80,8 @@ def test_building_the_model_costs_a_loader_neither_an_epoch_nor_its_restored_pos
     for _ in range(2):
         for x, y in twin:
             expected.train_on_batch(x, y)
-    model, loader = new_model(built=False), restored()
+    with scope(steps == 1):
+        model, loader = new_model(built=False, steps_per_execution=steps), restored()
     model.fit(dataset(loader), epochs=2, verbose=0)
     assert loader.epoch == 1
     np.testing.assert_allclose(model.get_weights()[0], expected.get_weights()[0], rtol=1e-5)
