@@ -11,9 +11,13 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import keras
+import numpy as np
 from keras.src.trainers.data_adapters import data_adapter_utils
 from keras.src.trainers.data_adapters.data_adapter import DataAdapter
 
+from ._collate.padding import Padding
+from ._loading.loader import Loader
+from ._nest import array_paths, flatten, unflatten
 from ._prefetch import Prefetcher, is_one_shot, prefetch
 
 OPERATION = "keras.dataset"
@@ -35,7 +39,7 @@ def dataset(source: Iterable[Any] | Callable[[], Iterable[Any]]) -> Any:
         batches = prefetch(source, "cpu", framework="numpy")
     if is_one_shot(source):  # Keras knows how to peek at a generator
         return (_as_tuple(batch) for batch in batches)
-    return _Adapter(batches)
+    return _Adapter(batches, source._padding if isinstance(source, Loader) else None)
 
 
 def _as_tuple(batch: Any) -> tuple[Any, ...]:
@@ -46,6 +50,19 @@ def _as_tuple(batch: Any) -> tuple[Any, ...]:
             "sample_weight), so put several inputs into one tuple or dict."
         )
     return parts
+
+
+def _padded_further(batches: list[Any], paths: frozenset[str]) -> Any:
+    """The shapes of a later batch, since the first ones may have been padded to one length."""
+    arrays, spec = flatten(OPERATION, batches[0])
+    others = flatten(OPERATION, batches[-1])[0]
+    alike = [array.shape[1:] for array in arrays] == [array.shape[1:] for array in others]
+    for index, (path, array) in enumerate(zip(array_paths(spec), arrays, strict=True)):
+        may_vary = paths & {path, path.removeprefix("0.")} if paths else alike
+        if may_vary and array.ndim > 1:
+            rows, length, *rest = array.shape
+            arrays[index] = np.broadcast_to(np.zeros((), array.dtype), (rows, length + 1, *rest))
+    return unflatten(spec, iter(arrays))
 
 
 class _Passes:
@@ -95,8 +112,8 @@ class _Passes:
 
 
 class _Adapter(DataAdapter):  # type: ignore[misc]
-    def __init__(self, batches: Prefetcher) -> None:
-        self._batches, self._passes = batches, _Passes(batches)
+    def __init__(self, batches: Prefetcher, padding: Padding | None) -> None:
+        self._batches, self._passes, self._padding = batches, _Passes(batches), padding
         self._signature: Any = None
         self._may_be_reset = False
         self.stats, self.close = batches.stats, batches.close
@@ -153,5 +170,7 @@ class _Adapter(DataAdapter):  # type: ignore[misc]
             if not first:
                 raise ValueError(f"{OPERATION}: the source has no batches.")
             self._passes.rewind()
+            if self._padding:
+                first.append(_padded_further(first, self._padding.paths))
             self._signature = data_adapter_utils.get_tensor_spec(first)
         return tf.data.Dataset.from_generator(read, output_signature=self._signature).prefetch(1)

@@ -101,6 +101,15 @@ def test_several_steps_in_one_execution(plain):
     np.testing.assert_allclose(history["loss"], plain[0]["loss"], rtol=1e-5)
 
 
+@pytest.mark.parametrize("pad", [0, {"0": 0}], ids=str)
+def test_a_later_batch_may_be_padded_further_than_the_first_ones(pad):
+    samples = [(np.ones((n, 1), np.float32), np.ones(1, np.float32)) for n in (1, 2, 8)]
+    model = keras.Sequential([keras.Input((None, 1)), keras.layers.GlobalAveragePooling1D()])
+    model.compile(loss="mae")
+    loader = fb.Loader(samples, 1, pad=pad, pad_multiple=4, workers=0)
+    assert model.evaluate(dataset(loader), verbose=0) == pytest.approx((0.75 + 0.5 + 0) / 3)
+
+
 def test_what_keras_would_ignore_is_refused(plain):
     with pytest.raises(ValueError, match="cannot apply class_weight="):
         plain[1].fit(dataset(batches_of(16)), class_weight={0: 2.0})

@@ -26,6 +26,11 @@ class Padding:
         self._by_path = {str(path): fill for path, fill in pad.items()} if by_path else {}
         self._fills: dict[tuple[str, Any], bytes] = {}
 
+    @property
+    def paths(self) -> frozenset[str]:
+        """Empty if there is one value, for whichever leaf varies."""
+        return frozenset(self._by_path)
+
     def mark(self, columns: Sequence[Column]) -> None:
         """Says which columns may vary."""
         for column in columns:

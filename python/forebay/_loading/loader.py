@@ -85,7 +85,8 @@ class Loader:
             equal_shards=bool(equal_shards),
         )
         self._order = functools.partial(_order_now, template, dataset, order.check_shard(shard))
-        recipe = Recipe(dataset, collate, _padding(collate, pad, pad_multiple), on_error == "skip")
+        self._padding = _padding(collate, pad, pad_multiple)
+        recipe = Recipe(dataset, collate, self._padding, on_error == "skip")
         is_plain = collate is None and pad is None
         decodes = is_plain and image_source(dataset) is not None
         is_native = decodes or (is_plain and native_source(dataset) is not None)
