@@ -104,8 +104,11 @@ class Route:
         if isinstance(array, DeferredRows):
             return array.gather()
         placement, kind = self.placement, kind_of(type(array))
-        usual = placement.usual_spot(target)
-        if kind == usual.framework.NAME and not kept and usual.framework.holds_numbers(array):
+        source: Any = None if kind == "dlpack" else load(kind)
+        if source and not source.holds_numbers(array):
+            return self.hold(array)
+        usual = placement.spot(target, kept) if kept else placement.usual_spot(target)
+        if kind == usual.framework.NAME and not kept:
             if kind == "cupy":
                 return self._carry(array, usual, borrow)
             if borrow or usual.framework.moves_itself(array):

@@ -105,6 +105,11 @@ def empty(shape, dtype):
     return ndarray(torch.empty(size, dtype=torch.uint8, device="cuda"), shape, dtype)
 
 
+def from_dlpack(array):
+    raw = torch.from_dlpack(array)
+    return ndarray(raw, raw.shape, np.uint8)
+
+
 def ascontiguousarray(array):
     return array
 

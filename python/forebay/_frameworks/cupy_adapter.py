@@ -54,6 +54,14 @@ def from_dlpack(array: Any) -> Any:
     return cupy.from_dlpack(array)
 
 
+def capture(array: Any) -> Any:
+    """A finished copy."""
+    with array.device:
+        copy = array.copy()
+        cupy.cuda.get_current_stream().synchronize()
+    return copy
+
+
 def carry(array: Any, gpu: int, borrow: bool) -> Callable[[], Any]:
     # On the source's own stream, so after it wrote the array and before it writes it again.
     if array.device.id != gpu:

@@ -43,4 +43,8 @@ def import_array(array: Any, framework: str | None, stays_on_gpu: bool = False) 
         )
     importer: Any = load("cupy" if framework == "cupy" else "torch")
     imported = importer.from_dlpack(array)
+    if stays_on_gpu and not on_host:
+        # Its library may rewrite or reuse the memory as soon as the source goes on, on a stream
+        # that knows nothing of the importer's. So the copy has to be finished by then.
+        return importer.capture(imported)
     return importer.to_numpy(imported) if framework == "cupy" and not stays_on_gpu else imported
