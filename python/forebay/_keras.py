@@ -144,8 +144,8 @@ class _Adapter(DataAdapter):  # type: ignore[misc]
         self._may_be_reset = False
 
     def on_epoch_end(self) -> None:
-        self._passes.most_peeked = 0  # the model is built
         (self._passes.rewind if self._may_be_reset else self._passes.forget)()
+        self._passes.most_peeked = 0  # the model is built
 
     def get_numpy_iterator(self) -> Any:
         return data_adapter_utils.get_numpy_iterator(self._passes.read())
