@@ -122,7 +122,7 @@ class Route:
 
     def _carry(self, array: Any, spot: Spot, borrow: bool) -> None:
         if spot.devices:
-            self.hold(array if borrow else spot.framework.capture(array), spot)
+            self.hold(spot.framework.capture(array, borrow), spot)
         else:
             gpu = spot.gpus[0] if spot.gpus else None
             self._follows_stream |= gpu is not None

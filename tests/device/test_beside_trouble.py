@@ -6,7 +6,7 @@ import threading
 import numpy as np
 import pytest
 import torch
-from steps import noise, saw, step
+from steps import current_stream, noise, saw, step
 
 import forebay as fb
 import forebay.torch
@@ -131,6 +131,20 @@ def test_other_accelerators_get_torchs_own_transfer(way, device):
         tickets += map(step, parts)
     expected = rows.numpy().reshape(len(tickets), -1)
     assert all(itertools.starmap(saw, zip(tickets, expected, strict=True)))
+
+
+@pytest.mark.usefixtures("rocm")
+@pytest.mark.parametrize("borrow", [False, True])
+def test_on_other_accelerators_a_gpu_leaf_is_ready_on_any_stream(borrow):
+    def source():
+        with torch.cuda.stream(torch.cuda.Stream()):
+            for value in range(4):
+                tensor = torch.empty(1000, dtype=torch.uint8, device="cuda")
+                standin.fill(current_stream(), tensor.data_ptr(), 1000, value)
+                yield tensor
+
+    tickets = list(map(step, fb.prefetch(source, "cuda", borrow=borrow)))
+    assert [saw(each, np.full(1000, n, np.uint8)) for n, each in enumerate(tickets)] == [True] * 4
 
 
 def test_an_accelerator_that_torch_lacks_is_an_error():

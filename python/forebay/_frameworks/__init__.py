@@ -82,7 +82,7 @@ class Sender(Protocol):
 
     def device_name(self, device: Any) -> Any: ...
 
-    def capture(self, array: Any) -> Any:
+    def capture(self, array: Any, borrow: bool) -> Any:
         """One of its own arrays, where it is, safe from whatever the source does next."""
 
     def prepare(self, array: Any, device: Any) -> Any:

@@ -120,11 +120,13 @@ def moves_itself(array: Any) -> bool:
 
 
 @jax.ensure_compile_time_eval()
-def capture(array: Any) -> Any:
+def capture(array: Any, borrow: bool) -> Any:
     """The source may donate it or, on the CPU, refill the NumPy buffer that it lies in."""
+    if borrow:
+        return array
     place = array.sharding if array.committed else None
     copy = jax.device_put(array, place, may_alias=False)  # jnp.copy would compile for each shape
-    return copy.block_until_ready() if _on_host(array) else copy
+    return jax.block_until_ready(copy) if _on_host(array) else copy
 
 
 # Out

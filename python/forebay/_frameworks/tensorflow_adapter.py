@@ -106,7 +106,7 @@ def moves_itself(tensor: Any) -> bool:
     return "CPU" not in tensor.backing_device
 
 
-def capture(tensor: Any) -> Any:
+def capture(tensor: Any, borrow: bool) -> Any:
     return tensor
 
 

@@ -56,8 +56,8 @@ def device_name(device: Any) -> str:
     return str(device)
 
 
-def capture(tensor: Any) -> Any:
-    copy = tensor.detach().clone()
+def capture(tensor: Any, borrow: bool = False) -> Any:
+    copy = tensor if borrow else tensor.detach().clone()
     if copy.device.type in _WITH_STREAMS:  # the consumer may be on another stream
         getattr(torch, copy.device.type).current_stream(copy.device).synchronize()
     return copy
