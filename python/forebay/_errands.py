@@ -43,8 +43,11 @@ class Errands:
 
     def await_fences(self) -> None:
         while len(self._fences) > self._most_fences:
-            self._fences[0]()
-            self._fences.popleft()
+            try:
+                await_fence = self._fences.popleft()
+            except IndexError:  # a queue's other consumers took them
+                return
+            await_fence()
 
 
 def _hold(memory: object, fence: Callable[[], object]) -> None:
