@@ -24,12 +24,42 @@ CPP_SITE = re.compile(
     r"(?:\.|->)(?P<call>record|record_timed|wait_on|sleep_until|has_passed|drain)\("
     r"|(?P<list>(?:\w+(?:\.|->))*\bpending_)\.(?:push_back|emplace_back|insert)\("
 )
-PYTHON_CALLS = {"wait_event", "record", "record_stream"}
-# A folder of the package, the calls to remove there, and the tests that must notice.
-PYTHON_FOLDERS = [
-    ("_frameworks", PYTHON_CALLS, ["tests/device/test_gpu_sources.py"]),
-    ("_readback", {*PYTHON_CALLS, "synchronize"}, ["tests/device/test_readback_on_gpu.py"]),
+PYTHON_CALLS = {"wait_event", "record", "record_stream", "synchronize"}
+FENCES = {"fence", "await_fence", "await_fences", "hold", "_unfenced.append"}
+# Files of the package, the calls to remove there, and the tests that must notice.
+PYTHON_FILES = [
+    ("_frameworks/torch_adapter.py", PYTHON_CALLS, ["tests/device/test_gpu_sources.py"]),
+    (
+        "_frameworks/torch_elsewhere.py",
+        PYTHON_CALLS,
+        ["tests/device/test_beside_trouble.py", "-k", "other_accelerators"],
+    ),
+    (
+        "_frameworks/cupy_adapter.py",
+        PYTHON_CALLS,
+        [
+            "tests/consumers/test_cupy.py",
+            "tests/consumers/test_foreign_sources.py",
+            "-k",
+            "refilled or reuses or copied_before",
+        ],
+    ),
+    ("_frameworks/slots_adapter.py", FENCES, ["tests/python/test_errands.py"]),
+    ("_errands.py", FENCES, ["tests/python/test_errands.py"]),
+    (
+        "_frameworks/jax_adapter.py",
+        {"block_until_ready"},
+        ["tests/frameworks/test_jax.py", "-k", "finished"],
+    ),
+    (
+        "_frameworks/tensorflow_adapter.py",
+        {"sync_devices", "is_lent"},
+        ["tests/frameworks/test_tensorflow.py", "-k", "synchronisation"],
+    ),
+    ("_readback/*.py", PYTHON_CALLS, ["tests/device/test_readback_on_gpu.py"]),
 ]
+# In place of a call. Those that give anything give their argument: an event, or arrays.
+NOTHING = "lambda *args, **kwargs: args[0] if args else None"
 
 # Added to class Gpu. A removed record yields an event that was never recorded, so is complete.
 GPU_SWITCHES = """
@@ -157,6 +187,8 @@ def check_cpp(only: str) -> list[bool]:
     sites = copy_cpp()
     if not sites:
         sys.exit("No wait or record was found in src/. Update CPP_SITE.")
+    if not any(only in str(site.path) for site in sites):
+        return []
     # These meet no event, and are slow when unoptimised.
     left_out = "CopyJob.*:Shuffles.*:Schedules.*:Stacks.*:Wires.*:*/Gather.*:*/Files.*"
     command = [str(build_cpp()), "--gtest_fail_fast", f"--gtest_filter=-{left_out}"]
@@ -174,27 +206,38 @@ def check_cpp(only: str) -> list[bool]:
     return caught
 
 
-def python_mutants(folder: str, calls: set[str]) -> list[tuple[Site, str]]:
-    """Each site in a folder of the package, and its file's text without that call."""
+def python_mutants(files: str, calls: set[str]) -> list[tuple[Site, str]]:
+    """Each site in some files of the package, and its file's text without that call."""
     mutants = []
-    for file in sorted(ROOT.glob(f"python/forebay/{folder}/*.py")):
+    for file in sorted(ROOT.glob(f"python/forebay/{files}")):
         tree = ast.parse(file.read_text())
         for node in ast.walk(tree):
-            if not (isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute)):
+            if not isinstance(node, ast.Call):
                 continue
-            method = node.func
-            if method.attr in calls:
-                node.func = ast.parse("lambda *args, **kwargs: None", mode="eval").body
-                site = Site(file.relative_to(ROOT), node.lineno, method.attr)
+            callee, name = node.func, ast.unparse(node.func)
+            if what := calls & {name, name.rpartition(".")[2]}:
+                node.func = ast.parse(NOTHING, mode="eval").body
+                site = Site(file.relative_to(ROOT), node.lineno, min(what))
                 mutants.append((site, ast.unparse(tree)))
-                node.func = method
+                node.func = callee
     return mutants
 
 
-def check_python(folder: str, calls: set[str], tests: list[str]) -> list[bool]:
-    mutants = python_mutants(folder, calls)
+def require_listed() -> None:
+    """A wait in a file that PYTHON_FILES lacks would go unchecked."""
+    listed = {site for files, calls, _ in PYTHON_FILES for site, _ in python_mutants(files, calls)}
+    for site, _ in python_mutants("_frameworks/*.py", PYTHON_CALLS):
+        if site not in listed:
+            sys.exit(f"No tests are named for {site}. Update PYTHON_FILES.")
+
+
+def check_python(only: str, files: str, calls: set[str], tests: list[str]) -> list[bool]:
+    mutants = python_mutants(files, calls)
     if not mutants:
-        sys.exit(f"No wait or record was found in {folder}. Update PYTHON_FOLDERS.")
+        sys.exit(f"No wait or record was found in {files}. Update PYTHON_FILES.")
+    mutants = [(site, text) for site, text in mutants if only in str(site.path)]
+    if not mutants:
+        return []
     shutil.rmtree(WORK / "python", ignore_errors=True)
     shutil.copytree(
         ROOT / "python/forebay",
@@ -203,10 +246,11 @@ def check_python(folder: str, calls: set[str], tests: list[str]) -> list[bool]:
     )
     command = [sys.executable, "-B", "-m", "pytest", "-x", "-rfE", "-p", "no:cacheprovider"]
     command += tests
-    variables = {
-        "LD_PRELOAD": str(ROOT / "build/dev/standin/libcuda.so.1"),
-        "PYTHONPATH": str(WORK / "python"),
-    }
+    variables = {"PYTHONPATH": str(WORK / "python")}
+    if tests[0].startswith(("tests/device", "tests/consumers")):
+        variables["LD_PRELOAD"] = str(ROOT / "build/dev/standin/libcuda.so.1")
+    else:
+        variables["CUDA_VISIBLE_DEVICES"] = ""
     require_pass(*run(command, variables))
     caught = []
     for site, text in mutants:
@@ -223,10 +267,10 @@ def check_python(folder: str, calls: set[str], tests: list[str]) -> list[bool]:
 def main() -> int:
     print(f"{'Removed':<62} Caught by", flush=True)
     only = sys.argv[1] if len(sys.argv) > 1 else ""
+    require_listed()
     caught = check_cpp(only)
-    for folder, calls, tests in PYTHON_FOLDERS:
-        if only in f"python/forebay/{folder}":
-            caught += check_python(folder, calls, tests)
+    for files, calls, tests in PYTHON_FILES:
+        caught += check_python(only, files, calls, tests)
     print(f"{sum(caught)} of {len(caught)} mutants were caught.")
     return 0 if all(caught) else 1
 

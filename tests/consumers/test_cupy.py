@@ -58,6 +58,21 @@ def test_a_refilled_gpu_buffer_arrives_with_each_value(target, side_stream):
         assert saw(y, np.full(3, value, np.uint8))
 
 
+@pytest.mark.parametrize("handle", ["side", 2], ids=["side stream", "per-thread stream"])
+def test_the_sources_stream_reuses_no_memory_that_the_consumer_has_yet_to_copy(handle):
+    def source():
+        own = torch.cuda.Stream() if handle == "side" else torch.cuda.ExternalStream(handle)
+        with torch.cuda.stream(own):
+            for value in range(10):
+                array = cupy.empty((1000,), np.uint8)
+                array.fill(value)
+                yield array
+
+    with torch.cuda.stream(torch.cuda.Stream()):
+        tickets = [step(x.raw) for x in fb.prefetch(source, "cuda", depth=1)]
+    assert [saw(each, np.full(1000, n, np.uint8)) for n, each in enumerate(tickets)] == [True] * 10
+
+
 @pytest.mark.parametrize("framework", ["numpy", "jax"])
 def test_its_arrays_can_be_delivered_to_the_host(framework):
     x = noise(0, 100)

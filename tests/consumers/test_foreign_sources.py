@@ -1,9 +1,7 @@
 """A source's arrays that belong to a library other than the one that receives them."""
 
-import jax
 import numpy as np
 import pytest
-import tensorflow as tf
 import torch
 from steps import saw, step
 
@@ -40,6 +38,9 @@ def test_a_gpu_array_is_copied_before_its_library_can_write_it_again(framework):
 
 
 def test_what_stays_on_the_host_needs_no_gpu_build_of_its_framework():
+    import jax
+    import tensorflow as tf
+
     batch = {
         "x": torch.from_numpy(np.arange(2)),
         "name": tf.constant("a"),

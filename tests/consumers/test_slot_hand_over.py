@@ -168,6 +168,18 @@ def test_with_no_stream_the_host_waits_and_with_minus_one_nobody_does(pending):
     assert saw(standin.step(torch.cuda.Stream().cuda_stream, address, 64), np.full(64, 7, "u1"))
 
 
+def test_a_room_that_is_dropped_while_it_is_filled_is_not_lent_again_until_it_is_full():
+    torch.empty(1, device="cuda")
+    stream = _native.new_stream("test", 0)
+    room = _native.Room("test", 0, 64, stream)
+    address, gate = room.address, standin.gate(stream)
+    standin.fill(stream, address, 64, 7)
+    del room
+    others = [_native.Room("test", 0, 64, stream) for _ in range(50)]
+    standin.open(gate)
+    assert address not in [other.address for other in others]
+
+
 def test_an_export_refuses_what_it_cannot_honour(pending):
     export, _, gate = pending
     standin.open(gate)

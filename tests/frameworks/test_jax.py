@@ -42,6 +42,11 @@ class Example:
         return cls(*children, task)
 
 
+def slowly(x):
+    """The same numbers, some tens of milliseconds after the call has returned."""
+    return jax.lax.fori_loop(0, 3000, lambda _, x: jnp.sqrt(x), x)
+
+
 @contextlib.contextmanager
 def counting_compilations():
     events = []
@@ -215,6 +220,25 @@ def test_batches_that_are_donated_or_still_computed_on_never_change(donates):
     source = (buffer.fill(number) or buffer for number in range(60))
     results = [step(batch) for batch in fb.prefetch(source, framework="jax")]
     assert [set(np.unique(result)) for result in results] == [{number} for number in range(60)]
+
+
+@pytest.mark.parametrize("borrow", [False, True])
+def test_a_copy_is_finished_before_the_source_goes_on_and_at_depth_zero_before_delivery(borrow):
+    def source():
+        yield jax.jit(slowly)(jax.device_put(np.ones(1 << 16, np.float32), jax.devices()[0]))
+
+    if borrow:
+        assert next(fb.prefetch(source, depth=0, borrow=True)).is_ready()
+    else:
+        assert jax_adapter.capture(next(source()), False).is_ready()
+
+
+def test_a_copy_from_slots_is_finished_when_its_fence_returns(monkeypatch):
+    token = jax.jit(slowly)(np.ones(1 << 16, np.float32))
+    monkeypatch.setattr(jax_adapter, "_copy_with_token", lambda views: (views, token))
+    monkeypatch.setattr(jax_adapter, "_compiled", set())
+    jax_adapter.copy_from_slots([], None)[1]()
+    assert token.is_ready()
 
 
 def test_the_source_may_donate_what_it_has_yielded():

@@ -1,6 +1,7 @@
 """Eager loops, tf.function steps, tf.data as the source, and strings."""
 
 import threading
+import types
 
 import numpy as np
 import pytest
@@ -126,3 +127,14 @@ def test_a_copy_from_slots_is_independent_and_lets_go_of_them():
     slot[:] = -1
     assert not export.is_lent()
     assert_same(copy, "tensorflow", np.full(100, 3, np.float32))
+
+
+def test_the_end_of_a_copy_is_a_synchronisation_begun_after_the_last_capsule_went(monkeypatch):
+    export = _native.Export(_native.pooled_memory("test", 400), (100,), (2, 32))
+    _, fence = tensorflow_adapter.copy_from_slots([export], "/device:CPU:0")
+    capsules, lent = [export.__dlpack__()], []
+    monkeypatch.setattr(tf.test.experimental, "sync_devices", lambda: lent.append(export.is_lent()))
+    clock = types.SimpleNamespace(sleep=lambda _seconds: capsules.clear())
+    monkeypatch.setattr(tensorflow_adapter, "time", clock)
+    fence()
+    assert lent == [True, False]
