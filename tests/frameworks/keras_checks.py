@@ -103,11 +103,13 @@ def test_several_steps_in_one_execution(plain):
 
 @pytest.mark.parametrize("pad", [0, {"0": 0}], ids=str)
 def test_a_later_batch_may_be_padded_further_than_the_first_ones(pad):
-    samples = [(np.ones((n, 1), np.float32), np.ones(1, np.float32)) for n in (1, 2, 8)]
+    lengths = 1, 2, 3, 4, 7, 8
+    samples = [(np.ones((n, 1), np.float32), np.ones(1, np.float32)) for n in lengths]
     model = keras.Sequential([keras.Input((None, 1)), keras.layers.GlobalAveragePooling1D()])
     model.compile(loss="mae")
-    loader = fb.Loader(samples, 1, pad=pad, pad_multiple=4, workers=0)
-    assert model.evaluate(dataset(loader), verbose=0) == pytest.approx((0.75 + 0.5 + 0) / 3)
+    loader = fb.Loader(samples, 2, pad=pad, pad_multiple=4, workers=0)
+    padding = np.mean([-n % 4 / (n + -n % 4) for n in lengths])
+    assert model.evaluate(dataset(loader), verbose=0) == pytest.approx(padding)
 
 
 def test_what_keras_would_ignore_is_refused(plain):
