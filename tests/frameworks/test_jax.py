@@ -43,8 +43,8 @@ class Example:
 
 
 def slowly(x):
-    """The same numbers, some tens of milliseconds after the call has returned."""
-    return jax.lax.fori_loop(0, 3000, lambda _, x: jnp.sqrt(x), x)
+    """Work that JAX finds long enough to leave to another thread."""
+    return x @ x @ x @ x
 
 
 @contextlib.contextmanager
@@ -225,7 +225,7 @@ def test_batches_that_are_donated_or_still_computed_on_never_change(donates):
 @pytest.mark.parametrize("borrow", [False, True])
 def test_a_copy_is_finished_before_the_source_goes_on_and_at_depth_zero_before_delivery(borrow):
     def source():
-        yield jax.jit(slowly)(jax.device_put(np.ones(1 << 16, np.float32), jax.devices()[0]))
+        yield jax.jit(slowly)(jax.device_put(np.ones((800, 800), np.float32), jax.devices()[0]))
 
     if borrow:
         assert next(fb.prefetch(source, depth=0, borrow=True)).is_ready()
@@ -234,7 +234,7 @@ def test_a_copy_is_finished_before_the_source_goes_on_and_at_depth_zero_before_d
 
 
 def test_a_copy_from_slots_is_finished_when_its_fence_returns(monkeypatch):
-    token = jax.jit(slowly)(np.ones(1 << 16, np.float32))
+    token = jax.jit(slowly)(np.ones((800, 800), np.float32))
     monkeypatch.setattr(jax_adapter, "_copy_with_token", lambda views: (views, token))
     monkeypatch.setattr(jax_adapter, "_compiled", set())
     jax_adapter.copy_from_slots([], None)[1]()

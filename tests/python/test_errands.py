@@ -5,10 +5,10 @@ import types
 import weakref
 
 import pytest
-from support import eventually
 
 from forebay._errands import MOST_FENCES, Errands
 from forebay._frameworks import slots_adapter
+from support import eventually
 
 
 class Memory:
