@@ -297,6 +297,18 @@ class Placement:
                 for each in self._devices
             )
         except Unavailable as problem:
+            if (
+                self.requested is None
+                and self._kind == "cuda"
+                and name != "torch"
+                and imported("torch")
+            ):
+                # The GPU may be meant for torch alone, with this framework only supplying data.
+                self.warning = (
+                    f"{self.operation}: {name} cannot use {self._wanted()}, so its arrays stay on "
+                    'the host. Pass framework="torch" to make tensors of them.'
+                )
+                return (sender.find_device("cpu", None),) * len(self._devices)
             raise RuntimeError(f'{self.operation}: {problem}, or pass device="cpu".') from None
 
 

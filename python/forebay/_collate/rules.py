@@ -92,7 +92,7 @@ class LoaderRules:
         if isinstance(value, np.ndarray):
             kind = f"{kind} of {value.dtype}"
         raise TypeError(
-            f"{self.operation}: {column.name} of {name_sample(names, position)} is {kind}, which "
+            f"{self.operation}: {column.name + ' of ' if column.path else ''}{name_sample(names, position)} is {kind}, which "
             "cannot be stacked. Default collation takes arrays, numbers, strings, and mappings "
             "and sequences of them. Convert it, or pass collate=."
         )

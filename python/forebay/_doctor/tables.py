@@ -13,6 +13,7 @@ from .findings import Finding
 from .transfers import WRONG_BYTES
 
 WIDTHS = (1, 7, 16, 100, 512, 1030)  # in bytes, for each alignment that the kernel tells apart
+WAYS: list[Any] = [("staged", 0), ("staged", 0.2), ("direct", 0), ("direct", 0.2)]  # cached share
 
 
 def check(framework: str, device: str, to_numpy: Callable[[Any], Any]) -> Finding:
@@ -23,7 +24,7 @@ def check(framework: str, device: str, to_numpy: Callable[[Any], Any]) -> Findin
         warnings.simplefilter("always")
         for width in WIDTHS:
             array = random.integers(0, 256, (rows, width), np.uint8)
-            for method, cache in [("staged", 0), ("staged", 0.2), ("direct", 0), ("direct", 0.2)]:
+            for method, cache in WAYS:
                 size = int(cache * array.nbytes)
                 with fb.FeatureTable(
                     array, device, framework=framework, method=method, device_cache=size
