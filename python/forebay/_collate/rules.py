@@ -91,8 +91,9 @@ class LoaderRules:
         kind = type(value).__name__ if value is not None else "None"
         if isinstance(value, np.ndarray):
             kind = f"{kind} of {value.dtype}"
+        part = f"{column.name} of " if column.path else ""
         raise TypeError(
-            f"{self.operation}: {column.name + ' of ' if column.path else ''}{name_sample(names, position)} is {kind}, which "
+            f"{self.operation}: {part}{name_sample(names, position)} is {kind}, which "
             "cannot be stacked. Default collation takes arrays, numbers, strings, and mappings "
             "and sequences of them. Convert it, or pass collate=."
         )
