@@ -57,6 +57,11 @@ void standin_open(uint64_t gate);
 // While held, no upload from pinned memory executes on any stream, nor a kernel that may read it.
 void standin_hold_uploads(int held);
 
+// Simulated time, which only events' elapsed times show: no call takes longer for it. A step starts
+// when it is enqueued or when all that it follows has ended, and only these two kinds take time.
+void standin_busy(void* stream, double seconds);
+void standin_set_upload_rate(double bytes_per_second);  // zero, the default, for no time at all
+
 // Stands for a training step: reads the range in stream order. Stream 0 is the legacy stream of
 // the address's device. Returns a ticket for standin_step_result.
 uint64_t standin_step(void* stream, uint64_t device_address, size_t bytes);

@@ -8,7 +8,7 @@ releases the GIL.
 import contextlib
 import ctypes
 from collections.abc import Iterator
-from ctypes import c_char_p, c_int, c_size_t, c_uint8, c_uint32, c_uint64, c_void_p
+from ctypes import c_char_p, c_double, c_int, c_size_t, c_uint8, c_uint32, c_uint64, c_void_p
 from typing import Any
 
 try:
@@ -33,6 +33,8 @@ schedule_random = _bind("schedule_random", None, c_uint64)
 drain = _bind("drain", None)
 open = _bind("open", None, c_uint64)
 hold_uploads = _bind("hold_uploads", None, c_int)
+busy = _bind("busy", None, c_void_p, c_double)
+set_upload_rate = _bind("set_upload_rate", None, c_double)
 step = _bind("step", c_uint64, c_void_p, c_uint64, c_size_t)
 step_result = _bind("step_result", c_uint32, c_uint64)
 fill = _bind("fill", None, c_void_p, c_uint64, c_size_t, c_uint8)

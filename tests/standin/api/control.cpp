@@ -65,6 +65,7 @@ void standin_reset() {
   machine.fault = CUDA_SUCCESS;
   machine.injections = {};
   machine.attributes.clear();
+  machine.upload_seconds_per_byte = 0;
   machine.violations = {};
   machine.counters = {};
   machine.memory.set_capacity(Memory::kDefaultCapacity);
@@ -140,6 +141,18 @@ void standin_open(uint64_t gate) {
   const Call call(Api::kControl, __func__);
   call.machine.scheduler.open(gate);
   call.machine.unblocked.notify_all();
+}
+
+void standin_busy(void* stream, double seconds) {
+  Call call(Api::kControl, __func__);
+  Stream& busy = stream_on(call, stream, call.device());
+  call.machine.scheduler.enqueue(busy, nullptr);
+  Scheduler::spend(busy, seconds);
+}
+
+void standin_set_upload_rate(double bytes_per_second) {
+  const Call call(Api::kControl, __func__);
+  call.machine.upload_seconds_per_byte = bytes_per_second > 0 ? 1 / bytes_per_second : 0;
 }
 
 void standin_hold_uploads(int held) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <chrono>
 #include <cstdint>
 #include <memory>
 #include <string>
@@ -46,6 +47,7 @@ class Clock {
   void join(const Clock& other) {
     if (&other == this) return;
     for (const Mark& mark : other.marks_) join(mark);
+    time = std::max(time, other.time);
   }
 
   [[nodiscard]] bool covers(const Mark& mark) const {
@@ -64,6 +66,9 @@ class Clock {
       mark.timeline->observed = std::max(mark.timeline->observed, mark.tick);
     }
   }
+
+  // The simulated moment at which all of this is done. It has no bearing on when steps run.
+  std::chrono::steady_clock::time_point time;
 
  private:
   std::vector<Mark> marks_;

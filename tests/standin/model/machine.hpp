@@ -53,7 +53,6 @@ struct Capture {
 struct Recording {
   Clock clock;
   std::shared_ptr<Capture> capture;
-  std::chrono::steady_clock::time_point time;
   int polls = 0;
 };
 
@@ -104,7 +103,8 @@ struct Machine {
   std::map<std::uintptr_t, Module> modules;
   std::uintptr_t next_module = 0xD000'0000;
   StepResults steps;
-  std::map<int, int> attributes;  // Those that a test has set.
+  double upload_seconds_per_byte = 0;  // Simulated.
+  std::map<int, int> attributes;       // Those that a test has set.
 
   Injections injections;
   Violations violations;

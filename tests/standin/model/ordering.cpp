@@ -127,8 +127,7 @@ void record_event(Call& call, CUevent event_handle, CUstream stream_handle) {
   if (is_captured(call, stream)) {
     recording->capture = stream.capture;
   } else {
-    call.machine.scheduler.enqueue(
-        stream, [recording] { recording->time = std::chrono::steady_clock::now(); });
+    call.machine.scheduler.enqueue(stream, nullptr);
     recording->clock = stream.clock;
   }
   event.recording = recording;
@@ -160,7 +159,7 @@ float elapsed_milliseconds(Call& call, CUevent start, CUevent end) {
   Clock both = first.clock;
   both.join(second.clock);
   require(poll(call, both, second.polls) == CUDA_SUCCESS, CUDA_ERROR_NOT_READY);
-  return std::chrono::duration<float, std::milli>(second.time - first.time).count();
+  return std::chrono::duration<float, std::milli>(second.clock.time - first.clock.time).count();
 }
 
 }  // namespace standin

@@ -77,7 +77,13 @@ Mark Scheduler::enqueue(Stream& stream, std::function<void()> run, Gate gate) {
   stream.queue.push_back({.after = stream.clock, .gate = gate, .run = std::move(run)});
   Mark mark{stream.timeline, ++stream.timeline->enqueued};
   stream.clock.join(mark);
+  stream.clock.time = std::max(stream.clock.time, std::chrono::steady_clock::now());
   return mark;
+}
+
+void Scheduler::spend(Stream& stream, double seconds) {
+  stream.clock.time += std::chrono::round<std::chrono::steady_clock::duration>(
+      std::chrono::duration<double>(seconds));
 }
 
 bool Scheduler::advance(const Clock& clock) {
@@ -125,6 +131,7 @@ void Scheduler::abandon() {
   for (auto& [handle, stream] : streams_) {
     stream.queue.clear();
     stream.polls = 0;
+    stream.clock.time = {};
     stream.timeline->observed = stream.timeline->executed = stream.timeline->enqueued;
   }
 }

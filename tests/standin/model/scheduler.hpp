@@ -59,6 +59,9 @@ class Scheduler {
   // Afterwards `stream.clock` includes the new step.
   Mark enqueue(Stream& stream, std::function<void()> run, Gate gate = kNoGate);
 
+  // Makes the stream's latest step take this long, in simulated time.
+  static void spend(Stream& stream, double seconds);
+
   // Runs the steps in `clock` and no others. Returns false if a closed gate stopped some.
   bool advance(const Clock& clock);
   void advance_at_random(std::mt19937_64& random);

@@ -127,6 +127,8 @@ void enqueue_copy(Call& call, CUstream handle, Endpoint to, Endpoint from, std::
   };
   const Gate gate = upload && origin.allocation ? kUploadGate : kNoGate;
   const Mark step = machine.scheduler.enqueue(stream, std::move(run), gate);
+  if (upload)
+    Scheduler::spend(stream, machine.upload_seconds_per_byte * static_cast<double>(bytes));
   track(call, stream, step, origin, bytes, Use::kRead);
   track(call, stream, step, target, bytes, Use::kWrite);
   count_copy(machine.counters, target, origin, bytes);
