@@ -29,6 +29,7 @@ find_package(Threads REQUIRED)
 include(GNUInstallDirs)
 include(cmake/CudaHeaders.cmake)
 include(cmake/Jpeg.cmake)
+include(cmake/Nvtx.cmake)
 include(cmake/Sources.cmake)
 
 add_library(forebay STATIC)
@@ -40,7 +41,8 @@ target_include_directories(forebay
          $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>
   PRIVATE src)
 target_link_libraries(forebay PRIVATE Threads::Threads ${CMAKE_DL_LIBS}
-  $<BUILD_INTERFACE:forebay_cuda_headers> $<BUILD_INTERFACE:forebay_warnings>)
+  $<BUILD_INTERFACE:forebay_cuda_headers> $<BUILD_INTERFACE:forebay_nvtx>
+  $<BUILD_INTERFACE:forebay_warnings>)
 
 # The library with its private headers, for the bindings and the tests.
 add_library(forebay_internals INTERFACE)

@@ -236,6 +236,8 @@ void bind_lane(nb::module_& module) {
   nb::class_<PyCounters>(module, "Counters")
       .def(nb::init<std::string>(), "operation"_a)
       .def("read", &PyCounters::read)
+      .def("trace_as", [](PyCounters& self,
+                          detail::trace::Subject subject) { self.counters->subject = subject; })
       .def("copied_bytes",
            [](const PyCounters& self) { return self.counters->copied_bytes.load(); });
 

@@ -13,6 +13,7 @@
 #include "ops/kernels.hpp"
 #include "outlets.hpp"
 #include "pipeline/lane.hpp"
+#include "profile.hpp"
 #include "queue.hpp"
 #include "readback.hpp"
 #include "rig.hpp"
@@ -50,6 +51,7 @@ void bind(nb::module_& module) {
   bind_memory(module);
   bind_dlpack(module);
   bind_lane(module);
+  bind_profile(module);
   bind_queue(module);
   bind_outlets(module);
   bind_stacker(module);

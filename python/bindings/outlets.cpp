@@ -121,6 +121,7 @@ void bind_outlets(nb::module_& module) {
       .def("put", &put_to_link);
 
   module.def("expect_device", [](nb::handle outlet) { outlet_of(outlet).expect_device(); });
+  module.def("begin_collation", [](nb::handle outlet) { outlet_of(outlet).begin_collation(); });
   module.def("die_with", &detail::die_with);
 }
 

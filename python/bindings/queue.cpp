@@ -203,6 +203,10 @@ void bind_queue(nb::module_& module) {
            "timeout"_a.none())
       .def("close", &PyQueue::close)
       .def("size", [](const PyQueue& self) { return self.rows().size(); })
+      .def("trace_as",
+           [](const PyQueue& self, detail::trace::Subject subject) {
+             self.rows().lane().counters().subject = subject;
+           })
       .def("stats", [](const PyQueue& self) { return to_dict(self.rows().lane().stats()); });
 }
 

@@ -4,6 +4,9 @@ BIG_LEAF_BYTES: int
 MOST_DEPTH: int
 MOST_GPUS: int
 KERNELS: str
+SPAN_KINDS: tuple[str, ...]
+FIRST_WORKER_TRACK: int
+FIRST_SPANS: int
 
 # An array's swap unit, and whether it goes to the device. For int64 ids that stand for their rows,
 # also the table's id, and whether the ids came from a GPU.
@@ -47,6 +50,32 @@ class Counters:
     def __init__(self, operation: str) -> None: ...
     def read(self) -> dict[str, Any]: ...
     def copied_bytes(self) -> int: ...
+    def trace_as(self, subject: int, /) -> None: ...
+
+class Recording:
+    def start(self) -> None: ...
+    def stop(self) -> None: ...
+    def read(self) -> dict[str, Any]: ...
+
+class StepMeter:
+    def catch_up(self) -> bool:
+        """Records the steps that the device has finished. False if others are left."""
+
+class Probe:
+    def __init__(self, subject: int, /) -> None: ...
+
+class TimedMethod:
+    """Stands in for `method` in its class, and times it while a recording runs.
+
+    `locate` gets each call's positional arguments, and gives the pipeline's probe with the loop's
+    GPU (or -1) and stream, or else None. `look` now and then gets the subject and a batch.
+    """
+
+    __wrapped__: Any
+
+    def __init__(
+        self, method: Any, locate: Any, look: Any, opens: bool, meter: StepMeter, /
+    ) -> None: ...
 
 class Lane:
     """An ordered stream of batches to the CPU or some GPUs, with one producer and one consumer."""
@@ -361,6 +390,7 @@ class Queue:
         """Each field is (item size, shape, name, to the device?)."""
 
     def set_pattern(self, spec: Any) -> None: ...
+    def trace_as(self, subject: int, /) -> None: ...
     def try_put(self, sample: Any, timeout: float | None) -> bool:
         """False, with nothing done, unless the sample is just like the pattern."""
 
@@ -428,6 +458,8 @@ def expect_device(outlet: Producer | Link, /) -> None:
     """Has even its first batch stacked in blocks that may be pinned."""
 
 def check_ids(operation: str, ids: Any, rows: int, /) -> None: ...
+def begin_collation(outlet: Producer | Link, /) -> None: ...
+def this_track() -> int: ...
 def die_with(parent: int, /) -> None: ...
 def allowance() -> tuple[int, int]:
     """The CPUs and the bytes of memory that this process may use."""

@@ -39,7 +39,16 @@ Ticket LaneOutlet::claim(const Wait& wait) {
   drop_drafts();
   turn_->making.emplace(lane_->counters().source);
   if (waited_for_) turn_->waiting.emplace(lane_->counters().consumer_wait);
+  if (const trace::Subject subject = lane_->counters().subject;
+      trace::is_on() && subject != 0 && !waited_for_) {
+    trace::serving() = subject;  // so that a loader which this thread reads is not taken for a loop
+  }
   return turn_->ticket;
+}
+
+void LaneOutlet::begin_collation() {
+  if (!trace::is_on() || !turn_ || !turn_->making) return;
+  turn_->making.emplace(lane_->counters().source, trace::Kind::kCollate);
 }
 
 void LaneOutlet::put(std::span<Input> inputs) {

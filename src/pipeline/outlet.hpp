@@ -19,6 +19,7 @@ class Outlet {
   [[nodiscard]] virtual BlockSource& blocks() = 0;
   [[nodiscard]] virtual ThreadPool& threads() = 0;
   virtual void count_copy(std::size_t bytes) = 0;
+  virtual void begin_collation() {}  // the samples are made; the time until the put is a span apart
 
   // A block to build a big leaf of this batch in, before it is known where that leaf will go.
   [[nodiscard]] Lease draft(std::size_t bytes);
@@ -46,6 +47,7 @@ class LaneOutlet final : public Outlet {
   [[nodiscard]] BlockSource& blocks() override { return blocks_; }
   [[nodiscard]] ThreadPool& threads() override { return lane_->runtime().threads(); }
   void count_copy(std::size_t bytes) override { lane_->counters().copied_bytes += bytes; }
+  void begin_collation() override;
 
   // Waits for room, and gives the same ticket until one of the next three has ended it.
   Ticket claim(const Wait& wait);

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "ops/copy.hpp"
+#include "trace/span.hpp"
 
 namespace forebay::detail {
 
@@ -15,6 +16,7 @@ void* Parcel::data(const Leaf& leaf) const {
 
 void hand_over(std::string_view operation, std::span<const Part> parts, std::span<void* const> to,
                Stream stream, ThreadPool& threads) {
+  const trace::Range handing(trace::Kind::kHandOver);
   CopyJob on_host;
   std::optional<Gpu::Scope> scope;
   std::vector<std::size_t> done(to.size());

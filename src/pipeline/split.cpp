@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "core/layout.hpp"
+#include "trace/span.hpp"
 
 namespace forebay::detail {
 namespace {
@@ -58,6 +59,7 @@ void split(Parcel& parcel, std::size_t count) {
 
 void hand_over_shares(std::string_view operation, std::span<const Part> parts,
                       std::span<const Share> shares, std::size_t shard, Gpu& gpu, Stream stream) {
+  const trace::Range handing(trace::Kind::kHandOver);
   const Gpu::Scope scope(gpu);
   std::vector<std::size_t> joined(shares.size());  // each leaf's bytes in the parts so far
   for (const Part& part : parts) {

@@ -176,7 +176,7 @@ Uploader::Step Uploader::visit(const std::shared_ptr<Channel>& channel) {
   if (!error) {
     Parcel& parcel = *job->parcel;
     if (job->transfer == parcel.transfers.size()) {
-      assemble_piece(*job);
+      assemble_piece(*channel, *job);
     } else if (!send_piece(*channel, *job)) {
       return Step::kIdle;
     }
@@ -252,7 +252,7 @@ bool Uploader::send_piece(Channel& channel, Job& job) {
   if (budget == 0) return false;
 
   const Gpu::Scope scope(gpu_);
-  Piece& piece = in_flight_.emplace_back();
+  Piece& piece = add_piece(channel);
   piece.clock = parcel.transfers[job.transfer].clock;
   while (budget > 0 && job.transfer < parcel.transfers.size()) {
     const Transfer& transfer = parcel.transfers[job.transfer];
@@ -262,15 +262,17 @@ bool Uploader::send_piece(Channel& channel, Job& job) {
     std::shared_ptr<const void> source = transfer.block ? transfer.block : transfer.borrowed;
     if (transfer.block && !blocks_.pin(*transfer.block, gpu_)) {
       // Without even a ring chunk, the driver does the staging: slower still, and as correct.
-      if (const Lease chunk = blocks_.acquire_ring_chunk(gpu_)) {
-        budget = bytes = std::min(bytes, chunk->size());
+      const Lease chunk = blocks_.acquire_ring_chunk(gpu_);
+      if (chunk) budget = bytes = std::min(bytes, chunk->size());
+      const trace::Range staging(trace::Kind::kStaging, channel.client.counters->subject, bytes);
+      if (chunk) {
         from = static_cast<std::byte*>(std::memcpy(chunk->data(), from, bytes));
         source = chunk;
       }
       channel.client.counters->pageable_bytes += bytes;
     }
     piece.sources.push_back(std::move(source));
-    begin(piece);
+    begin(piece, bytes);
     gpu_.copy_to_device(parcel.slot->address() + transfer.offset + job.within, from, bytes,
                         stream_);
     budget -= bytes;
@@ -286,7 +288,7 @@ bool Uploader::send_piece(Channel& channel, Job& job) {
 }
 
 // A kernel that reads the host takes the bus as a copy does, so it too goes in pieces.
-void Uploader::assemble_piece(Job& job) {
+void Uploader::assemble_piece(const Channel& channel, Job& job) {
   const Assembly& assembly = job.parcel->assemblies[job.assembly];
   Slot& slot = *job.parcel->slot;
   DeviceGather part = assembly.job;
@@ -296,10 +298,10 @@ void Uploader::assemble_piece(Job& job) {
   if (assembly.far_in_slot) part.far += slot.address();
 
   const Gpu::Scope scope(gpu_);
-  Piece& piece = in_flight_.emplace_back();
+  Piece& piece = add_piece(channel);
   piece.sources.push_back(assembly.holds);
   piece.clock = assembly.clock;
-  begin(piece);
+  begin(piece, 0);  // how much it reads over the link is not known here
   gpu_.gather(part, stream_);
   end(piece, slot);
   job.within += part.count;
@@ -309,23 +311,44 @@ void Uploader::assemble_piece(Job& job) {
   }
 }
 
-void Uploader::begin(Piece& piece) {
-  if (piece.clock && !piece.began) piece.began = gpu_.record_timed(stream_);
+Uploader::Piece& Uploader::add_piece(const Channel& channel) {
+  Piece& piece = in_flight_.emplace_back();
+  if (trace::is_on()) {
+    piece.span = {.subject = channel.client.counters->subject, .kind = trace::Kind::kUpload};
+  }
+  return piece;
+}
+
+void Uploader::begin(Piece& piece, std::size_t bytes) {
+  if (piece.span) piece.span->bytes += bytes;
+  if (piece.began || !(piece.clock || piece.span)) return;
+  if (piece.span) piece.span->begin = trace::now();
+  piece.began = gpu_.record_timed(stream_);
 }
 
 void Uploader::end(Piece& piece, Slot& slot) {
-  slot.written = piece.done = piece.clock ? gpu_.record_timed(stream_) : gpu_.record(stream_);
+  slot.written = piece.done = piece.began ? gpu_.record_timed(stream_) : gpu_.record(stream_);
 }
 
 void Uploader::retire_piece() {
   gpu_.sleep_until(in_flight_.front().done);
-  if (const Piece& timed = in_flight_.front(); timed.clock) {
-    *timed.clock += std::llround(gpu_.elapsed(timed.began, timed.done) * 1e9);
-  }
+  note_time(in_flight_.front());
   Piece piece = std::move(in_flight_.front());
   in_flight_.pop_front();
   piece.sources.clear();
   if (piece.settles) piece.settles->client.answer(piece.ticket, nullptr);
+}
+
+void Uploader::note_time(const Piece& piece) {
+  if (!piece.began) return;
+  const trace::Time length = std::llround(gpu_.elapsed(piece.began, piece.done) * 1e9);
+  if (piece.clock) *piece.clock += length;
+  if (!piece.span || !trace::is_on()) return;
+  trace::Span span = *piece.span;
+  span.track = trace::this_track();
+  span.begin = std::max(span.begin, busy_until_);  // the stream runs one at a time
+  span.end = busy_until_ = span.begin + length;
+  trace::record(span);
 }
 
 void Uploader::break_down(std::exception_ptr error) {

@@ -87,6 +87,7 @@ class Uploader {
     std::uint64_t ticket = 0;
     std::shared_ptr<Nanoseconds> clock = nullptr;  // wants the time from `began` to `done`
     Event began = nullptr;
+    std::optional<trace::Span> span = {};  // in a profile; it begins when the piece is enqueued
   };
 
   enum class Step { kIdle, kNeedsSlot, kAdvanced };
@@ -96,10 +97,12 @@ class Uploader {
   Step visit(const std::shared_ptr<Channel>& channel);
   Step take_slot(Channel& channel, Job& job);
   bool send_piece(Channel& channel, Job& job);
-  void assemble_piece(Job& job);
-  void begin(Piece& piece);
+  void assemble_piece(const Channel& channel, Job& job);
+  Piece& add_piece(const Channel& channel);
+  void begin(Piece& piece, std::size_t bytes);
   void end(Piece& piece, Slot& slot);
   void retire_piece();
+  void note_time(const Piece& piece);
   void break_down(std::exception_ptr error);
   [[noreturn]] void refuse(std::string_view operation, std::size_t bytes) const;
   [[nodiscard]] std::size_t slot_demand() const;
@@ -114,6 +117,7 @@ class Uploader {
   std::exception_ptr fault_;
   std::size_t turn_ = 0;
   RecentDemand recent_demand_;
+  trace::Time busy_until_ = 0;  // the end of the latest span
 
   mutable std::mutex mutex_;
   std::condition_variable woken_;

@@ -3,25 +3,35 @@
 #include <atomic>
 #include <cstdint>
 #include <mutex>
+#include <optional>
 
 #include "core/wait.hpp"
 #include "forebay/stats.hpp"
+#include "trace/span.hpp"
 
 namespace forebay::detail {
 
 // Adds up intervals from any number of threads. A reading includes those still running, so a
-// side that is stuck shows at once.
+// side that is stuck shows at once. In a profile, each interval is also a span.
 class Stopwatch {
  public:
   class Interval {
    public:
-    explicit Interval(Stopwatch& watch) : watch_(watch) { watch_.change(+1); }
+    explicit Interval(Stopwatch& watch) : Interval(watch, watch.kind_) {}
+    Interval(Stopwatch& watch, std::optional<trace::Kind> kind) : watch_(watch) {
+      watch_.change(+1);
+      if (kind && trace::is_on()) range_.emplace(*kind, watch.subject_.load());
+    }
     Interval(const Interval&) = delete;
     ~Interval() { watch_.change(-1); }
 
    private:
     Stopwatch& watch_;
+    std::optional<trace::Range> range_;
   };
+
+  Stopwatch(const std::atomic<trace::Subject>& subject, std::optional<trace::Kind> kind)
+      : subject_(subject), kind_(kind) {}
 
   void add(Clock::duration elsewhere) {
     const Lock lock(mutex_);
@@ -42,6 +52,8 @@ class Stopwatch {
     running_ += by;
   }
 
+  const std::atomic<trace::Subject>& subject_;
+  const std::optional<trace::Kind> kind_;
   mutable std::mutex mutex_;
   Clock::duration total_{};
   Clock::time_point since_;
@@ -54,11 +66,12 @@ struct Counters {
   std::atomic<std::uint64_t> bytes = 0;
   std::atomic<std::uint64_t> pageable_bytes = 0;
   std::atomic<std::uint64_t> copied_bytes = 0;  // by producers, on the host; not in Stats
-  Stopwatch consumer_wait;
-  Stopwatch producer_wait;
-  Stopwatch source;
-  Stopwatch copy;
-  Stopwatch elapsed;
+  std::atomic<trace::Subject> subject = 0;
+  Stopwatch consumer_wait{subject, trace::Kind::kConsumerWait};
+  Stopwatch producer_wait{subject, trace::Kind::kProducerWait};
+  Stopwatch source{subject, trace::Kind::kSource};
+  Stopwatch copy{subject, trace::Kind::kCopy};
+  Stopwatch elapsed{subject, std::nullopt};
 
   [[nodiscard]] Stats read() const {
     return {.batches = batches,

@@ -4,7 +4,7 @@ forebay_sources(forebay_tests *_test.cpp)
 target_compile_options(forebay_tests PRIVATE -O0)
 set_source_files_properties(support.cpp PROPERTIES COMPILE_OPTIONS -O1)
 target_link_libraries(forebay_tests
-  PRIVATE forebay_internals forebay_cuda_headers standin GTest::gtest_main Threads::Threads)
+  PRIVATE forebay_internals forebay_cuda_headers forebay_nvtx standin GTest::gtest_main Threads::Threads)
 gtest_discover_tests(forebay_tests DISCOVERY_TIMEOUT 60)
 
 # A process has one libcuda.so.1, so meeting a driver other than the stand-in takes a second program.

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <cerrno>
 #include <exception>
+#include <limits>
 #include <system_error>
 #include <utility>
 
@@ -32,6 +33,20 @@ void deliver(Lane& lane, std::optional<Ticket> ticket,
     commit_with_rows(lane, *ticket, std::move(parcel));
   } catch (...) {
     lane.fail(*ticket, std::current_exception());
+  }
+}
+
+void record_spans(const Report& report, trace::Subject subject, std::size_t worker) {
+  if (report.began == Clock::duration()) return;  // the task was no longer wanted
+  const auto track = static_cast<trace::Track>(std::min<std::size_t>(
+      trace::kFirstWorker + worker, std::numeric_limits<trace::Track>::max()));
+  trace::Time time = trace::time_of(report.began - report.idle);
+  for (const auto& [kind, length] : {std::pair(trace::Kind::kProducerWait, report.idle),
+                                     {trace::Kind::kSource, report.making - report.collating},
+                                     {trace::Kind::kCollate, report.collating},
+                                     {trace::Kind::kCopy, report.copying}}) {
+    const trace::Time begin = std::exchange(time, time + trace::time_of(length));
+    if (time > begin) trace::record({begin, time, 0, subject, track, kind});
   }
 }
 
@@ -231,6 +246,7 @@ void Crew::complete(Worker& worker, Message done, Lock& lock) {
   counters.source.add(report.making);
   counters.copy.add(report.copying);
   counters.copied_bytes += report.copied_bytes;
+  if (trace::is_on()) record_spans(report, counters.subject, worker.number);
   task.lane->expect(bytes);
   deliver(*task.lane, task.ticket, std::move(report.parcel));
 }

@@ -73,7 +73,7 @@ void Gatherer::help(const Wait& wait) {
 
 void Gatherer::make(Ticket ticket, std::vector<std::int64_t>& ids) {
   try {
-    const Stopwatch::Interval making(lane_->counters().source);
+    const Stopwatch::Interval making(lane_->counters().source, trace::Kind::kGather);
     pick_(ticket, ids);
     std::vector<Input> inputs;
     inputs.reserve(fields_.size());

@@ -230,7 +230,7 @@ Layout ImageGatherer::lay_out_for(std::size_t count) {
 
 // Says whether it waited for storage.
 bool ImageGatherer::read(Job& job) {
-  const Stopwatch::Interval making(lane_->counters().source);
+  const Stopwatch::Interval making(lane_->counters().source, trace::Kind::kRead);
   const long before = times_asleep();
   job.error = try_on_image([&] { images_.files.read(job.batch->ids[job.place], job.file); });
   return times_asleep() != before;
@@ -239,7 +239,7 @@ bool ImageGatherer::read(Job& job) {
 void ImageGatherer::decode(JobPtr job, ImageDecoder& decoder) {
   bool decoded = false;
   if (!job->error) {
-    const Stopwatch::Interval making(lane_->counters().source);
+    const Stopwatch::Interval making(lane_->counters().source, trace::Kind::kDecode);
     job->error =
         try_on_image([&] { decoded = decoder.from_file(job->file.bytes(), job->key, job->to); });
   }
@@ -326,7 +326,7 @@ bool ImageGatherer::help() {
 
 ImageGatherer::Errand ImageGatherer::hand_out(std::uint64_t number) {
   const JobPtr& job = errands_.at(number);
-  job->making.emplace(lane_->counters().source);
+  job->making.emplace(lane_->counters().source, trace::Kind::kDecode);
   if (options_.threads == 0) job->waiting.emplace(lane_->counters().consumer_wait);
   return {number, job->key, {job, &job->file}};
 }

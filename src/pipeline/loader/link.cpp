@@ -90,6 +90,8 @@ void Link::put(std::span<Input> inputs, std::string note) {
   job.run(alone_);
 
   const auto now = Clock::now();
+  report_.began = since_.time_since_epoch();
+  if (collating_since_ > since_) report_.collating = made - collating_since_;
   report_.making = made - std::exchange(since_, now);
   report_.copying = now - made;
   Report report = report_;

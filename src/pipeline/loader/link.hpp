@@ -38,6 +38,7 @@ class Link final : public Outlet, BlockSource {
   [[nodiscard]] BlockSource& blocks() override { return *this; }
   [[nodiscard]] ThreadPool& threads() override { return alone_; }
   void count_copy(std::size_t bytes) override { report_.copied_bytes += bytes; }
+  void begin_collation() override { collating_since_ = Clock::now(); }
 
  private:
   struct Offer {
@@ -65,6 +66,7 @@ class Link final : public Outlet, BlockSource {
   std::vector<Offer> offers_;  // for the open task
   Report report_;
   Clock::time_point since_ = Clock::now();
+  Clock::time_point collating_since_;
 };
 
 // Ends this process as soon as that one has ended, whatever its other threads are doing. Unlike

@@ -18,12 +18,14 @@ struct Report {
   Clock::duration making = {};
   Clock::duration copying = {};
   std::size_t copied_bytes = 0;
+  Clock::duration began = {};      // the making, on the clock that all processes share
+  Clock::duration collating = {};  // the last part of the making
 
   [[nodiscard]] Message to_message() && {
     Message message{Message::Kind::kDone, {}, std::move(parcel->note)};
     auto& words = message.words;
-    words.reserve(6 + 8 * parcel->leaves.size() + 3 * parcel->transfers.size());
-    for (const auto time : {idle, making, copying}) words.push_back(time.count());
+    words.reserve(8 + 8 * parcel->leaves.size() + 3 * parcel->transfers.size());
+    for (const auto time : {idle, making, copying, began, collating}) words.push_back(time.count());
     words.insert(words.end(), {copied_bytes, parcel->slot_bytes, parcel->leaves.size()});
     for (const Leaf& leaf : parcel->leaves) {
       const BlockId id = leaf.block ? *leaf.block->shared_id() : 0;
@@ -43,7 +45,8 @@ struct Report {
     std::size_t at = 0;
     const auto next = [&] { return message.words.at(at++); };
     Report report;
-    for (auto* time : {&report.idle, &report.making, &report.copying}) {
+    for (auto* time :
+         {&report.idle, &report.making, &report.copying, &report.began, &report.collating}) {
       *time = Clock::duration(next());
     }
     Parcel& parcel = *report.parcel;

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "core/layout.hpp"
+#include "trace/span.hpp"
 
 namespace forebay::detail {
 
@@ -53,6 +54,7 @@ void Download::finish(std::exception_ptr error) {
 bool Download::await(std::string_view operation, const Wait& wait) {
   if (done_) return true;
   birthplace_.check(operation);
+  const trace::Range waiting(trace::Kind::kReadbackWait, 0);
   Lock lock(mutex_);
   return wait.until(finished_, lock, [&] { return done(); });
 }

@@ -225,6 +225,8 @@ void Downloader::send_piece(const std::shared_ptr<Job>& job) {
   Piece& piece = in_flight_.emplace_back(Piece{job});
   try {
     if (std::exchange(job->ready, nullptr)) {
+      if (trace::is_on())
+        job->span = std::make_unique<trace::Range>(trace::Kind::kReadback, 0, job->bytes);
       const auto places = job->download->allocate(kOperation, blocks_);
       for (const std::size_t leaf : job->order) {
         job->to.add(reinterpret_cast<std::uintptr_t>(places[leaf].data), places[leaf].bytes);
@@ -285,6 +287,7 @@ void Downloader::finish(Job& job) {
     const Lock lock(mutex_);
     release(job);
   }
+  job.span.reset();
   std::exchange(job.download, nullptr)->finish(job.error);
   if (job.on_done) job.on_done();
 }

@@ -22,6 +22,7 @@
 #include "memory/slot_pool.hpp"
 #include "pipeline/readback/download.hpp"
 #include "pipeline/readback/runs.hpp"
+#include "trace/span.hpp"
 
 namespace forebay::detail {
 
@@ -91,6 +92,7 @@ class Downloader {
     Runs from = {};
     Runs to = {};
     std::exception_ptr error = nullptr;
+    std::unique_ptr<trace::Range> span = nullptr;  // in a profile, from its first piece on
   };
 
   // One stream's unfinished downloads.

@@ -247,7 +247,7 @@ class Resolution {
 void commit_with_rows(Lane& lane, Ticket ticket, std::shared_ptr<Parcel> parcel) {
   const auto defers = [](const Leaf& leaf) { return leaf.deferral.table != 0; };
   if (std::ranges::none_of(parcel->leaves, defers)) return lane.commit(ticket, std::move(parcel));
-  const Stopwatch::Interval copying(lane.counters().copy);
+  const Stopwatch::Interval copying(lane.counters().copy, trace::Kind::kTableRows);
   Resolution(lane, std::move(parcel)).commit(ticket);
 }
 

@@ -1,0 +1,232 @@
+#include "profile.hpp"
+
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/optional.h>
+
+#include <array>
+#include <memory>
+#include <optional>
+#include <utility>
+
+#include "core/fork.hpp"
+#include "forebay/error.hpp"
+#include "gil.hpp"
+#include "pipeline/runtime.hpp"
+#include "pipeline/step_meter.hpp"
+#include "trace/recording.hpp"
+
+namespace forebay::python {
+namespace {
+
+namespace nb = nanobind;
+namespace trace = detail::trace;
+using namespace nb::literals;
+using detail::StepMeter;
+
+// One that a forked child inherits may be in the middle of a change, and is leaked.
+template <class Held>
+struct ProcessOwned {
+  ProcessOwned()
+      : held(new Held, [born = birthplace](Held* spent) {
+          if (!born.inherited()) delete spent;
+        }) {}
+
+  detail::Birthplace birthplace;
+  std::shared_ptr<Held> held;
+};
+
+using PyRecording = ProcessOwned<trace::Recording>;
+using PyStepMeter = ProcessOwned<StepMeter>;
+
+double in_seconds(trace::Time time) { return static_cast<double>(time) / 1e9; }
+
+template <class Item>
+nb::bytes bytes_of_all(const std::vector<Item>& items) {
+  return nb::bytes(items.data(), items.size() * sizeof(Item));
+}
+
+nb::dict describe_ledger(const trace::Ledger& ledger) {
+  nb::dict fields;
+  fields["startup_s"] = in_seconds(ledger.startup);
+  fields["startup_wait_s"] = in_seconds(ledger.startup_wait);
+  fields["lost_s"] = in_seconds(ledger.sums.lost);
+  fields["busy_s"] = in_seconds(ledger.sums.busy);
+  fields["host_wait_s"] = in_seconds(ledger.sums.host_wait);
+  fields["host_busy_s"] = in_seconds(ledger.sums.host_busy);
+  fields["cpu_s"] = in_seconds(ledger.usage.cpu);
+  fields["switches"] = ledger.usage.switches;
+  fields["steps"] = ledger.steps;
+  fields["device_steps"] = ledger.device_steps;
+  fields["late_steps"] = ledger.late_steps;
+  fields["epoch_starts"] = ledger.epoch_starts;
+  fields["lost_at_starts_s"] = in_seconds(ledger.lost_at_starts);
+  fields["bins"] = bytes_of_all(ledger.bins);
+  return fields;
+}
+
+nb::dict read_recording(const PyRecording& self) {
+  if (self.birthplace.inherited()) {
+    throw Error("profile", "this profile belongs to the parent process. Start one in the child.");
+  }
+  const trace::Recording recording = trace::copy_of(*self.held);
+  nb::list totals;
+  for (const auto& [key, total] : recording.totals) {
+    const auto [subject, track, kind] = key;
+    totals.append(nb::make_tuple(subject, track, trace::name_of(kind), total.count,
+                                 in_seconds(total.time), in_seconds(total.first), total.bytes,
+                                 in_seconds(total.usage.cpu), total.usage.switches));
+  }
+  nb::list ledgers;
+  for (const auto& [key, ledger] : recording.ledgers) {
+    ledgers.append(nb::make_tuple(key.first, key.second, describe_ledger(ledger)));
+  }
+  nb::dict all;
+  all["began"] = recording.began;
+  all["spans"] = bytes_of_all(recording.spans);
+  all["overwritten"] = recording.overwritten;
+  all["uncounted"] = recording.uncounted;
+  all["totals"] = totals;
+  all["ledgers"] = ledgers;
+  all["readers"] = recording.readers;
+  return all;
+}
+
+// What a timed method needs to know of a pipeline.
+struct Probe {
+  static constexpr std::uint64_t kFirstLooks = 4;
+  static constexpr std::uint64_t kLookPeriod = 61;  // a prime, so as not to beat with an epoch
+  static constexpr trace::Time kShortestLookPause = 20'000'000;
+
+  [[nodiscard]] bool wants_look() {
+    ++batches;
+    if (batches > kFirstLooks && batches % kLookPeriod != 0) return false;
+    const trace::Time now = trace::now();
+    if (batches > kFirstLooks && now - looked < kShortestLookPause) return false;
+    looked = now;
+    return true;
+  }
+
+  trace::Subject subject = 0;
+  std::uint64_t batches = 0;
+  trace::Time looked = 0;
+};
+
+// Stands in for a method. It is not written in Python, where it would add a frame to tracebacks
+// and warnings, and where Ctrl-C could come between the method's return and its own.
+struct TimedMethod {
+  nb::object method;
+  nb::object locate;
+  nb::object look;
+  bool opens = false;
+  std::shared_ptr<StepMeter> meter;
+};
+
+// Null if Python has raised, which is for the caller to pass on. An empty `asking` is not timed.
+Probe* begin_call(const TimedMethod& timed, PyObject* args, StepMeter::Asking& asking) {
+  static constinit Probe untimed;
+  try {
+    const nb::object found = nb::steal(PyObject_Call(timed.locate.ptr(), args, nullptr));
+    if (!found.is_valid()) return nullptr;
+    if (found.is_none()) return &untimed;
+    const auto parts = nb::borrow<nb::tuple>(found);
+    Probe& probe = nb::cast<Probe&>(parts[0]);  // the hooks keep it, and `locate` keeps them
+    const int gpu = trace::serving() == 0 ? nb::cast<int>(parts[1]) : -1;
+    StepMeter::Place place{nullptr, reinterpret_cast<Stream>(nb::cast<std::uintptr_t>(parts[2]))};
+    const WithoutGil released(gpu >= 0);
+    try {
+      if (gpu >= 0) place.gpu = &detail::Runtime::get().uploader("profile", gpu).gpu();
+    } catch (const DeviceError&) {  // NOLINT(bugprone-empty-catch): the host's times will do
+    }
+    asking = timed.meter->begin(probe.subject, place);
+    return &probe;
+  } catch (const std::exception&) {
+    return &untimed;
+  }
+}
+
+// False if the batch must give way to an exception.
+bool look_at(const TimedMethod& timed, const Probe& probe, PyObject* batch) {
+  PyObject* result = PyObject_CallFunction(timed.look.ptr(), "IO", probe.subject, batch);
+  Py_XDECREF(result);
+  if (result != nullptr) return true;
+  if (PyErr_ExceptionMatches(PyExc_KeyboardInterrupt) == 0) return false;
+  PyErr_Clear();
+  PyErr_SetInterrupt();  // it comes again once the loop has the batch
+  return true;
+}
+
+// A slot, since nanobind's dispatch would abort if Python ended a daemon thread inside the method.
+PyObject* call_timed(PyObject* self, PyObject* args, PyObject* keywords) {
+  const TimedMethod& timed = *nb::inst_ptr<TimedMethod>(self);
+  StepMeter::Asking asking;
+  Probe* probe = nullptr;
+  if (trace::is_on()) {
+    probe = begin_call(timed, args, asking);
+    if (probe == nullptr) return nullptr;
+  }
+  PyObject* result = PyObject_Call(timed.method.ptr(), args, keywords);
+  if (probe == nullptr || asking.begin == 0) return result;
+
+  auto outcome = timed.opens ? trace::Outcome::kOpened : trace::Outcome::kBatch;
+  if (result == nullptr) {
+    const bool ended = PyErr_ExceptionMatches(PyExc_StopIteration) != 0;
+    outcome = ended ? trace::Outcome::kEnded : trace::Outcome::kFailed;
+  }
+  try {
+    const WithoutGil released(asking.place.gpu != nullptr);
+    timed.meter->end(std::move(asking), outcome);
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): a step goes uncounted
+  }
+  if (outcome == trace::Outcome::kBatch && probe->wants_look() && !look_at(timed, *probe, result)) {
+    Py_CLEAR(result);
+  }
+  return result;
+}
+
+PyObject* bind_timed(PyObject* self, PyObject* instance, PyObject* /*type*/) {
+  const bool unbound = instance == nullptr || instance == Py_None;
+  return unbound ? Py_NewRef(self) : PyMethod_New(self, instance);
+}
+
+}  // namespace
+
+void bind_profile(nb::module_& module) {
+  nb::list kinds;
+  for (std::size_t i = 0; i < trace::kKinds; ++i) {
+    kinds.append(trace::name_of(static_cast<trace::Kind>(i)));
+  }
+  module.attr("SPAN_KINDS") = nb::tuple(kinds);
+  module.attr("FIRST_WORKER_TRACK") = trace::kFirstWorker;
+  module.attr("FIRST_SPANS") = trace::Recording::kFirstSpans;
+  module.def("this_track", &trace::this_track);
+
+  nb::class_<PyRecording>(module, "Recording")
+      .def(nb::init<>())
+      .def("start", [](const PyRecording& self) { trace::start(self.held); })
+      .def("stop", [](const PyRecording& self) { trace::stop(*self.held); })
+      .def("read", &read_recording);
+
+  nb::class_<PyStepMeter>(module, "StepMeter")
+      .def(nb::init<>())
+      .def("catch_up", [](const PyStepMeter& self) {
+        const WithoutGil released;
+        return self.birthplace.inherited() || self.held->catch_up();
+      });
+
+  nb::class_<Probe>(module, "Probe").def(nb::init<trace::Subject>());
+
+  static const std::array<PyType_Slot, 3> slots{
+      {{Py_tp_call, reinterpret_cast<void*>(&call_timed)},
+       {Py_tp_descr_get, reinterpret_cast<void*>(&bind_timed)},
+       {0, nullptr}}};
+  nb::class_<TimedMethod>(module, "TimedMethod", nb::type_slots(slots.data()))
+      .def("__init__",
+           [](TimedMethod* self, nb::object method, nb::object locate, nb::object look, bool opens,
+              const PyStepMeter& meter) {
+             new (self) TimedMethod{std::move(method), std::move(locate), std::move(look), opens,
+                                    meter.held};
+           })
+      .def_ro("__wrapped__", &TimedMethod::method);
+}
+
+}  // namespace forebay::python
