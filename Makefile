@@ -52,6 +52,7 @@ test-cpp: build
 	$(CTEST) --test-dir build/dev
 
 test-python: build $(VENV)/.group-test
+	tools/system-packages chromium
 	CUDA_VISIBLE_DEVICES= $(PYTEST) tests/python tests/queue tests/torch
 	CUDA_VISIBLE_DEVICES= $(PYTEST) tests/frameworks
 

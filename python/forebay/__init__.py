@@ -13,6 +13,9 @@ if TYPE_CHECKING:
     from ._loading.npy import NpyFile, open_npy
     from ._memory import memory_stats, set_pinned_limit
     from ._prefetch import Prefetcher, prefetch
+    from ._profile.profiling import Profile, profile
+    from ._profile.report import Report
+    from ._profile.watching import watch
     from ._queue import Queue
     from ._readback import Readback, flush, readback
     from ._table.table import FeatureTable
@@ -26,14 +29,18 @@ __all__ = [
     "Loader",
     "NpyFile",
     "Prefetcher",
+    "Profile",
     "Queue",
     "Readback",
+    "Report",
     "flush",
     "memory_stats",
     "open_npy",
     "prefetch",
+    "profile",
     "readback",
     "set_pinned_limit",
+    "watch",
 ]
 
 # Each part is imported when first used, so that importing the package takes a few milliseconds.
@@ -44,6 +51,9 @@ _PARTS = {
     "_loading.npy": ("NpyFile", "open_npy"),
     "_memory": ("memory_stats", "set_pinned_limit"),
     "_prefetch": ("Prefetcher", "prefetch"),
+    "_profile.profiling": ("Profile", "profile"),
+    "_profile.report": ("Report",),
+    "_profile.watching": ("watch",),
     "_queue": ("Queue",),
     "_readback": ("Readback", "flush", "readback"),
     "_table.table": ("FeatureTable",),

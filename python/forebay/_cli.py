@@ -51,6 +51,7 @@ def _make_parser() -> argparse.ArgumentParser:
 
     _define_demo(add("demo", "time a training loop with and without Forebay"))
     _define_doctor(add("doctor", "describe this machine's driver, GPUs, frameworks and limits"))
+    _define_profile(add("profile", "run a script, and say why its device waits"))
     _define_bench(add("bench", "measure Forebay against other loaders and this machine's limits"))
     return parser
 
@@ -67,6 +68,27 @@ def _define_doctor(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--json", action="store_true", help="print the report as JSON")
     parser.set_defaults(run=lambda given: _doctor.run(given.check, given.json))
+
+
+def _define_profile(parser: argparse.ArgumentParser) -> None:
+    def run(given: argparse.Namespace) -> None:
+        from ._profile import command
+
+        command.run(given.script, given.output)
+
+    parser.usage = "%(prog)s [-h] [-o FILE] script.py [arguments ...]"
+    parser.add_argument(
+        "-o",
+        "--output",
+        action="append",
+        metavar="FILE",
+        help="a page (.html) or a Chrome trace (.json) to write; may be repeated "
+        "(default: forebay-profile.html)",
+    )
+    parser.add_argument(
+        "script", nargs=argparse.REMAINDER, help="a Python script, unchanged, and its arguments"
+    )
+    parser.set_defaults(run=run)
 
 
 def _define_bench(parser: argparse.ArgumentParser) -> None:

@@ -147,3 +147,7 @@ def test_distributed_training_killed_mid_epoch_resumes_to_identical_weights(unbr
     resumed, expected = torch.load(checkpoint), unbroken[1]
     torch.testing.assert_close(resumed["model"], expected["model"], rtol=0, atol=0)
     assert (resumed["step"], resumed["loader"]) == (expected["step"], expected["loader"])
+
+
+def test_the_profiled_loop_is_told_to_add_workers():
+    assert run_example("profile_loop.py").startswith("The source is the bottleneck.")

@@ -35,7 +35,7 @@ class Maker:
     """For one producer."""
 
     def __init__(self, recipe: Recipe, outlet: Outlet, packing: Packing) -> None:
-        self._recipe, self._packing = recipe, packing
+        self._recipe, self._outlet, self._packing = recipe, outlet, packing
         rules = LoaderRules(OPERATION, recipe.padding is not None)
         self._collator = Collator(outlet, packing, rules, recipe.padding)
 
@@ -56,6 +56,7 @@ class Maker:
                 assert packed is not None
                 return packed
             samples = list(samples)
+            _native.begin_collation(self._outlet)
             try:
                 batch = collate(samples)
             except Exception as error:

@@ -49,7 +49,7 @@ class Fetcher:
     def __init__(
         self, recipe: Recipe, outlet: Outlet, packing: Packing, irregular: Packing | None = None
     ) -> None:
-        self._recipe, self._packing = recipe, irregular or packing
+        self._recipe, self._outlet, self._packing = recipe, outlet, irregular or packing
         streams = recipe.batched and recipe.collate is default_collate
         self._streams = streams and torch_private.knows_collation()
         self._collator = Collator(outlet, packing, TorchRules(), irregular=irregular)
@@ -131,6 +131,7 @@ class Fetcher:
 
     def _pack(self, data: Any) -> Packed:
         collate = self._recipe.collate
+        _native.begin_collation(self._outlet)
         try:
             batch = collate(data)
         except ValueError:

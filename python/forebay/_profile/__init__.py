@@ -1,0 +1,1 @@
+"""The profiler: `profile`, `watch` and `forebay profile`."""

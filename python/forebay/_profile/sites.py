@@ -1,0 +1,166 @@
+"""The methods through which loops take batches, and how to tell which pipeline a call is for.
+
+They are timed by being replaced while a profile runs, so they cost nothing at other times.
+"""
+
+import sys
+from collections.abc import Callable
+from types import FunctionType, GeneratorType, MethodType
+from typing import Any, NamedTuple
+
+from .._delivery import Delivery
+from .._queue import Queue
+from .trace import Pipeline
+from .words import count
+
+MOST_NAME_LENGTH = 80
+
+
+class Site(NamedTuple):
+    """The functions take the call's positional arguments."""
+
+    module: str
+    owner: str
+    method: str
+    key: Callable[..., Any]  # an object that lives as long as the pipeline; None to pass over it
+    describe: Callable[..., Pipeline]
+    opens: bool = False  # it starts an epoch, and gives no batch
+
+
+def _name_of(source: Any) -> str:
+    is_function = type(source) in (FunctionType, GeneratorType, MethodType)
+    return str((source if is_function else type(source)).__name__)[:MOST_NAME_LENGTH]
+
+
+def _loader_name(kind: str, dataset: Any, length: int | None, workers: int) -> str:
+    samples = "" if length is None else f", {count(length, 'sample')}"
+    return f"{kind}({_name_of(dataset)}{samples}, {count(workers, 'worker')})"
+
+
+def _length_if_indexed(dataset: Any) -> int | None:
+    if isinstance(dataset, sys.modules["torch.utils.data.dataset"].IterableDataset):
+        return None
+    try:
+        return len(dataset)
+    except Exception:  # with a sampler of its own, it need have none
+        return None
+
+
+def _runs_in(delivery: Any, workers: int, usual: Any) -> Any:
+    if delivery.depth == 0 or not (workers or delivery.reads_ahead):
+        return "loop"
+    return usual if workers or usual == "native" else "thread"
+
+
+def _prefetch(shared: Any) -> Pipeline:
+    name = f"prefetch({_name_of(shared.source)})"
+    runs_in: Any = "thread" if shared.depth else "loop"
+    return Pipeline(name, "prefetch", runs_in, min(shared.depth, 1), pacer=shared.pacer)
+
+
+def _loader(epochs: Any, delivery: Any) -> Pipeline:
+    staff = epochs._staff
+    name = _loader_name("Loader", epochs._recipe.dataset, epochs._order().length, staff.count)
+    usual = staff.mode if staff.mode in ("native", "thread") else "process"
+    runs_in = _runs_in(delivery, staff.count, usual)
+    return Pipeline(name, "Loader", runs_in, staff.count, staff.persistent)
+
+
+def _drop_in(dataset: Any, workers: int, persistent: bool, delivery: Any) -> Pipeline:
+    name = _loader_name("forebay.torch.DataLoader", dataset, _length_if_indexed(dataset), workers)
+    return Pipeline(name, "drop-in", _runs_in(delivery, workers, "process"), workers, persistent)
+
+
+def _stock(dataset: Any, workers: int, persistent: bool) -> Pipeline:
+    name = _loader_name("DataLoader", dataset, _length_if_indexed(dataset), workers)
+    return Pipeline(name, "stock", "process" if workers else "loop", workers, persistent)
+
+
+def _stock_loader(loader: Any) -> Pipeline:
+    return _stock(loader.dataset, loader.num_workers, loader.persistent_workers)
+
+
+def _watched(watched: Any) -> Pipeline:
+    source = watched._watched
+    if type(source) is getattr(sys.modules.get(_TORCH), "DataLoader", None):
+        return _stock_loader(source)
+    return Pipeline(f"watch({_name_of(source)})")
+
+
+_TORCH = "torch.utils.data.dataloader"
+
+OWN = [
+    Site(
+        "forebay._prefetch",
+        "Prefetcher",
+        "__iter__",
+        lambda self: None if self._underlay else self._shared.delivery,
+        lambda self: _prefetch(self._shared),
+        opens=True,
+    ),
+    Site(
+        "forebay._prefetch",
+        "_Iterator",
+        "__next__",
+        lambda self: self._pass.shared.delivery,
+        lambda self: _prefetch(self._pass.shared),
+    ),
+    Site("forebay._loading.epochs", "Epochs", "iterate", lambda _, to: to, _loader, opens=True),
+    Site(
+        "forebay._loading.epochs",
+        "_Iterator",
+        "__next__",
+        lambda self: self._turn.run.feed.delivery,
+        lambda self: _loader(self._epochs, self._turn.run.feed.delivery),
+    ),
+    Site(
+        "forebay._torch.loader",
+        "DataLoader",
+        "_iterate",
+        lambda _, to, _moves: to,
+        lambda self, to, _: _drop_in(self.dataset, self.num_workers, self.persistent_workers, to),
+        opens=True,
+    ),
+    Site(
+        "forebay._torch.iterator",
+        "LoaderIterator",
+        "__next__",
+        lambda self: self.delivery,
+        lambda self: _drop_in(self._recipe.dataset, self._count, self._persistent, self.delivery),
+    ),
+    Site(
+        "forebay._queue",
+        "Queue",
+        "_take",
+        lambda self, *_: self,
+        lambda self, *_: Pipeline(f"Queue({self.device})"[:MOST_NAME_LENGTH], "Queue"),
+    ),
+    Site("forebay._profile.watching", "Watched", "__iter__", lambda it: it, _watched, opens=True),
+    Site(
+        "forebay._profile.watching",
+        "WatchedIterator",
+        "__next__",
+        lambda self: self._origin,
+        lambda self: _watched(self._origin),
+    ),
+]
+
+# The iterator's names are private to torch. Where one is missing, its loaders go unwatched.
+STOCK = [
+    Site(_TORCH, "DataLoader", "__iter__", lambda self: self, _stock_loader, opens=True),
+    Site(
+        _TORCH,
+        "_BaseDataLoaderIter",
+        "__next__",
+        lambda self: self,
+        lambda self: _stock(self._dataset, self._num_workers, self._persistent_workers),
+    ),
+]
+
+
+def label_spans(key: Any, subject: int) -> None:
+    """If the pipeline is one of Forebay's, has its threads and workers record under that number."""
+    if isinstance(key, Delivery):
+        key.counters.trace_as(subject)
+    elif isinstance(key, Queue):
+        key._rows.trace_as(subject)
