@@ -21,6 +21,7 @@ Deliver = Callable[[Inputs, int], Iterable[Any]]
 FOREBAY = "Forebay"
 DROP_IN = "Drop-in"
 MB = 1_000_000
+NOTED: dict[str, float] = {}  # figures of a contender's own, which go with the run's Timing
 FOLDER_VARIABLE = "FOREBAY_BENCH_FOLDER"  # tells each contender's process where a case's files are
 
 
@@ -62,6 +63,7 @@ class Timing:
     page_faults: float  # for each batch, in the contender's own process
     host_allocations: int  # blocks that Forebay mapped
     peak_bytes: int  # above the baseline, in this run or an earlier one
+    noted: Mapping[str, float] = field(default_factory=dict)
 
 
 @dataclass

@@ -20,7 +20,7 @@ import numpy as np
 from forebay import memory_stats
 
 from . import gpu, processes
-from .model import Case, Contender, Timing, load_workload
+from .model import NOTED, Case, Contender, Timing, load_workload
 
 CHECKED_BATCHES = 8
 FILLING_S = 0.1  # for workers to get ahead
@@ -100,6 +100,7 @@ class Meter:
             host_allocations=end.host_allocations - start.host_allocations,
             peak_bytes=self._family_peak
             or processes.read_size("self/status", "VmHWM") - self._baseline,
+            noted=NOTED,
         )
         return dataclasses.asdict(timing)
 

@@ -1,0 +1,150 @@
+"""what profiling costs, and how well it predicts the gain from removing a cause"""
+
+import dataclasses
+import time
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+import forebay as fb
+
+from .. import datasets, peers
+from ..model import FOREBAY, NOTED, Case, Contender, Inputs, Results, Target
+from . import tiny_batches, worker_processes
+
+PROFILED, CURED = "profiled", f"{FOREBAY}, with the cause removed"
+STEP_S = 0.01
+BATCH, EPOCH = 4, 8
+WARM_UP, TIMED = EPOCH, 5 * EPOCH
+
+
+def profiled(contender: Contender) -> Contender:
+    def deliver(inputs: Inputs, count: int) -> Iterator[Any]:
+        with fb.profile():
+            yield from contender.deliver(inputs, count)
+
+    return dataclasses.replace(contender, name=PROFILED, deliver=deliver)
+
+
+def predicting(contender: Contender) -> Contender:
+    def deliver(inputs: Inputs, count: int) -> Iterator[Any]:
+        with fb.profile() as profile:
+            batches = iter(contender.deliver(inputs, count))
+            yield from islice(batches, WARM_UP + TIMED)
+            NOTED["speedup"] = profile.report().possible_speedup  # the rest get no step
+            yield from batches
+
+    return dataclasses.replace(contender, name=PROFILED, deliver=deliver)
+
+
+def with_and_without(contender: Contender) -> list[Contender]:
+    def deliver(inputs: Inputs, count: int) -> Iterator[Any]:
+        yield from contender.deliver(inputs, count)  # as the other, so that only profiling differs
+
+    return [dataclasses.replace(contender, deliver=deliver), profiled(contender)]
+
+
+def extra_s(results: Results) -> float:
+    return results[PROFILED].seconds - results[FOREBAY].seconds
+
+
+def prediction_error(results: Results) -> float:
+    predicted = results[PROFILED].median(lambda timing: timing.noted["speedup"])
+    return 100 * abs(predicted / (results[PROFILED].seconds / results[CURED].seconds) - 1)
+
+
+class Slow(datasets.Labelled):
+    """Each sample waits, as for storage."""
+
+    def __init__(self, length: int, delay_s: float, inputs: Inputs) -> None:
+        super().__init__(length, inputs)
+        self.delay_s = delay_s
+
+    def __getitem__(self, index: int) -> Any:
+        time.sleep(self.delay_s)
+        return super().__getitem__(index)
+
+
+def cure(title: str, before: Contender, after: Contender) -> Case:
+    return Case(
+        title,
+        worker_processes.make_rows,
+        [predicting(before), dataclasses.replace(after, name=CURED)],
+        batches=TIMED,
+        warm_up=WARM_UP,
+        step=lambda _: time.sleep(STEP_S),
+        targets=[Target("the predicted gain's error", prediction_error, 15, "%")],
+        is_genuine=datasets.matches_labels,
+    )
+
+
+def slow_loader(length: int, batch_s: float, **options: Any) -> Contender:
+    dataset = partial(Slow, length, batch_s / BATCH)
+
+    def deliver(inputs: Inputs, count: int) -> Iterator[Any]:
+        with fb.Loader(dataset(inputs), BATCH, device="cpu", **options) as loader:
+            yield from datasets.epochs(loader, count)
+
+    return Contender(FOREBAY, deliver)
+
+
+def slow_generator(wrap: Callable[[Iterable[Any]], Iterable[Any]]) -> Contender:
+    def batches(rows: Any, count: int) -> Iterator[Any]:
+        for _ in range(count):
+            time.sleep(0.7 * STEP_S)
+            yield rows[:BATCH], np.arange(BATCH)
+
+    return Contender(FOREBAY, lambda inputs, count: wrap(batches(inputs[0], count)))
+
+
+MICROSECONDS = Target("added to a batch", lambda results: 1e6 * extra_s(results), 5, " us")
+
+CASES = [
+    Case(
+        "the cost with 64 of float32 [3, 224, 224] from 2 workers",
+        worker_processes.make_images,
+        with_and_without(datasets.forebay(worker_processes.IMAGES, 64, workers=2)),
+        batches=90,
+        warm_up=10,
+        runs=5,
+        targets=[Target("added", lambda r: 100 * extra_s(r) / r[FOREBAY].seconds, 1, "%")],
+        is_genuine=datasets.matches_labels,
+    ),
+    Case(
+        "the cost with prefetch of float32 [8, 16]",
+        tiny_batches.make_inputs,
+        with_and_without(peers.forebay(peers.in_turn)),
+        batches=5000,
+        warm_up=100,
+        runs=3,
+        targets=[MICROSECONDS],
+    ),
+    Case(
+        "the cost with 8 of float32 [16] from 2 workers",
+        worker_processes.make_rows,
+        with_and_without(datasets.forebay(worker_processes.ROWS, 8, workers=2)),
+        batches=4000,
+        warm_up=200,
+        runs=3,
+        targets=[MICROSECONDS],
+        is_genuine=datasets.matches_labels,
+    ),
+    cure(
+        "the gain from 4 workers for 1, beside a step that sleeps 10 ms",
+        slow_loader(1000, 2.5 * STEP_S, workers=1),
+        slow_loader(1000, 2.5 * STEP_S, workers=4),
+    ),
+    cure(
+        "the gain from prefetch over a watched generator",
+        slow_generator(lambda batches: fb.watch(batches)),
+        slow_generator(lambda batches: fb.prefetch(batches, "cpu")),
+    ),
+    cure(
+        f"the gain from persistent workers, in epochs of {EPOCH}",
+        slow_loader(BATCH * EPOCH, 2.5 * STEP_S, workers=4, persistent=False),
+        slow_loader(BATCH * EPOCH, 2.5 * STEP_S, workers=4),
+    ),
+]
