@@ -48,6 +48,19 @@ struct HeldTrack {
 
 thread_local bool source_is_slow = true;
 
+Usage read_usage(bool with_preemptions) {
+  rusage usage{};
+  getrusage(RUSAGE_THREAD, &usage);
+  const Time seconds = usage.ru_utime.tv_sec + usage.ru_stime.tv_sec;
+  const Time microseconds = usage.ru_utime.tv_usec + usage.ru_stime.tv_usec;
+  return {(seconds * 1'000'000 + microseconds) * 1000,
+          usage.ru_nvcsw + (with_preemptions ? usage.ru_nivcsw : 0)};
+}
+
+// On a core that it shares with the loop, a source that gives up the GIL is preempted before it
+// can go to sleep.
+Usage usage_of_source() { return read_usage(true); }
+
 nvtxDomainHandle_t nvtx_domain() {
   static nvtxDomainRegistration_st* const domain = nvtxDomainCreateA("Forebay");
   return domain;
@@ -57,13 +70,7 @@ nvtxDomainHandle_t nvtx_domain() {
 
 const char* name_of(Kind kind) { return kKindNames.at(static_cast<std::size_t>(kind)); }
 
-Usage Usage::read() {
-  rusage usage{};
-  getrusage(RUSAGE_THREAD, &usage);
-  const Time seconds = usage.ru_utime.tv_sec + usage.ru_stime.tv_sec;
-  const Time microseconds = usage.ru_utime.tv_usec + usage.ru_stime.tv_usec;
-  return {(seconds * 1'000'000 + microseconds) * 1000, usage.ru_nvcsw};
-}
+Usage Usage::read() { return read_usage(false); }
 
 Track this_track() noexcept {
   thread_local const HeldTrack held;
@@ -77,7 +84,7 @@ Subject& serving() noexcept {
 
 void Range::open(Kind kind, Subject subject, std::uint64_t bytes) noexcept {
   reads_usage_ = kind == Kind::kSource && source_is_slow;
-  if (reads_usage_) usage_ = Usage::read();
+  if (reads_usage_) usage_ = usage_of_source();
   nvtx_ = begin_nvtx(kind);
   span_ = {.begin = now(), .bytes = bytes, .subject = subject, .track = this_track(), .kind = kind};
 }
@@ -88,7 +95,7 @@ void Range::close() noexcept {
   if (!is_on()) return;
   const bool is_own_source = span_.kind == Kind::kSource && span_.track == this_track();
   if (is_own_source) source_is_slow = span_.end - span_.begin >= Usage::kWorthReading;
-  record(span_, is_own_source && reads_usage_ ? Usage::read() - usage_ : Usage());
+  record(span_, is_own_source && reads_usage_ ? usage_of_source() - usage_ : Usage());
 }
 
 std::uint64_t begin_nvtx(Kind kind) noexcept {

@@ -63,7 +63,7 @@ struct Span {
 // What a thread has had of the processor. A fight for the GIL shows in it.
 struct Usage {
   Time cpu = 0;
-  std::int64_t switches = 0;  // voluntary ones
+  std::int64_t switches = 0;  // voluntary ones; for a source, all
 
   // It takes a system call, so it is read only around work that last took this long.
   static constexpr Time kWorthReading = 200'000;

@@ -28,8 +28,8 @@ class Cause(NamedTuple):
 def lost_to_the_gil(loop: Loop) -> float:
     """An estimate, in seconds. This loss is inside the steps, so no wait shows it.
 
-    In a fight both sides keep going to sleep. The loop has then lost at most the time for which it
-    was off the processor, and at most the time for which the source was on it.
+    In a fight each side keeps interrupting the other. The loop has then lost at most the time for
+    which it was off the processor, and at most the time for which the source was on it.
     """
     cpu_s = switches = 0.0
     for supply in loop.supplies:
