@@ -193,10 +193,12 @@ def test_errors_and_warnings_still_point_at_the_users_code():
     assert [each.filename for each in seen] == [__file__]
 
 
-def test_ctrl_c_under_a_profile_loses_no_batch():
+def test_ctrl_c_under_a_profile_loses_no_batch(monkeypatch):
+    # One that lands in a look comes again in the caller, as the next test shows. So look in C.
+    monkeypatch.setattr(hooks.Hooks, "_look", slice)
     batches = iter(fb.prefetch((np.array(i) for i in itertools.count()), "cpu"))
     with fb.profile():
-        assert take_under_interrupts(batches.__next__, 3000) == list(range(3000))
+        assert take_under_interrupts(batches.__next__, 40_000) == list(range(40_000))
 
 
 def test_ctrl_c_while_a_batch_is_looked_at_comes_after_the_batch(monkeypatch):
