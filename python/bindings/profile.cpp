@@ -151,7 +151,8 @@ bool look_at(const TimedMethod& timed, const Probe& probe, PyObject* batch) {
   if (result != nullptr) return true;
   if (PyErr_ExceptionMatches(PyExc_KeyboardInterrupt) == 0) return false;
   PyErr_Clear();
-  PyErr_SetInterrupt();  // it comes again once the loop has the batch
+  // It comes again once the loop has the batch, whichever signal's handler raised it.
+  PyThreadState_SetAsyncExc(PyThread_get_thread_ident(), PyExc_KeyboardInterrupt);
   return true;
 }
 

@@ -119,6 +119,14 @@ def test_a_fight_on_a_host_that_is_ahead_of_its_gpu_costs_nothing():
     assert judged(0, 1, [source], PREFETCH, **on_gpu).bottleneck == "compute"
 
 
+@pytest.mark.parametrize(
+    ("cpu_s", "switches", "is_noted"), [(0.7, 0, True), (0.8, 0, False), (0.1, STEPS, False)]
+)
+def test_a_loop_that_lacks_a_core_is_told_from_one_that_sleeps(cpu_s, switches, is_noted):
+    report = judged(0, 1, cpu_s=cpu_s * STEPS, switches=switches)
+    assert ("off the processor" in text(report)) == is_noted
+
+
 def test_a_prefetch_that_gave_up_reading_ahead_is_explained():
     pacer = Pacer()
     pacer.on_demand = True

@@ -15,6 +15,9 @@ LINK_IS_FULL = 0.7  # of the time
 PAGEABLE_SHARE = 0.1  # of the bytes
 FIGHT_SWITCHES = 20, 10  # in a step: the loop's, and the source's
 FIGHT_SHARE = 0.1  # of the loop's time
+CROWDED_SHARE = 0.25  # likewise
+SELDOM = 0.25  # times a step
+SHORTEST_CROWDED_STEP_S = 1e-3  # the processor time of much shorter ones is not read
 LARGE_BATCH_BYTES = 4 << 20
 SMALLEST_IMAGE = 16
 
@@ -47,6 +50,16 @@ def lost_to_the_gil(loop: Loop) -> float:
     hidden = max(0, loop.busy_s - loop.host_busy_s)  # behind a GPU that had work queued up
     lost = min(held_up - hidden, 0.99 * loop.busy_s)
     return lost if lost >= FIGHT_SHARE * loop.seconds else 0
+
+
+def lost_to_crowding(loop: Loop) -> float:
+    """The seconds for which the loop seems to have been ready to run, and had no core."""
+    cpu_s = sum(each.cpu_s for each in loop.ledgers)
+    sleeps = sum(each.switches for each in loop.ledgers) > SELDOM * loop.steps
+    if sleeps or not cpu_s or loop.host_busy_s < SHORTEST_CROWDED_STEP_S * loop.steps:
+        return 0
+    lost = loop.host_busy_s - cpu_s - max(0, loop.busy_s - loop.host_busy_s)
+    return lost if lost >= CROWDED_SHARE * loop.seconds else 0
 
 
 def waits_for_transfer(supply: Supply) -> bool:
