@@ -130,6 +130,7 @@ class Tracing : public WithRuntime {
   }
   void TearDown() override {
     stop(*recording);
+    meter.reset();  // its events belong to the runtime's GPU
     WithRuntime::TearDown();
   }
 
@@ -210,7 +211,6 @@ TEST_F(Tracing, AStepIsCountedOnceTheDeviceHasDoneItAndTheHostNeverWaits) {
   EXPECT_EQ(ledger().device_steps, 3);
   EXPECT_EQ(ledger().sums.lost, 0);
   EXPECT_EQ(ledger().sums.busy / kMs, 180'000);
-  meter.reset();
 }
 
 TEST_F(Tracing, AFailingDriverLeavesTheHostsTimes) {

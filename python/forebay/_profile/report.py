@@ -169,9 +169,9 @@ def _notes(loop: Loop) -> list[str]:
         )
     if (crowded_s := causes.lost_to_crowding(loop)) > 0:
         notes.append(
-            f"The loop seldom sleeps, yet was off the processor for {share(crowded_s / loop.seconds)} "
-            "of the time, which counts as working. If the source takes its core, more cores or a "
-            "cheaper source would still help."
+            "The loop seldom sleeps, yet was off the processor for "
+            f"{share(crowded_s / loop.seconds)} of the time, which counts as working. If the "
+            "source takes its core, more cores or a cheaper source would still help."
         )
     if loop.busy_s < EMPTY_STEP_S * loop.steps:
         notes.append("The loop does next to nothing with its batches, so any wait looks large.")
