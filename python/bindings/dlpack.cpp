@@ -81,7 +81,7 @@ nb::object capsule_of(Exported array, bool copied) {
   struct Context {
     Exported array;
     Shape strides = {};
-    Managed managed = {};
+    Managed managed = {};  // NOLINT(bugprone-invalid-enum-default-initialization): set below
   };
   auto context = std::make_unique<Context>(Context{std::move(array)});
   Exported& held = context->array;

@@ -14,6 +14,9 @@
 namespace forebay::detail {
 namespace {
 
+// The code for a row of the cache.
+constexpr std::int64_t cached(std::int64_t row) { return -1 - row; }
+
 class GatherKernel : public OnStandin {
  protected:
   using Codes = std::vector<std::int64_t>;
@@ -119,8 +122,8 @@ TEST_F(GatherKernel, EqualsAPlainLoopForAnyWidthAlignmentStepAndMixOfCodes) {
       const std::size_t rows = hit ? near_rows : far_rows;
       auto row = static_cast<std::int64_t>(below(rows + 1));
       if (below(30) == 0) row = job.code_bytes == 4 ? INT32_MAX : INT64_MAX;
-      if (below(30) == 0 && job.code_bytes == 8) row = std::int64_t{1} << 32U;
-      codes[i] = hit ? ~row : row;
+      if (below(30) == 0 && job.code_bytes == 8) row = std::int64_t{UINT32_MAX} + 1;
+      codes[i] = hit ? cached(row) : row;
       if (std::cmp_greater_equal(row, rows)) continue;
       std::memcpy(&expected[i * width], hit ? &cache[row * width] : table + first + row * far_step,
                   width);
@@ -170,7 +173,7 @@ TEST_F(GatherKernel, RowsPastFourGibibytesAreFoundByCodesOfEitherSize) {
                            .near = table,
                            .near_rows = kRows};
     Codes hits = rows;
-    for (auto& code : hits) code = ~code;
+    for (auto& code : hits) code = cached(code);
     EXPECT_TRUE(result_of(with_codes(job, rows)) == expected);
     EXPECT_TRUE(result_of(with_codes(job, hits)) == expected);
   }
@@ -214,10 +217,10 @@ TEST_F(GatherKernel, OnlyMissesAndCodesOnTheHostCrossTheBus) {
                                  .far_rows = 4,
                                  .near = on_device(Bytes(1024)),
                                  .near_rows = 2},
-                                {3, ~0, ~1, 0, 4});
+                                {3, cached(0), cached(1), 0, 4});
   result_of(job);
   EXPECT_EQ(standin_count("kernel_host_bytes"), 1024U);
-  job.codes = on_host(packed({~0, ~0, ~1, ~1, ~0}));
+  job.codes = on_host(packed({cached(0), cached(0), cached(1), cached(1), cached(0)}));
   result_of(job);
   EXPECT_EQ(standin_count("kernel_host_bytes"), 1024U + 5 * 8);
 }

@@ -63,7 +63,7 @@ TEST_P(Gather, RowsOfEveryWidthAreReadToTheirEdgesAndNoFurther) {
 
 TEST_P(Gather, PiecesOfALargeGatherMayStartAnywhereAndBeEmpty) {
   const Bytes memory = noise(2, 64 * kKiB);
-  std::mt19937_64 random(2);
+  std::mt19937_64 random(2);  // NOLINT(bugprone-random-generator-seed)
   for (const std::int64_t width : {4, 64, 128, 129, 400, 1024}) {
     const ArrayView view{memory.data(), {}, {64, width}, {width, 1}};
     const MemoryRows rows("test", view, *kernels);

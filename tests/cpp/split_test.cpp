@@ -52,7 +52,7 @@ TEST_F(Splits, EitherGpuCanTakeEitherHalfUnderEverySchedule) {
     }
     for (const auto& [read, crc] : reads) EXPECT_EQ(standin_step_result(read), crc);
   }
-  EXPECT_EQ(standin_count("h2d_bytes"), 10 * 6 * 2 * kHalf);
+  EXPECT_EQ(standin_count("h2d_bytes"), kHalf * 2 * 6 * 10);
 }
 
 TEST_F(Splits, AFaultAtAnyDriverCallNeverHangsOrDeliversWrongBytes) {

@@ -66,6 +66,13 @@ testing::AssertionResult mentions(std::string_view text, std::string_view phrase
   return testing::AssertionFailure() << "the text was: \"" << text << '"';
 }
 
+void keep_current_exception() {
+  static std::mutex mutex;
+  static auto* const kept = new std::vector<std::exception_ptr>;
+  const Lock lock(mutex);
+  kept->push_back(std::current_exception());
+}
+
 bool in_child(const std::function<bool()>& body) {
   const pid_t child = fork();
   if (child == 0) {

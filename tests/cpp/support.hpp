@@ -45,12 +45,17 @@ bool stays(const std::function<bool()>& condition);
 
 testing::AssertionResult mentions(std::string_view text, std::string_view phrase);
 
+// ThreadSanitizer cannot see the C++ library count an exception's owners. It would take the
+// thrower's thread freeing one for a race with this thread's reading it.
+void keep_current_exception();
+
 // What the exception of this type says, or nothing if none is thrown.
 template <class Exception>
 std::string message_of(const std::function<void()>& body) {
   try {
     body();
   } catch (const Exception& error) {
+    keep_current_exception();
     return error.what();
   }
   return "";
