@@ -128,7 +128,7 @@ def add_switches(path: Path, text: str, sites: list[Site]) -> str:
 def copy_cpp() -> list[Site]:
     """Bring the C++ copy up to date. Unchanged files keep their times, so are not rebuilt."""
     sites: list[Site] = []
-    folders = ("cmake", "include", "src", "tests/cpp", "tests/standin")
+    folders = ("cmake", "include", "src", "tests/cpp", "tests/fuzz", "tests/standin")
     files = [ROOT / "CMakeLists.txt", *(f for name in folders for f in (ROOT / name).rglob("*"))]
     for file in sorted(f for f in files if f.is_file()):
         path = file.relative_to(ROOT)

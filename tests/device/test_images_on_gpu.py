@@ -43,6 +43,7 @@ def test_images_arrive_right_under_random_schedules(images, way):
         assert loader.stats()["pageable_bytes"] == standin.count("pageable_copies") == 0
 
 
+@pytest.mark.gpus(2)
 def test_a_list_of_gpus_splits_the_images_and_the_labels_may_stay_on_the_host(images):
     expected = on_host(images)
     standin.schedule_random(0)
