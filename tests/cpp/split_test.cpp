@@ -78,8 +78,10 @@ TEST_F(Splits, AFaultAtAnyDriverCallNeverHangsOrDeliversWrongBytes) {
         }
       };
       // A thread of its own, since the call that restores a context may be the one to fail.
-      std::thread([&] { EXPECT_NO_THROW(message_of<DeviceError>(run)); }).join();
-      runtime.reset();
+      std::thread([&] {
+        EXPECT_NO_THROW(message_of<DeviceError>(run));
+        runtime.reset();
+      }).join();
       EXPECT_EQ(take_violations(), "");
       if (standin_count("calls") - before <= static_cast<std::uint64_t>(skip)) break;
     }
