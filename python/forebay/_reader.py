@@ -48,7 +48,11 @@ class Reader:
         return finished
 
     def interrupt(self) -> None:
-        """Raises SystemExit in the thread, when it next runs Python code."""
         if self._thread and not self._finished.is_set():
-            identifier = ctypes.c_ulong(self._thread.ident or 0)
-            ctypes.pythonapi.PyThreadState_SetAsyncExc(identifier, ctypes.py_object(SystemExit))
+            interrupt(self._thread)
+
+
+def interrupt(thread: threading.Thread) -> None:
+    """Raises SystemExit in the thread, when it next runs Python code."""
+    identifier = ctypes.c_ulong(thread.ident or 0)
+    ctypes.pythonapi.PyThreadState_SetAsyncExc(identifier, ctypes.py_object(SystemExit))

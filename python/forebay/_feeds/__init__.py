@@ -10,6 +10,7 @@ from typing import Any
 from .. import _lifetime, _native
 from .._batch import Note, Remark, Signal, Unpacker
 from .._delivery import Delivery
+from .._reader import Reader
 from .._receiver import not_an_ending
 
 ON_DEVICE = 2  # the rest of what is read ahead waits on the host
@@ -24,6 +25,8 @@ class Ended(Exception):  # noqa: N818
 
 class Feed:
     """With no `producers`, the consumer does the work. `depth` overrides the delivery's."""
+
+    _readers: Sequence[Reader] = ()  # its Python threads
 
     def __init__(self, delivery: Delivery, producers: int, depth: int | None = None) -> None:
         self.delivery = delivery
@@ -104,13 +107,14 @@ class Feed:
         self._unpacker.drop()
 
     def join(self, timeout: float) -> bool:
-        return True
+        return all(reader.join(timeout / len(self._readers)) for reader in self._readers)
 
     def interrupt(self) -> None:
-        pass
+        for reader in self._readers:
+            reader.interrupt()
 
     def disown(self) -> None:
-        pass
+        self._readers = ()
 
 
 def count_threads(delivery: Delivery, workers: int) -> int:

@@ -101,13 +101,3 @@ class ThreadFeed(Feed):
     def stop(self) -> None:
         super().stop()
         self._notes.clear()
-
-    def join(self, timeout: float) -> bool:
-        return all(reader.join(timeout / len(self._readers)) for reader in self._readers)
-
-    def interrupt(self) -> None:
-        for reader in self._readers:
-            reader.interrupt()
-
-    def disown(self) -> None:
-        self._readers = []

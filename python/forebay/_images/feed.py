@@ -98,13 +98,3 @@ class ImageFeed(Feed):
         super().stop()
         if self._gatherer is not None:
             self._gatherer.stop()
-
-    def join(self, timeout: float) -> bool:
-        return all(reader.join(timeout / len(self._readers)) for reader in self._readers)
-
-    def interrupt(self) -> None:
-        for reader in self._readers:
-            reader.interrupt()
-
-    def disown(self) -> None:
-        self._readers = []

@@ -1,9 +1,10 @@
 """A thread that runs jobs in order."""
 
-import ctypes
 import queue
 import threading
 from collections.abc import Callable
+
+from .._reader import interrupt
 
 MOST_QUEUED = 1024
 
@@ -87,5 +88,4 @@ class Worker:
 
     def interrupt(self) -> None:
         if self._thread is not None and self._thread.is_alive():
-            identifier = ctypes.c_ulong(self._thread.ident or 0)
-            ctypes.pythonapi.PyThreadState_SetAsyncExc(identifier, ctypes.py_object(SystemExit))
+            interrupt(self._thread)
