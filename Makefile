@@ -84,13 +84,17 @@ test-oldest: build
 		-k "not own_share[torch]"
 
 sanitize: sanitize-thread sanitize-address
-sanitize-thread: SANITIZERS = thread
-sanitize-address: SANITIZERS = address,undefined
-sanitize-%: $(VENV)/.group-build
+# The sweeps of faults start thousands of threads, which ThreadSanitizer takes minutes over.
+sanitize-thread: ONLY_SOME = --exclude-regex AtAnyDriverCall
+sanitize-%: build-sanitized-%
+	$(CTEST) --test-dir build/$* $(ONLY_SOME)
+
+build-sanitized-thread: SANITIZERS = thread
+build-sanitized-address: SANITIZERS = address,undefined
+build-sanitized-%: $(VENV)/.group-build
 	$(CONFIGURE) -B build/$* -DFOREBAY_SANITIZE=$(SANITIZERS) -DCMAKE_BUILD_TYPE=None \
 		-DCMAKE_CXX_FLAGS="-O1 -g1"
 	$(BIN)/cmake --build build/$* -j$(JOBS)
-	$(CTEST) --test-dir build/$*
 
 fuzz: $(VENV)/.group-build
 	$(CONFIGURE) -B build/fuzz
