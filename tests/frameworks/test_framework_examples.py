@@ -1,11 +1,23 @@
 import runpy
 from pathlib import Path
 
-import pytest
+from support import run_script
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
-@pytest.mark.parametrize("name", ["train_jax.py", "train_tensorflow.py"])
-def test_the_example_learns(name, capsys):
-    runpy.run_path(str(Path(__file__).parents[2] / "examples" / name), run_name="__main__")
-    words = capsys.readouterr().out.split()
+def assert_learnt(output):
+    words = output.split()
     assert float(words[-3]) < float(words[-6]) / 4
+
+
+def test_the_jax_example_learns():
+    # On one device. It never waits for a step, which XLA's collectives among several CPU devices
+    # may not survive on few cores. test_jax.py trains on four.
+    script = f"import runpy; runpy.run_path({str(EXAMPLES / 'train_jax.py')!r}, None, '__main__')"
+    assert_learnt(run_script(script, JAX_PLATFORMS="cpu"))
+
+
+def test_the_tensorflow_example_learns(capsys):
+    runpy.run_path(str(EXAMPLES / "train_tensorflow.py"), run_name="__main__")
+    assert_learnt(capsys.readouterr().out)
