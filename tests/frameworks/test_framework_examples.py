@@ -12,8 +12,8 @@ def assert_learnt(output):
 
 
 def test_the_jax_example_learns():
-    # On one device. It never waits for a step, which XLA's collectives among several CPU devices
-    # may not survive on few cores. test_jax.py trains on four.
+    # On one device. It never waits for a step, and with more CPU devices than cores XLA's queued
+    # collectives can then deadlock, even on plain arrays. test_jax.py trains on four.
     script = f"import runpy; runpy.run_path({str(EXAMPLES / 'train_jax.py')!r}, None, '__main__')"
     assert_learnt(run_script(script, JAX_PLATFORMS="cpu"))
 
