@@ -37,7 +37,7 @@ _IN_NUMPY = {
         "float64",
     )
 }
-_PLAIN_TYPES = frozenset({torch.Tensor, torch.nn.Parameter})
+PLAIN_TYPES = frozenset({torch.Tensor, torch.nn.Parameter})
 
 
 @functools.cache
@@ -58,7 +58,7 @@ def _is_strided(tensor: Any) -> bool:
 
 
 def is_plain(tensor: Any) -> bool:
-    return type(tensor) in _PLAIN_TYPES and tensor.is_cpu and _is_strided(tensor)
+    return type(tensor) in PLAIN_TYPES and tensor.is_cpu and _is_strided(tensor)
 
 
 def expose(tensor: Any, keep_format: bool) -> tuple[Any, int, bool]:
@@ -143,7 +143,7 @@ def adopt(array: Any) -> Any:
 def stacks_plainly(tensor: Any) -> bool:
     """Whether `torch.stack` of such tensors is a plain one that holds their numbers."""
     kind = type(tensor)
-    ordinary = kind in _PLAIN_TYPES or kind.__module__.startswith("torchvision.tv_tensors.")
+    ordinary = kind in PLAIN_TYPES or kind.__module__.startswith("torchvision.tv_tensors.")
     return ordinary and tensor.is_cpu and _is_strided(tensor) and not tensor.requires_grad
 
 
@@ -187,7 +187,7 @@ def reduce(tensor: Any, device: str | None) -> Any:
         getattr(kind, name, None) is getattr(torch.Tensor, name, None) for name in own_ways
     )
     if ordinary and tensor.is_cpu and _is_strided(tensor) and not tensor.requires_grad:
-        return _as_subclass, (tensor.as_subclass(torch.Tensor), kind, vars(tensor))
+        return as_subclass, (tensor.as_subclass(torch.Tensor), kind, vars(tensor))
     return NotImplemented
 
 
@@ -196,7 +196,7 @@ def _load_onto(data: bytes, device: str) -> Any:
     return tensor if tensor.is_meta else tensor.to(device)
 
 
-def _as_subclass(plain: Any, kind: Any, attributes: dict[str, Any]) -> Any:
+def as_subclass(plain: Any, kind: Any, attributes: dict[str, Any]) -> Any:
     tensor = plain.as_subclass(kind)
     vars(tensor).update(attributes)
     return tensor

@@ -7,10 +7,10 @@ import torch
 
 from .. import _native
 from .._frameworks import Framework, Unsupported, load
+from .._frameworks.torch_adapter import PLAIN_TYPES, as_subclass
 from .snapshot import Arrival, Snapshot
 
 _ADAPTER: Framework = load("torch")
-_PLAIN_TYPES = frozenset({torch.Tensor, torch.nn.Parameter})
 _CAPTURING = (
     "readback: the stream is capturing a CUDA graph, so the arrays have no values yet. Read the "
     "graph's outputs back after each replay."
@@ -24,7 +24,7 @@ def take(tensor: Any, snapshot: Snapshot) -> Arrival:
         return lambda: held
     if tensor.is_cuda and torch.version.hip is None:
         kind: Any = type(tensor)
-        if kind in _PLAIN_TYPES:
+        if kind in PLAIN_TYPES:
             return _download(tensor, snapshot)
         if kind.__torch_dispatch__ is torch.Tensor.__torch_dispatch__:
             plain, attributes = _download(tensor.as_subclass(torch.Tensor), snapshot), vars(tensor)
@@ -47,7 +47,7 @@ def _require_values(tensor: Any) -> None:
 
 
 def _copy_on_host(tensor: Any) -> Any:
-    if type(tensor) not in _PLAIN_TYPES or tensor.nbytes < _native.BIG_LEAF_BYTES:
+    if type(tensor) not in PLAIN_TYPES or tensor.nbytes < _native.BIG_LEAF_BYTES:
         return tensor.clone()
     exposed, _, channels_last = _ADAPTER.expose(tensor, True)
     return _ADAPTER.wrap(_native.snapshot(exposed), tensor.shape, tensor.dtype, channels_last)
@@ -91,9 +91,7 @@ def _clone(tensor: Any, layout: torch.memory_format) -> Any:
 
 
 def _as_subclass(plain: Arrival, kind: Any, attributes: dict[str, Any]) -> Any:
-    tensor = plain().as_subclass(kind)
-    vars(tensor).update(attributes)
-    return tensor
+    return as_subclass(plain(), kind, attributes)
 
 
 def _fetch(tensor: Any, snapshot: Snapshot) -> Arrival:
