@@ -196,6 +196,10 @@ void bind_dlpack(nb::module_& module) {
         return IntPair(self.device.device_type, self.device.device_id);
       });
 
+  module.def("disown", [](const nb::capsule& capsule) {
+    if (PyCapsule_SetDestructor(capsule.ptr(), nullptr) != 0) throw nb::python_error();
+  });
+
   module.def("new_stream", [](const std::string& operation, int gpu) {
     const WithoutGil released;
     return reinterpret_cast<std::uintptr_t>(

@@ -4,6 +4,7 @@ The real adapters run, but the few calls that would reach a GPU are replaced by 
 no more than the real ones do: a copy is only enqueued, and the deleter is called at once.
 """
 
+import concurrent.futures
 import math
 import threading
 import types
@@ -92,8 +93,18 @@ def runtime(request, monkeypatch):
     made.name = request.param
     {"jax": fake_jax, "tensorflow": fake_tensorflow}[made.name](monkeypatch.setattr, made)
     monkeypatch.setenv("FOREBAY_SLOT_HANDOVER", "1")
+    executors, new_executor = [], concurrent.futures.ThreadPoolExecutor
+
+    def noted(*arguments):
+        executors.append(new_executor(*arguments))
+        return executors[-1]
+
+    monkeypatch.setattr(concurrent.futures, "ThreadPoolExecutor", noted)
     with torch.cuda.stream(made.compute):
         yield made
+    # Transfers that were started ahead of need must not outlast the fakes.
+    for executor in executors:
+        executor.shutdown()
 
 
 def queued(batches, **options):
@@ -190,6 +201,15 @@ def test_an_export_refuses_what_it_cannot_honour(pending):
     side = torch.cuda.Stream().cuda_stream
     with standin.capturing(side), pytest.raises(RuntimeError, match="capturing"):
         export.__dlpack__(stream=side)
+
+
+def test_an_export_that_tensorflow_refuses_is_let_go_of_only_once(pending):
+    export, _, gate = pending
+    standin.open(gate)
+    for _ in range(3):
+        with pytest.raises(tf.errors.InvalidArgumentError, match="unknown device"):
+            tensorflow_adapter.copy_from_slots([export], "/device:CPU:0")
+    assert not export.is_lent()
 
 
 def test_a_tables_cache_serves_the_framework(runtime):

@@ -144,14 +144,20 @@ def _transfer(array: Any, device: str) -> Any:
         memory: Any = array.base  # a block only for the array that was laid over all of it
         with tf.device(_HOST):
             if dtype and type(memory) is _native.Memory:
-                export = _native.Export(memory, array.shape, dtype)
-                array = tf.experimental.dlpack.from_dlpack(export.__dlpack__())
+                array = _import(_native.Export(memory, array.shape, dtype))
             else:
                 array = tf.constant(array)
         if device == _HOST:
             return array
     with tf.device(device):
         return tf.identity(array)
+
+
+def _import(export: _native.Export) -> Any:
+    capsule = export.__dlpack__()
+    # When it fails, TensorFlow may call the deleter and yet leave the capsule unclaimed.
+    _native.disown(capsule)
+    return tf.experimental.dlpack.from_dlpack(capsule)
 
 
 def copy_from_slots(exports: Sequence[Any], device: Any) -> tuple[list[Any], Callable[[], object]]:
@@ -161,10 +167,7 @@ def copy_from_slots(exports: Sequence[Any], device: Any) -> tuple[list[Any], Cal
     end of the reading is a synchronisation that began after it let go of every capsule.
     """
     with tf.device(device):
-        copies = [
-            tf.raw_ops.DeepCopy(x=tf.experimental.dlpack.from_dlpack(export.__dlpack__()))
-            for export in exports
-        ]
+        copies = [tf.raw_ops.DeepCopy(x=_import(export)) for export in exports]
 
     def fence() -> None:
         while any(export.is_lent() for export in exports):
