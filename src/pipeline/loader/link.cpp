@@ -16,6 +16,10 @@
 #include "memory/pages.hpp"
 #include "ops/copy.hpp"
 
+#ifndef SYS_pidfd_open  // headers older than Linux 5.3
+#define SYS_pidfd_open 434
+#endif
+
 namespace forebay::detail {
 namespace {
 
