@@ -12,6 +12,7 @@ from steps import current_stream, noise, saw, step
 
 import forebay as fb
 import standin
+from pace import at_any_pace, nap
 
 pytestmark = pytest.mark.standin
 
@@ -31,7 +32,7 @@ def train(batches, step_s):
 
 def slowly(count, delay_s):
     for _ in range(count):
-        time.sleep(delay_s)
+        nap(delay_s)
         yield PIXELS
 
 
@@ -45,6 +46,7 @@ def spans(profile, folder, name):
 
 
 @pytest.mark.parametrize("stream", [torch.cuda.default_stream, torch.cuda.Stream])
+@at_any_pace
 def test_a_host_that_waits_while_its_gpu_is_busy_is_not_starved(stream):
     with torch.cuda.stream(stream()):
         report = train(on_gpu(slowly(8, 0.03)), 60).report()
@@ -53,6 +55,7 @@ def test_a_host_that_waits_while_its_gpu_is_busy_is_not_starved(stream):
     assert "only because it runs ahead" in text(report)
 
 
+@at_any_pace
 def test_a_slow_source_starves_the_gpu():
     report = train(on_gpu(slowly(8, 0.05)), 0.001).report()
     assert (report.bottleneck, report.causes) == ("source", ("slow_source",))

@@ -1,7 +1,6 @@
 """What a profile records and writes, and that it changes nothing."""
 
 import collections
-import gc
 import itertools
 import json
 import os
@@ -172,7 +171,6 @@ def test_a_profile_keeps_no_pipeline_or_batch_alive():
         pipeline = fb.prefetch([ROWS] * 3, "cpu")
         held = [weakref.ref(batch) for batch in pipeline] + [weakref.ref(pipeline)]
         del pipeline
-        gc.collect(0)
         assert [each() for each in held] == [None] * 4
 
 

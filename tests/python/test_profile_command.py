@@ -85,7 +85,15 @@ def test_it_reports_and_keeps_the_status_however_the_script_ends(tmp_path, endin
 
 
 def test_it_reports_after_ctrl_c(tmp_path):
-    process = start(tmp_path, LOOP + "train(); print(flush=True); time.sleep(60)")
+    ending = """
+        import signal
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+        train()
+        print(flush=True)
+        for _ in range(1000):
+            time.sleep(0.05)
+    """
+    process = start(tmp_path, LOOP + textwrap.dedent(ending))
     process.stdout.readline()
     process.send_signal(signal.SIGINT)
     _, err = process.communicate(timeout=60)

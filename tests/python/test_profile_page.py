@@ -6,13 +6,13 @@ import os
 import re
 import shutil
 import subprocess
-import time
 
 import numpy as np
 import pytest
 
 import forebay as fb
 from forebay._profile import page
+from pace import at_any_pace, nap
 
 MARKUP = '</script><img src=x onerror="window.hacked=1"><!--$style &amp; \\u003c'
 FLAGS = """
@@ -64,7 +64,7 @@ addEventListener("message", ({ data }) => {
 
 def slowly(batch, count):
     for _ in range(count):
-        time.sleep(0.02)
+        nap(0.02)
         yield batch
 
 
@@ -80,17 +80,27 @@ def browse(path):
     return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=150)
 
 
-@pytest.fixture(scope="module")
-def profiles():
+@at_any_pace
+def mostly_waiting():
+    """The tests count the pixels of its waits, and point at the middle of its timeline."""
     source = type(MARKUP, (), {"__iter__": lambda _: slowly({MARKUP + "\ud800": np.zeros(4)}, 6)})
     with fb.profile() as slow:
         for _ in fb.prefetch(source(), "cpu"):
-            time.sleep(0.001)
+            nap(0.001)
+    loop = [each for each in slow._final.totals if each.kind == "next"]
+    seconds = (slow._final.spans["end"].max() - slow._final.began) / 1e9
+    assert slow.report().wait_fraction > 0.75
+    assert sum(each.seconds for each in loop) > 0.75 * seconds
+    return slow
+
+
+@pytest.fixture(scope="module")
+def profiles():
     with fb.profile() as empty:
         pass
     with fb.profile() as long:
         list(fb.watch(range(80_000)))
-    return {"slow": slow, "empty": empty, "long": long}
+    return {"slow": mostly_waiting(), "empty": empty, "long": long}
 
 
 @pytest.fixture(scope="module")

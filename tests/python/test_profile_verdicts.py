@@ -1,4 +1,4 @@
-"""Loops with one overwhelming cause get the right verdict. Sleeps make it, so load cannot."""
+"""Loops with one overwhelming cause get the right verdict."""
 
 import itertools
 import multiprocessing
@@ -11,6 +11,7 @@ import pytest
 
 import forebay as fb
 from forebay._profile import causes
+from pace import at_any_pace, nap
 
 ROW = np.zeros(4, np.float32)
 
@@ -19,7 +20,7 @@ def verdict(batches, step_s=0.0, epochs=1, step=None):
     with fb.profile() as profile:
         for _ in range(epochs):
             for _ in batches:
-                step() if step else time.sleep(step_s)
+                step() if step else nap(step_s)
     return profile.report()
 
 
@@ -29,9 +30,9 @@ def says(report, phrase):
 
 def slowly(count, delay_s, opening_s=0.0):
     def batches():
-        time.sleep(opening_s)
+        nap(opening_s)
         for _ in range(count):
-            time.sleep(delay_s)
+            nap(delay_s)
             yield ROW
 
     return batches
@@ -45,10 +46,11 @@ class Sleepy:
         return self.length
 
     def __getitem__(self, index):
-        time.sleep(self.delay_s(index) if callable(self.delay_s) else self.delay_s)
+        nap(self.delay_s(index) if callable(self.delay_s) else self.delay_s)
         return ROW
 
 
+@at_any_pace
 def test_a_slow_generator_is_blamed():
     report = verdict(fb.prefetch(slowly(8, 0.04), "cpu", depth=2), 0.002)
     assert (report.bottleneck, report.causes) == ("source", ("slow_source",))
@@ -57,12 +59,14 @@ def test_a_slow_generator_is_blamed():
     assert report.steps == 7
 
 
+@at_any_pace
 def test_a_watched_loader_that_reading_ahead_would_hide_is_told_so():
     report = verdict(fb.watch(slowly(6, 0.03)()), 0.09)
     assert report.bottleneck == "source"
     assert says(report, "Wrap it in forebay.prefetch")
 
 
+@at_any_pace
 def test_a_slow_step_is_compute_bound_however_slow_the_start_was():
     report = verdict(fb.prefetch(slowly(6, 0, opening_s=0.3), "cpu", depth=8), 0.15)
     assert (report.bottleneck, report.causes) == ("compute", ("compute_bound",))
@@ -70,6 +74,7 @@ def test_a_slow_step_is_compute_bound_however_slow_the_start_was():
     assert report.possible_speedup < 1.06
 
 
+@at_any_pace
 def test_when_only_every_nth_step_waits_the_total_is_reported_and_the_source_blamed():
     together = multiprocessing.get_context("fork").Barrier(4)
 
@@ -85,6 +90,7 @@ def test_when_only_every_nth_step_waits_the_total_is_reported_and_the_source_bla
     assert says(report, "of the steps wait, so a typical step looks fine")
 
 
+@at_any_pace
 def test_one_straggling_worker_is_named():
     from torch.utils.data import get_worker_info
 
@@ -95,6 +101,7 @@ def test_one_straggling_worker_is_named():
     assert says(report, "Worker 1 holds the others up")
 
 
+@at_any_pace
 def test_stalls_at_epoch_starts_are_told_from_a_slow_source():
     dataset = Sleepy(6, lambda index: 0.25 if index == 0 else 0)
     with fb.Loader(dataset, 1, workers=1, persistent=False, depth=6, device="cpu") as loader:
@@ -103,15 +110,17 @@ def test_stalls_at_epoch_starts_are_told_from_a_slow_source():
     assert says(report, "persistent=True")
 
 
+@at_any_pace
 def test_a_loader_that_is_made_anew_for_each_epoch_counts_as_one():
     with fb.profile() as profile:
         for _ in range(3):
             for _ in fb.prefetch(slowly(4, 0, opening_s=0.15), "cpu"):
-                time.sleep(0.002)
+                nap(0.002)
     assert profile.report().steps == 11
     assert profile.report().causes[0] == "epoch_starts"
 
 
+@at_any_pace
 def test_a_fight_for_the_gil_is_found_although_the_loop_never_waits(monkeypatch):
     def hog():
         nonlocal calls
@@ -140,10 +149,11 @@ def test_a_fight_for_the_gil_is_found_although_the_loop_never_waits(monkeypatch)
     assert report.possible_speedup > 1 / (1 - report.wait_fraction)
 
 
+@at_any_pace
 def test_a_source_that_sleeps_beside_a_step_that_sleeps_is_no_fight():
     def naps():
         for _ in range(25):
-            time.sleep(0.003)
+            nap(0.003)
 
     def source():
         for _ in range(6):
@@ -154,9 +164,10 @@ def test_a_source_that_sleeps_beside_a_step_that_sleeps_is_no_fight():
 
 
 @pytest.mark.parametrize("mode", ["process", "thread"])
+@at_any_pace
 def test_a_slow_collate_function_is_told_from_the_dataset(mode):
     def collate(samples):
-        time.sleep(0.05)
+        nap(0.05)
         return np.stack(samples)
 
     with fb.Loader(Sleepy(6, 0), 1, workers=1, mode=mode, collate=collate, device="cpu") as loader:
@@ -165,6 +176,7 @@ def test_a_slow_collate_function_is_told_from_the_dataset(mode):
     assert says(report, "is in the collate function")
 
 
+@at_any_pace
 def test_copying_large_float_images_is_a_transfer_that_uint8_would_shorten():
     images = np.broadcast_to(np.float32(1), (64, 3, 256, 256))
     report = verdict(fb.prefetch([{"image": images}] * 6, "cpu", depth=0))
@@ -172,6 +184,7 @@ def test_copying_large_float_images_is_a_transfer_that_uint8_would_shorten():
     assert says(report, 'Leaf "image" looks like images')
 
 
+@at_any_pace
 def test_a_queue_with_a_slow_producer_blames_the_source():
     def produce():
         for row in slowly(8, 0.04)():
@@ -187,15 +200,17 @@ def test_a_queue_with_a_slow_producer_blames_the_source():
     assert says(report, "Add producer threads")
 
 
+@at_any_pace
 def test_of_two_pipelines_in_one_loop_the_slow_one_is_blamed():
     with fb.profile() as profile:
         for _ in zip(fb.watch([ROW] * 6), fb.prefetch(slowly(6, 0.04), "cpu"), strict=True):
-            time.sleep(0.002)
+            nap(0.002)
     text = str(profile.report())
     assert profile.report().wait_fraction > 0.5
     assert text.index("prefetch(batches)") < text.index("watch(list)")
 
 
+@at_any_pace
 def test_a_pipeline_inside_another_is_counted_once_and_gets_the_advice():
     def relabelled():
         yield from loader
