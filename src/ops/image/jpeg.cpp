@@ -11,10 +11,6 @@
 // clang-format off: jpeglib.h needs <cstdio>, and jerror.h needs jpeglib.h
 #include <jpeglib.h>
 #include <jerror.h>
-#if __has_include(<jpegint.h>)  // most distributions install it
-#include <jpegint.h>
-#define FOREBAY_REPLACES_HUFFMAN
-#endif
 // clang-format on
 
 #include "core/text.hpp"
@@ -25,6 +21,15 @@ namespace forebay::detail {
 namespace {
 
 struct FlawedScan : std::exception {};  // thrown where HuffmanScan gives up
+
+// The start of the table through which libjpeg calls its entropy decoder. Its header, jpegint.h, is
+// seldom installed. It is the same from libjpeg 6b to libjpeg-turbo 3.2, so the library that is
+// loaded need not be the one that this was built with.
+struct EntropyMethods {
+  void (*start_pass)(j_decompress_ptr);
+  boolean (*decode_mcu)(j_decompress_ptr, JBLOCKROW*);
+};
+constexpr bool kKnowsEntropyMethods = LIBJPEG_TURBO_VERSION_NUMBER < 4'000'000;
 
 // One for each file: a second file would inherit the first one's tables.
 class Decompressor {
@@ -49,18 +54,16 @@ class Decompressor {
     return true;
   }
 
-  // From here on libjpeg gets its coefficients from `scan`. It calls its entropy decoder through a
-  // table, whose start has been the same in every release.
-  void read_with([[maybe_unused]] HuffmanScan& scan) {
-#ifdef FOREBAY_REPLACES_HUFFMAN
+  // From here on libjpeg gets its coefficients from `scan`.
+  void read_with(HuffmanScan& scan) {
     scan_ = &scan;
-    info.entropy->decode_mcu = [](j_decompress_ptr from, JBLOCKROW* blocks) -> boolean {
+    auto* methods = reinterpret_cast<EntropyMethods*>(info.entropy);
+    methods->decode_mcu = [](j_decompress_ptr from, JBLOCKROW* blocks) -> boolean {
       auto* self = static_cast<Decompressor*>(from->client_data);
       if (self->scan_->read_unit(blocks)) return TRUE;
       self->scan_is_flawed_ = true;
       std::longjmp(self->landing_, 1);
     };
-#endif
   }
 
   [[nodiscard]] bool reads_own_scan() const { return scan_ != nullptr; }
@@ -196,15 +199,13 @@ std::optional<std::string> jpeg_library() {
 std::optional<Pixels> JpegDecoder::decode(std::span<const std::uint8_t> file,
                                           const Choose& choose) {
   if (!is_jpeg(file)) return std::nullopt;
-#ifdef FOREBAY_REPLACES_HUFFMAN
-  if (file.size() >= least_own_scan_) {
+  if (kKnowsEntropyMethods && file.size() >= least_own_scan_) {
     if (!entropy_) entropy_ = std::make_unique_for_overwrite<Entropy>();
     try {
       return attempt(file, choose, entropy_.get());
     } catch (const FlawedScan&) {  // NOLINT(bugprone-empty-catch): libjpeg says whether it matters
     }
   }
-#endif
   return attempt(file, choose, nullptr);
 }
 
