@@ -39,7 +39,12 @@ std::span<const std::uint8_t> bytes_in(const nb::bytes& bytes) {
 }
 
 nb::bytes copy_of_file(const detail::ByteBuffer& file) {
-  return nb::bytes(file.bytes().data(), file.bytes().size());
+  const auto bytes = file.bytes();
+  PyObject* copy =
+      PyBytes_FromStringAndSize(reinterpret_cast<const char*>(bytes.data()), std::ssize(bytes));
+  if (copy != nullptr) return nb::steal<nb::bytes>(copy);
+  PyErr_Clear();
+  throw detail::image_needs_memory();
 }
 
 // Of the tuple (width, height, EXIF block).
@@ -54,9 +59,25 @@ detail::DecodedImage decoded_image_of(const nb::tuple& image) {
           bytes_in(nb::cast<nb::bytes>(image[2]))};
 }
 
-nb::object describe_errand(const std::optional<ImageGatherer::Errand>& errand) {
-  if (!errand) return nb::none();
-  return nb::make_tuple(errand->number, errand->key, copy_of_file(*errand->file));
+// An errand that cannot be passed on fails here, or its batch would never come.
+template <class Next>
+nb::object pass_on_errand(PyImageGatherer& self, const Next& next) {
+  while (const std::optional<ImageGatherer::Errand> errand = next()) {
+    try {
+      return nb::make_tuple(errand->number, errand->key, copy_of_file(*errand->file));
+    } catch (const detail::BadImage& error) {
+      const WithoutGil released;
+      self.gatherer->fail_errand(errand->number, error);
+    }
+  }
+  return nb::none();
+}
+
+nb::tuple runs_of_jpeg(const nb::bytes& file) {
+  const auto bytes = bytes_in(file);
+  std::vector<std::size_t> ends;
+  const int process = detail::is_jpeg(bytes) ? detail::outline_jpeg(bytes, &ends).process : 0;
+  return nb::make_tuple(process, ends);
 }
 
 // Raises it with the arguments (errno, problem).
@@ -156,13 +177,15 @@ void bind_image_gatherer(nb::module_& module) {
              return self.gatherer->help();
            })
       .def("open_errand",
-           [](PyImageGatherer& self) { return describe_errand(self.gatherer->open_errand()); })
+           [](PyImageGatherer& self) {
+             return pass_on_errand(self, [&] { return self.gatherer->open_errand(); });
+           })
       .def("take_errand",
            [](PyImageGatherer& self) {
-             return describe_errand([&] {
+             return pass_on_errand(self, [&] {
                const WithoutGil released;
                return self.gatherer->take_errand();
-             }());
+             });
            })
       .def("finish_errand",
            [](PyImageGatherer& self, std::uint64_t number, const nb::tuple& image) {
@@ -193,6 +216,7 @@ void bind_image_gatherer(nb::module_& module) {
 
 void bind_images(nb::module_& module) {
   module.attr("JPEG_LIBRARY") = nb::cast(detail::jpeg_library());
+  module.def("jpeg_runs", &runs_of_jpeg);
   bind_bad_image(module);
   bind_image_set(module);
   bind_image_gatherer(module);

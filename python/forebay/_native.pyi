@@ -294,6 +294,9 @@ class Gatherer:
 
 JPEG_LIBRARY: str | None  # such as "libjpeg-turbo 2.1.5"; None where Pillow decodes JPEG
 
+def jpeg_runs(file: bytes) -> tuple[int, list[int]]:
+    """The n of its SOFn marker, and where each run of coded data ends: none unless it is a JPEG."""
+
 _Header = tuple[int, int, bytes]  # width, height, EXIF block
 _Decoded = tuple[_Header, int, bytes]  # with how many times smaller its RGB bytes are
 _Errand = tuple[int, int, bytes]  # its number, the sample's key, and the file

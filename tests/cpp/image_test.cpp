@@ -83,9 +83,7 @@ TEST(Jpeg, APartHasThePixelsThatLibjpegAloneGivesTheWholeImageThere) {
     sequential += std::ranges::search(file, ImageBytes{0xff, 0xc0, 0}).empty() ? 0 : 1;
   }
   EXPECT_GT(sequential, 300);
-#if __has_include(<jpegint.h>)
   EXPECT_EQ(ours.own_scans(), sequential);
-#endif
 }
 
 TEST(Jpeg, AFileThatIsCutAnywhereIsRefusedWithNothingWritten) {
@@ -162,10 +160,14 @@ class ImageGatherers : public WithRuntime {
     gatherer_.reset();
   }
 
-  void expect_batch(Ticket ticket) {
+  void help() {
     while (owners_.empty() && gatherer_->help()) {
       if (const auto errand = gatherer_->open_errand()) run(*errand);
     }
+  }
+
+  void expect_batch(Ticket ticket) {
+    help();
     const Batch batch = take(*lane_);
     const Schedule::Step step = schedule_->step(ticket);
     std::vector<std::int64_t> ids;
@@ -208,6 +210,17 @@ TEST_F(ImageGatherers, BatchesAreWholeAndInOrderHoweverTheWorkIsShared) {
       start(threads, page_cache);
       for (Ticket ticket = 0; ticket < 30; ++ticket) expect_batch(ticket);
     }
+  }
+}
+
+TEST_F(ImageGatherers, SeveralThreadsMayHelpAtOnce) {
+  start(0, true);
+  for (Ticket ticket = 0; ticket < 200; ++ticket) {
+    {
+      const std::jthread other([this] { help(); });
+      help();
+    }
+    expect_batch(ticket);
   }
 }
 

@@ -1,5 +1,6 @@
 """A bad file is named in an error, or skipped and counted. No part of it is ever delivered."""
 
+import io
 import os
 import struct
 import sys
@@ -7,11 +8,12 @@ import zlib
 
 import numpy as np
 import pytest
-from PIL import ImageFile
+from PIL import Image, ImageFile
 
 import forebay as fb
 from forebay._images.source import jpeg_decoder
-from pictures import encoded, epoch_of, joined, loader_of, mixed_files, picture, write
+from pictures import encoded, epoch_of, joined, loader_of, mixed_files, picture, planes, write
+from support import run_script
 
 TALL = picture(0, 160, 1200)  # a centre crop needs nothing of its last rows
 JPEG, PNG = encoded(TALL, quality=95), encoded(TALL, "PNG")
@@ -116,14 +118,57 @@ def test_pillows_own_switches_let_no_cut_jpeg_and_no_huge_image_through(tmp_path
             fb.Images([bad_file(tmp_path / kind, kind)])[0]
 
 
-def test_libjpeg_turbo_refuses_a_file_that_lacks_its_middle(tmp_path):
-    """Pillow fills the rest with grey, and says nothing."""
-    images = fb.Images([write(tmp_path / "a.jpg", JPEG[: len(JPEG) // 3] + JPEG[-9:])], 16)
-    if jpeg_decoder().startswith("Pillow"):
-        assert (images[0][0] == 128).all()
-    else:
-        with pytest.raises(OSError, match=r"a\.jpg' is damaged \(.*premature end"):
+NOISY = Image.fromarray(np.random.default_rng(0).integers(0, 256, (96, 96, 3), np.uint8))
+CODINGS = [{}, {"progressive": True}, {"restart_marker_rows": 1}, {"restart_marker_blocks": 2}]
+
+
+@pytest.mark.usefixtures("either_decoder")
+@pytest.mark.parametrize("coding", CODINGS, ids=str)
+def test_a_jpeg_that_lacks_its_middle_is_refused_and_a_whole_one_is_not(
+    tmp_path, monkeypatch, coding
+):
+    monkeypatch.setattr(ImageFile, "LOAD_TRUNCATED_IMAGES", True)
+    file, path = encoded(NOISY, **coding), tmp_path / "a.jpg"
+    images = fb.Images([path], 96)
+    for whole in (file, file[:-2] + b"\xff\xff\xff\xd9", file[:-2] + b"abc\xff\xd9 and more"):
+        write(path, whole)
+        assert np.array_equal(images[0][0], planes(Image.open(io.BytesIO(file))))
+    scan = file.rindex(b"\xff\xda")
+    cuts = [(scan + (len(file) - scan) // part, -tail) for part in (2, 9) for tail in (2, 9, 200)]
+    if "restart_marker_rows" in coding:  # libjpeg would put grey in that row's place
+        cuts.append((file.index(b"\xff\xd1"), file.index(b"\xff\xd2")))
+    for begin, end in cuts:
+        write(path, file[:begin] + file[end:])
+        with pytest.raises(OSError, match=r"a\.jpg' is damaged"):
             images[0]
+
+
+@pytest.mark.usefixtures("either_decoder")
+def test_a_lossless_jpeg_is_decoded_at_full_scale_however_small_the_output(tmp_path):
+    frame = b"\xff\xc3\0\x0b\x08\0\x40\0\x40\x01\x01\x11\0"  # 64 x 64, grey
+    table = b"\xff\xc4\0\x14\0\x01" + bytes(16)  # one code, for no change
+    scan = b"\xff\xda\0\x08\x01\x01\0\x01\0\0" + bytes(64 * 64 // 8)
+    path = write(tmp_path / "a.jpg", b"\xff\xd8" + frame + table + scan + b"\xff\xd9")
+    assert (fb.Images([path], 4)[0][0] == 128).all()
+
+
+def test_a_file_that_there_is_no_memory_to_give_to_pillow_fails_its_batch(tmp_path):
+    os.truncate(path := write(tmp_path / "big.png", PNG), 96 << 20)
+    script = f"""
+        import resource
+        import forebay as fb
+
+        images = fb.Images([{str(write(tmp_path / "a.png", PNG))!r}, {str(path)!r}], 8)
+        loader = fb.Loader(images, 1, workers=1, persistent=False, device="cpu")
+        list(fb.Loader(fb.Images(images.paths[:1], 8), 1, workers=1, device="cpu"))
+        used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+        resource.setrlimit(resource.RLIMIT_AS, (used + (180 << 20), resource.RLIM_INFINITY))
+        try:
+            list(loader)
+        except MemoryError as error:
+            print(error)
+    """
+    assert "big.png' needs more memory" in run_script(script, MALLOC_ARENA_MAX="1")
 
 
 def test_without_pillow_only_the_files_that_need_it_ask_for_it(tmp_path, monkeypatch):

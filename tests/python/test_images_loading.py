@@ -36,11 +36,14 @@ def same(first, second):
     return all(map(np.array_equal, first, second))
 
 
-def image_threads():
-    names = []
+def of_each_thread(file):
     for task in Path("/proc/self/task").iterdir():
         with contextlib.suppress(OSError):
-            names.append((task / "comm").read_text().strip())
+            yield (task / file).read_text().strip()
+
+
+def image_threads():
+    names = list(of_each_thread("comm"))
     names += [thread.name for thread in threading.enumerate()]
     kinds = ("images", "decode", "read", "pillow")
     return [name for name in names if name.removeprefix("forebay-") in kinds]
@@ -98,7 +101,7 @@ def test_the_crops_are_the_same_in_every_release(tmp_path):
 
 
 def test_each_image_is_written_once_into_reused_memory(paths):
-    with loader_of(fb.Images(paths, 128), persistent=False) as loader:
+    with loader_of(fb.Images(paths, 128), persistent=False, depth=2) as loader:
         for epoch in range(1, 9):
             assert sum(len(labels) for _, labels in loader) == len(paths)
             assert copied_bytes(loader) == epoch * len(paths) * (3 * 128 * 128 + 8)
@@ -153,12 +156,26 @@ def test_ctrl_c_in_the_middle_of_a_file_loses_nothing(images, monkeypatch, worke
 def test_a_loader_that_is_ahead_sleeps_and_one_that_is_dropped_leaves_no_thread(images):
     gc.collect()
     eventually(lambda: not image_threads())
-    loader = loader_of(images, workers=3)
-    next(iter(loader))
-    assert image_threads().count("forebay-decode") == 3
+    loader = loader_of(images, workers=3, depth=2)
+    batches = iter(loader)
+    batch_bytes = sum(leaf.nbytes for leaf in next(batches))
+    eventually(lambda loader=loader: copied_bytes(loader) == 3 * batch_bytes)
+    eventually(lambda: image_threads().count("forebay-decode") == 3)
     assert_idle()
-    del loader
+    del loader, batches
     eventually(lambda: not image_threads())
+
+
+def test_a_small_batch_wakes_few_of_many_threads(paths):
+    def wakings():
+        decoders = [text for text in of_each_thread("status") if "forebay-decode" in text]
+        return sum(
+            int(text.partition("\nvoluntary_ctxt_switches:")[2].split()[0]) for text in decoders
+        )
+
+    with loader_of(fb.Images(paths[1:2] * 200, 8), 1, workers=64, depth=1) as loader:
+        assert len(list(loader)) == 200
+        assert wakings() < 200 * 16
 
 
 def test_a_program_may_fork_and_exit_while_images_are_being_decoded(paths):

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from .. import _native
 from .listing import OPERATION, make_listing
+from .paths import estimate_bytes
 from .source import ImageSource
 from .treatment import Treatment, check_bounds, check_crop, check_normalisation
 
@@ -70,7 +71,7 @@ class Images:
         )
         paths, numbers, self._classes = make_listing(root_or_paths, labels, classes)
         if isinstance(page_cache, str):
-            page_cache = paths.estimate_bytes() <= _native.allowance()[1] // 2
+            page_cache = estimate_bytes(paths) <= _native.allowance()[1] // 2
         self._source = ImageSource(paths, numbers, treatment, bool(page_cache))
 
     @property
@@ -90,6 +91,7 @@ class Images:
 
     @property
     def class_to_idx(self) -> dict[str, int]:
+        """Each class's label, by its name. Empty if the classes have no names."""
         return {name: label for label, name in enumerate(self._classes or ())}
 
     @property

@@ -1,53 +1,16 @@
 """Which files an `Images` has, and their labels."""
 
-import array
 import os
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple, overload
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from .paths import Paths
+
 OPERATION = "Images"
 EXTENSIONS = (".jpg", ".jpeg", ".png", ".ppm", ".bmp", ".pgm", ".tif", ".tiff", ".webp", ".gif")
-_SAMPLED_FILES = 128
-
-
-class Paths(Sequence[str]):
-    """Many paths in one string: 8 bytes each, and what follows their common prefix.
-
-    They are no Python objects, so a forked worker that reads them copies no page.
-    """
-
-    def __init__(self, prefix: str, names: Iterable[str]) -> None:
-        joined, bounds = bytearray(), array.array("q", [0])
-        for name in names:
-            joined += os.fsencode(name)
-            bounds.append(len(joined))
-        self.prefix, self.names = os.fsencode(prefix), bytes(joined)
-        self.bounds: NDArray[np.int64] = np.array(bounds, np.int64)
-
-    def __len__(self) -> int:
-        return len(self.bounds) - 1
-
-    @overload
-    def __getitem__(self, index: int) -> str: ...
-    @overload
-    def __getitem__(self, index: slice) -> list[str]: ...
-    def __getitem__(self, index: int | slice) -> str | list[str]:
-        place = range(len(self))[index]
-        if isinstance(place, range):
-            return [self[each] for each in place]
-        return os.fsdecode(self.prefix + self.names[self.bounds[place] : self.bounds[place + 1]])
-
-    def __repr__(self) -> str:
-        return f"<{len(self):,} paths>"
-
-    def estimate_bytes(self) -> int:
-        """Of all the files, from a sample of them."""
-        sampled = self[:: max(1, len(self) // _SAMPLED_FILES)]
-        sizes = [os.path.getsize(path) for path in sampled if os.path.isfile(path)]
-        return sum(sizes) * len(self) // max(len(sizes), 1)
 
 
 class Listing(NamedTuple):

@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 from .. import _native
 from .._feeds.native import rows_in_memory
 from . import pillow
-from .listing import OPERATION, Paths
+from .listing import OPERATION
+from .paths import Paths, packed
 from .treatment import Treatment
 
 
@@ -41,9 +42,7 @@ class ImageSource:
         self.shape = (3, *treatment.size)
         self.dtype = np.dtype(np.float32 if treatment.gain_and_bias else np.uint8)
         self.native = _native.ImageSet(
-            paths.prefix,
-            paths.names,
-            paths.bounds,
+            *packed(paths),
             rows_in_memory(OPERATION, labels),
             page_cache,
             *treatment,

@@ -10,12 +10,18 @@ namespace {
 
 // Each scan is a pass over the whole image, and may take a few bytes. Encoders write about ten.
 constexpr std::size_t kMostScans = 256;
+constexpr std::size_t kMostRuns = std::size_t{1} << 20U;
 
 constexpr std::string_view kExifPrefix{"Exif\0\0", 6};
 
 bool begins_with(std::span<const std::uint8_t> bytes, std::string_view prefix) {
   return bytes.size() >= prefix.size() &&
          std::memcmp(bytes.data(), prefix.data(), prefix.size()) == 0;
+}
+
+// Three of the markers among the SOFs are something else.
+bool is_frame(std::uint8_t marker) {
+  return marker >= 0xc0 && marker <= 0xcf && marker != 0xc4 && marker != 0xc8 && marker != 0xcc;
 }
 
 }  // namespace
@@ -32,11 +38,13 @@ void JpegOutline::check() const {
 
 bool is_jpeg(std::span<const std::uint8_t> file) { return begins_with(file, "\xff\xd8\xff"); }
 
-JpegOutline outline_jpeg(std::span<const std::uint8_t> file) {
+JpegOutline outline_jpeg(std::span<const std::uint8_t> file, std::vector<std::size_t>* run_ends) {
   constexpr std::uint8_t kFirstSegment = 0xc0, kFirstRestart = 0xd0, kStart = 0xd8, kEnd = 0xd9,
                          kScan = 0xda, kExif = 0xe1, kFill = 0xff;
+  const std::uint8_t* const start = file.data();
   JpegOutline outline;
   bool has_exif = false;
+  bool in_scan = false;
   while (file.size() >= 2) {
     const auto* found =
         static_cast<const std::uint8_t*>(std::memchr(file.data(), kFill, file.size() - 1));
@@ -44,6 +52,9 @@ JpegOutline outline_jpeg(std::span<const std::uint8_t> file) {
     file = file.subspan(static_cast<std::size_t>(found - file.data()) + 1);
     const std::uint8_t marker = file[0];
     if (marker < kFirstSegment || marker == kFill) continue;  // a stuffed byte, or padding
+    if (in_scan && run_ends != nullptr && run_ends->size() < kMostRuns) {
+      run_ends->push_back(static_cast<std::size_t>(found - start));
+    }
     if (marker >= kFirstRestart && marker <= kStart) continue;
     outline.complete = marker == kEnd;
     if (outline.complete || file.size() < 3) break;
@@ -57,7 +68,9 @@ JpegOutline outline_jpeg(std::span<const std::uint8_t> file) {
       has_exif = true;
       outline.orientation = exif_orientation(content);
     }
-    outline.scans += marker == kScan ? 1 : 0;
+    if (is_frame(marker) && outline.scans == 0) outline.process = marker - kFirstSegment;
+    in_scan = marker == kScan;
+    outline.scans += in_scan ? 1 : 0;
     file = file.subspan(1 + length);
   }
   return outline;

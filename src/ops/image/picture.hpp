@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cerrno>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
@@ -20,6 +21,10 @@ class BadImage : public std::runtime_error {
 
   int code;  // errno, if a system call failed
 };
+
+inline BadImage image_needs_memory() {
+  return BadImage("needs more memory than is left. Use fewer workers.", ENOMEM);
+}
 
 // What is known of an image before it is decoded.
 struct ImageHeader {

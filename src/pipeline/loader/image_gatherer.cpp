@@ -4,7 +4,6 @@
 
 #include <algorithm>
 #include <array>
-#include <cerrno>
 #include <cstring>
 #include <exception>
 #include <system_error>
@@ -40,7 +39,7 @@ std::optional<BadImage> try_on_image(const Work& work) {
   } catch (const BadImage& error) {
     return error;
   } catch (const std::bad_alloc&) {
-    return BadImage("needs more memory than is left. Use fewer workers.", ENOMEM);
+    return image_needs_memory();
   }
 }
 
@@ -210,7 +209,9 @@ void ImageGatherer::open(Ticket ticket) {
     if (stopping_) return;
     open_.push_back(batch);
     unbegun_ += batch->ids.size();
-    decoder_wanted_.notify_all();
+    for (std::size_t i = 0; i < std::min(batch->ids.size(), options_.threads); ++i) {
+      decoder_wanted_.notify_one();
+    }
   } catch (...) {
     lane_->fail(ticket, std::current_exception());
   }
@@ -307,6 +308,7 @@ std::vector<ImageGatherer::Failure> ImageGatherer::failures(Ticket ticket) {
 
 bool ImageGatherer::help() {
   const Stopwatch::Interval waiting(lane_->counters().consumer_wait);
+  const Lock helping(helper_mutex_);
   for (const auto until = Clock::now() + Wait::kCheckPeriod; Clock::now() < until;) {
     Lock lock(mutex_);
     if (!errands_.empty()) break;

@@ -105,6 +105,7 @@ class ImageGatherer {
   const ImageSet images_;
   const std::shared_ptr<const Schedule> schedule_;
   const Options options_;
+  std::mutex helper_mutex_;  // taken before the other
   ImageDecoder helpers_decoder_;
 
   std::mutex mutex_;
