@@ -62,11 +62,11 @@ class PyTable {
     const auto table = get();
     const detail::RowIds ids = ids_of(array);
     auto* to = static_cast<std::byte*>(destination_of(target));
-    const WithoutGil released;
+    WithoutGil released;
     detail::check_ids(operation_, ids, table->rows().count());
     {
       const detail::Timed timed(table->tally().gather);
-      table->read(detail::Runtime::get(), ids, to);
+      table->read(detail::Runtime::get(), ids, to, {}, [&] { released.poll(); });
     }
     ++table->tally().batches;
     table->tally().rows += ids.size();

@@ -1,5 +1,8 @@
 #include <sys/mman.h>
 
+#include <thread>
+
+#include "pipeline/table/deferred.hpp"
 #include "table_support.hpp"
 
 namespace forebay::detail {
@@ -97,6 +100,41 @@ TEST_F(TableFailures, ALargeReadThatFailsIsNeverDelivered) {
   const Ids ids{0, 1, 2, 3};
   ask(*lane, {deferred_rows(*table, ids)});
   EXPECT_TRUE(mentions(message_of<Error>([&] { front_of(*lane); }), "the file has gone"));
+  EXPECT_EQ(standin_count("h2d_bytes"), 0U);
+}
+
+// Memory that takes as long as a mapped file on slow storage.
+class SlowToPageIn final : public Rows {
+ public:
+  SlowToPageIn() : Rows("test", {}, {1, kMiB}) {}
+  void read(RowIds /*ids*/, std::byte* /*to*/, std::size_t /*total*/) const override {
+    // The helpers leave the pieces to the caller, however late that comes.
+    if (std::this_thread::get_id() != caller_) eventually([&] { return polled.load(); });
+    std::this_thread::sleep_for(Wait::kCheckPeriod);
+  }
+  [[nodiscard]] std::optional<Run> dense_rows() const override { return Run{}; }
+
+  std::atomic<bool> polled = false;
+
+ private:
+  const std::thread::id caller_ = std::this_thread::get_id();
+};
+
+TEST_F(TableFailures, AGatherThatMayWaitForStorageCanBeInterruptedAndLeavesItsTicketOpen) {
+  const auto rows = std::make_shared<SlowToPageIn>();
+  const auto table = Table::open(*runtime, rows, {"test"}, {kGpu});
+  const auto lane = open();
+  const Ids ids(40);
+  const Input input = deferred_rows(*table, ids);
+  LaneBlocks blocks(*lane);
+  const Layout layout = lay_out(blocks, {&input, 1});
+  std::ranges::copy(ids, reinterpret_cast<std::int64_t*>(layout.places[0]));
+  const auto interrupt = [&] {
+    rows->polled = true;
+    throw Timeout("test", "interrupted");
+  };
+  EXPECT_THROW(commit_with_rows(*lane, lane->claim(), layout.parcel, interrupt), Timeout);
+  EXPECT_FALSE(lane->has_front());
   EXPECT_EQ(standin_count("h2d_bytes"), 0U);
 }
 

@@ -130,6 +130,8 @@ TEST_F(Tables, TheUploadFollowsTheGatherAndNeverOvertakesIt) {
   for (std::int64_t& id : ids) ++id;
   ids.front() = 0;
   ids.back() = 99;
+  Bytes row(64 * kKiB);
+  while (!table->is_warm()) table->read(*runtime, Ids{1}, row.data());
   expect_rows(*table, features, ids);
   EXPECT_TRUE(rows->held_back);
   EXPECT_TRUE(rows->overlapped);

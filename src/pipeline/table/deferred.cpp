@@ -78,7 +78,7 @@ class Resolution {
     }
   }
 
-  void commit(Ticket ticket) {
+  void commit(Ticket ticket, const std::function<void()>& poll) {
     std::size_t ready = 0;
     for (const Transfer& transfer : parcel_->transfers) ready += transfer.bytes;
     std::size_t trailing = 0;
@@ -87,15 +87,16 @@ class Resolution {
       parcel_->transfers.push_back(*lookup.upload);
       trailing += lookup.upload->bytes;
     }
-    // A committed parcel cannot fail, so it may wait only for reads that cannot.
+    // A committed parcel cannot fail, so it may wait only for reads that cannot, and that nobody
+    // will want to interrupt.
     const auto may_fail = [](const Lookup& lookup) {
-      return lookup.upload && !lookup.table->rows().dense_rows();
+      return lookup.upload && !(lookup.table->rows().dense_rows() && lookup.table->is_warm());
     };
     const bool early = trailing > Uploader::kPieceBytes && lane_.shards() == 1 &&
                        std::ranges::none_of(lookups_, may_fail);
     for (const Lookup& lookup : lookups_) {
       if (early && lookup.upload) continue;
-      read(lookup, [&](std::size_t /*first*/, std::size_t /*count*/) { lane_.check_open(); });
+      read(lookup, [&](std::size_t /*first*/, std::size_t /*count*/) { lane_.check_open(); }, poll);
     }
     for (const Lookup& lookup : lookups_) count(lookup);
     if (!early) return lane_.commit(ticket, std::move(parcel_));
@@ -207,10 +208,11 @@ class Resolution {
     return offset;
   }
 
-  void read(const Lookup& lookup, const ReadPiece& finished) {
+  void read(const Lookup& lookup, const ReadPiece& finished,
+            const std::function<void()>& poll = {}) {
     if (!lookup.block) return;
     const Timed timed(lookup.table->tally().gather);
-    lookup.table->read(lane_.runtime(), lookup.ids, lookup.block->data(), finished);
+    lookup.table->read(lane_.runtime(), lookup.ids, lookup.block->data(), finished, poll);
     lane_.counters().copied_bytes += lookup.ids.size() * lookup.table->rows().row_bytes();
   }
 
@@ -244,11 +246,17 @@ class Resolution {
 
 }  // namespace
 
-void commit_with_rows(Lane& lane, Ticket ticket, std::shared_ptr<Parcel> parcel) {
-  const auto defers = [](const Leaf& leaf) { return leaf.deferral.table != 0; };
-  if (std::ranges::none_of(parcel->leaves, defers)) return lane.commit(ticket, std::move(parcel));
+bool has_deferred_rows(const Parcel& parcel) {
+  return std::ranges::any_of(parcel.leaves,
+                             [](const Leaf& leaf) { return leaf.deferral.table != 0; });
+}
+
+void commit_with_rows(Lane& lane, Ticket ticket, std::shared_ptr<Parcel> parcel,
+                      const std::function<void()>& poll) {
+  if (!has_deferred_rows(*parcel)) return lane.commit(ticket, std::move(parcel));
+  lane.check_open();
   const Stopwatch::Interval copying(lane.counters().copy, trace::Kind::kTableRows);
-  Resolution(lane, std::move(parcel)).commit(ticket);
+  Resolution(lane, std::move(parcel)).commit(ticket, poll);
 }
 
 }  // namespace forebay::detail

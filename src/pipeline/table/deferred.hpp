@@ -1,14 +1,18 @@
 #pragma once
 
+#include <functional>
 #include <memory>
 
 #include "pipeline/lane.hpp"
 
 namespace forebay::detail {
 
+[[nodiscard]] bool has_deferred_rows(const Parcel& parcel);
+
 // Commits the parcel, with each deferred leaf replaced by the rows that its ids name. What the host
 // must gather is gathered by this thread and its helpers, while the upload follows behind. If it
-// throws, the ticket is still open.
-void commit_with_rows(Lane& lane, Ticket ticket, std::shared_ptr<Parcel> parcel);
+// throws, the ticket is still open. `poll` is as for Table::read.
+void commit_with_rows(Lane& lane, Ticket ticket, std::shared_ptr<Parcel> parcel,
+                      const std::function<void()>& poll = {});
 
 }  // namespace forebay::detail

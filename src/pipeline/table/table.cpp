@@ -6,6 +6,7 @@
 #include <map>
 #include <mutex>
 #include <random>
+#include <thread>
 #include <utility>
 
 #include "core/layout.hpp"
@@ -72,7 +73,7 @@ std::shared_ptr<Table> Table::open(Runtime& runtime, std::shared_ptr<const Rows>
     table->residence_ = std::make_unique<Residence>(runtime, identity.operation, table->rows(),
                                                     options, [&](RowIds ids, std::byte* to) {
                                                       if (poll) poll();
-                                                      table->read(runtime, ids, to);
+                                                      table->read(runtime, ids, to, {}, poll);
                                                     });
   }
   Directory& directory = Directory::get();
@@ -106,15 +107,24 @@ void Table::unlist() const {
   if (found != directory.tables.end() && found->second.first == this) directory.tables.erase(found);
 }
 
-void Table::read(Runtime& runtime, RowIds ids, std::byte* to, const ReadPiece& finished) const {
+void Table::read(Runtime& runtime, RowIds ids, std::byte* to, const ReadPiece& finished,
+                 const std::function<void()>& poll) const {
   const std::size_t width = rows_->row_bytes();
-  if (width == 0) return;
+  if (width == 0 || ids.empty()) return;
+  const auto caller = std::this_thread::get_id();
+  auto polled = poll ? Clock::now() : Clock::time_point();
   const std::size_t most = divide_up(kTablePieceBytes, std::max(width, kLeastRowCost));
   const auto read_piece = [&](std::size_t first, std::size_t count) {
     rows_->read(ids.subspan(first, count), to + first * width, ids.size() * width);
     if (finished) finished(first, count);
+    if (poll && std::this_thread::get_id() == caller &&
+        Clock::now() - polled >= Wait::kCheckPeriod) {
+      poll();
+      polled = Clock::now();
+    }
   };
-  cold_ = read_in_pieces(runtime, ids.size(), most, cold_ || rows_->bypasses_cache(), read_piece);
+  const bool cold = heat_ == Heat::kCold || rows_->bypasses_cache();
+  heat_ = read_in_pieces(runtime, ids.size(), most, cold, read_piece) ? Heat::kCold : Heat::kWarm;
 }
 
 Residence* Table::residence() const { return birthplace_.inherited() ? nullptr : residence_.get(); }

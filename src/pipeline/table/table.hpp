@@ -52,7 +52,7 @@ class Table {
     TableId id = 0;  // of the table that this one stands for in another process; else it gets one
   };
 
-  // `poll` runs between the pieces of the cache, and may throw.
+  // `poll` runs now and then while the cache is filled, and may throw.
   static std::shared_ptr<Table> open(Runtime& runtime, std::shared_ptr<const Rows> rows,
                                      const Identity& identity, const TableOptions& options,
                                      const std::function<void()>& poll = {});
@@ -66,8 +66,13 @@ class Table {
   [[nodiscard]] std::shared_future<void> ending() const { return ending_; }
 
   // Gathers on the runtime's threads. The ids must be in range. `finished` hears of each piece, on
-  // the thread that read it, and may throw to end the gather.
-  void read(Runtime& runtime, RowIds ids, std::byte* to, const ReadPiece& finished = {}) const;
+  // the thread that read it. `poll` runs on the calling thread, every Wait::kCheckPeriod. Either
+  // may throw to end the gather.
+  void read(Runtime& runtime, RowIds ids, std::byte* to, const ReadPiece& finished = {},
+            const std::function<void()>& poll = {}) const;
+
+  // Whether there has been a gather, and the latest one did not wait for storage.
+  [[nodiscard]] bool is_warm() const { return heat_ == Heat::kWarm; }
 
   [[nodiscard]] TableId id() const { return id_; }
   [[nodiscard]] const Rows& rows() const { return *rows_; }
@@ -77,6 +82,8 @@ class Table {
   [[nodiscard]] TableStats stats() const;
 
  private:
+  enum class Heat { kUnknown, kCold, kWarm };
+
   Table(std::shared_ptr<const Rows> rows, TableId id, Device device);
 
   const Birthplace birthplace_;
@@ -84,7 +91,7 @@ class Table {
   const TableId id_;
   const Device device_;
   std::unique_ptr<Residence> residence_;
-  mutable std::atomic<bool> cold_ = false;  // the latest gather waited for storage
+  mutable std::atomic<Heat> heat_ = Heat::kUnknown;
   Tally tally_;
   std::promise<void> ended_;
   const std::shared_future<void> ending_ = ended_.get_future();
