@@ -16,6 +16,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
 import forebay as fb
+from forebay._batch import Packer
 from support import random_tensor, raw_bytes, run_script, take_under_interrupts, torch_dtypes
 from tables import FEATURES, tables_and_ids
 
@@ -200,6 +201,7 @@ def test_ids_that_are_not_integers_are_refused(ids):
     ("make", "kind", "words"),
     [
         (lambda: on_cpu()[1, 2], TypeError, "first axis"),
+        (lambda: on_cpu(on_cpu()), TypeError, "given a table"),
         (lambda: on_cpu(3), TypeError, "no first axis"),
         (lambda: on_cpu(np.array([None])), TypeError, "Python objects"),
         (lambda: on_cpu(np.ma.zeros(3)), TypeError, "mask"),
@@ -224,6 +226,23 @@ def test_a_file_that_shrinks_gives_an_error(tmp_path):
     os.truncate(tmp_path / "x.npy", 200)
     with pytest.raises(OSError, match=r"x\.npy"):
         table[[59]]
+
+
+def test_a_tensor_whose_memory_has_moved_is_refused_and_never_read():
+    tensor = torch.from_numpy(FEATURES).clone()
+    table = on_cpu(tensor)
+    early = table.rows([1])
+    tensor.share_memory_()
+    for use in (
+        lambda: table[[1]],
+        lambda: table.rows([1]),
+        lambda: pickle.dumps(table),
+        lambda: np.asarray(early),
+        lambda: next(fb.prefetch([early], "cpu")),
+    ):
+        with pytest.raises(RuntimeError, match=r"has moved.*share_memory_\(\) first"):
+            use()
+    assert_array_equal(on_cpu(tensor)[[1]], FEATURES[[1]])
 
 
 def test_threads_and_ctrl_c_never_get_another_calls_rows():
@@ -268,6 +287,13 @@ def test_the_array_is_held_until_the_table_is_closed_or_dropped(closes):
         gc.enable()
     assert alive() is None
     assert_array_equal(rows[-1], FEATURES[0])
+
+
+def test_a_gather_that_another_thread_closes_the_table_under_raises_closed(monkeypatch):
+    table, pack = on_cpu(), Packer.pack
+    monkeypatch.setattr(Packer, "pack", lambda *given: (pack(*given), table.close())[0])
+    with pytest.raises(fb.Closed, match="table is closed"):
+        table[[1]]
 
 
 def test_a_table_pickles_without_its_rows():

@@ -75,6 +75,7 @@ class FeatureStore(torch_geometric.data.FeatureStore):  # type: ignore[misc]
         return (*_as_ids(attr.index, len(table)).shape, *table.shape[1:])
 
     def get_all_tensor_attrs(self) -> list[Any]:
+        """A `TensorAttr` for each table, with its group's name and its own."""
         return [_Attr(group, name) for group, name in self._tables]
 
 

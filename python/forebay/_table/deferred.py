@@ -38,6 +38,7 @@ class DeferredRows:
 
     def mode(self, to_device: bool) -> tuple[int, bool, int, bool]:
         """For a lane that is given the ids."""
+        self.source.check_memory()
         return 0, to_device, self.source.id, self.from_device
 
     def gather(self) -> Any:

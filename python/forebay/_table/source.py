@@ -4,80 +4,21 @@ import math
 import os
 import warnings
 import weakref
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from .. import _native
-from .._feeds.native import rows_in_memory
-from .._frameworks import Unsupported, foreign, is_array, kind_of, load, owner_of
-from .._loading.npy import NpyFile, reopen
+from .._frameworks import Unsupported, load
+from .._loading.npy import reopen
 from . import OPERATION
+from .opening import Anchor, Contents
 
 _HEAVY_FORK_BYTES = 1 << 30
 
 _sources: "weakref.WeakValueDictionary[int, Source]" = weakref.WeakValueDictionary()
 deferring: "weakref.WeakSet[Source]" = weakref.WeakSet()  # while empty, no batch has deferred rows
-
-
-class Contents(NamedTuple):
-    shape: tuple[int, ...]
-    dtype: Any
-    dtype_name: str | None  # None unless it holds numbers, which alone can leave the host
-    kind: str  # the framework whose array it was
-    file: tuple[str, bool] | None  # its path, and whether to use the page cache
-
-
-def open_rows(given: Any) -> tuple[Contents, _native.Rows]:
-    """Copies nothing that is an array already."""
-    if isinstance(given, str | bytes | os.PathLike):
-        given = NpyFile(given)
-    if isinstance(given, NpyFile):
-        name = given.dtype.name if given.dtype.kind in "fiubc" else None
-        file = given.path, given.page_cache
-        return Contents(given.shape, given.dtype, name, "numpy", file), given._rows
-
-    array, kind = _as_array(given), kind_of(type(given))
-    shape, dtype, adapter = tuple(array.shape), array.dtype, load(owner_of(type(array)))
-    if not adapter.is_plain(array):
-        rows = _native.Rows.in_memory(OPERATION, array.view(), 0)
-        return Contents(shape, dtype, None, "numpy", None), rows
-    if isinstance(dtype, np.dtype) and not dtype.isnative:
-        dtype = dtype.newbyteorder("=")
-    kind = adapter.NAME if kind == "dlpack" else kind
-    contents = Contents(shape, dtype, adapter.dtype_name(dtype), kind, None)
-    return contents, rows_in_memory(OPERATION, array)
-
-
-def _as_array(given: Any) -> Any:
-    """NumPy's own array, or a plain tensor."""
-    owner, problem = owner_of(type(given)), None
-    try:
-        if owner == "torch" and not given.is_cpu:
-            raise Unsupported(f"is on {given.device}. Call .cpu() on it, or index it there.")
-        if isinstance(given, np.ma.MaskedArray):
-            raise Unsupported("has a mask. Fill it first.")
-        array = given
-        if owner == "dlpack" and is_array(type(given)):
-            array = foreign.import_array(given, "numpy")
-        if owner_of(type(array)) == "torch":
-            torch: Any = load("torch")
-            array = torch.to_plain(array)
-        else:
-            array = np.asarray(given if array is None else array)
-    except Unsupported as refusal:
-        raise TypeError(f"{OPERATION}: the array {refusal}") from None
-    if not array.shape:
-        problem = "no first axis"
-    elif isinstance(array, np.ndarray) and array.dtype.hasobject:
-        problem = "Python objects in it"
-    if problem:
-        raise TypeError(
-            f"{OPERATION}: the table is a {type(given).__name__} with {problem}. Give a dense "
-            "array with a row for each id, or the path of a .npy file."
-        )
-    return array
 
 
 class Source:
@@ -87,14 +28,24 @@ class Source:
         self.contents, self.id, self.home, self.core = contents, number, home, core
         self.shape, self.dtype, self.dtype_name = contents[:3]
         self.closed = self.has_warned_of_forks = False
+        self.anchor: Anchor | None = None
         _sources[number] = self
 
     def check_open(self) -> None:
         if self.closed:
             raise _native.Closed(f"{OPERATION}: the table is closed. Make a new one.")
+        self.check_memory()
+
+    def check_memory(self) -> None:
+        if (anchor := self.anchor) and not anchor.holds():
+            raise RuntimeError(
+                f"{OPERATION}: its tensor has moved in memory, as one does in share_memory_() and "
+                "when it is sent to a spawned process. Call share_memory_() first, and then make "
+                "the table."
+            )
 
     def close(self) -> None:
-        self.closed = True
+        self.closed, self.anchor = True, None
         if self.core is not None:
             self.core.close()
 
@@ -127,11 +78,13 @@ class Source:
         return rows
 
     def __reduce__(self) -> Any:
+        self.check_memory()
         return _find_source, (self.contents, self.id, self.home)
 
 
 def _find_source(contents: Contents, number: int, home: int) -> Source:
     if (known := _sources.get(number)) is not None:
+        known.check_memory()
         return known
     core = None
     if contents.file:
@@ -150,7 +103,7 @@ def _warn_of_fork() -> None:
             source.has_warned_of_forks = True
             warnings.warn(
                 f"{OPERATION}: each fork copies the {size / 2**30:.1f} GiB of this table, which is "
-                "pinned for direct reads. Put it in shared memory (tensor.share_memory_()), start "
+                "pinned for direct reads. Call tensor.share_memory_() before making it, start "
                 'workers with "spawn", or pass method="staged".',
                 stacklevel=2,
             )

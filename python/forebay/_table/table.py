@@ -18,7 +18,8 @@ from .._memory import parse_size
 from . import OPERATION
 from .deferred import DeferredRows, defer, gathered, stack_rows
 from .ids import is_on_gpu, read_ids
-from .source import Source, deferring, open_rows
+from .opening import open_rows
+from .source import Source, deferring
 
 _METHODS = ("auto", "staged", "direct")  # as the native table numbers them
 
@@ -59,8 +60,10 @@ class FeatureTable:
             raise ValueError(
                 f'{OPERATION}: method is {method!r}. Use "auto", "staged" or "direct".'
             )
+        if isinstance(array_or_path, FeatureTable):  # NumPy would copy it, row by row
+            raise TypeError(f"{OPERATION}: it was given a table. Give that table's array or path.")
         cache_bytes = parse_size(f"{OPERATION}: device_cache", device_cache)
-        contents, rows = open_rows(array_or_path)
+        contents, rows, anchor = open_rows(array_or_path)
         if hot is not None:
             hot = read_ids(f"{OPERATION}: hot", hot, contents.shape[0]).ravel()
         desk = _Desk(device, framework)
@@ -69,6 +72,7 @@ class FeatureTable:
         gpu = placement.gpus[0] if placement.gpus and contents.dtype_name else None
         core = _native.Table(OPERATION, rows, 0, gpu, _METHODS.index(method), cache_bytes, hot)
         self._join(Source(contents, core.id(), os.getpid(), core), kind, desk)
+        self._source.anchor = anchor
 
         placement.issue_warning(2)
         if reason := core.fallback_reason():
@@ -93,6 +97,7 @@ class FeatureTable:
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The number of rows, and then a row's shape."""
         return self._source.shape
 
     @property
@@ -122,7 +127,11 @@ class FeatureTable:
         rows, desk = self._defer(ids, read_ids(OPERATION, ids, len(self))), self._desk
         if desk is None or self._source.dtype_name is None:
             return rows.gather()
-        result = desk.deliver(rows)
+        try:
+            result = desk.deliver(rows)
+        except RuntimeError:
+            self._source.check_open()  # another thread may have closed it since
+            raise
         desk.delivery.placement.issue_warning(2)
         return result
 

@@ -1,0 +1,82 @@
+"""Takes what a table is made from: any framework's array, or a file."""
+
+import os
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .. import _native
+from .._feeds.native import rows_in_memory
+from .._frameworks import Unsupported, foreign, is_array, kind_of, load, owner_of
+from .._loading.npy import NpyFile
+from . import OPERATION
+
+
+class Contents(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: Any
+    dtype_name: str | None  # None unless it holds numbers, which alone can leave the host
+    kind: str  # the framework whose array it was
+    file: tuple[str, bool] | None  # its path, and whether to use the page cache
+
+
+class Anchor:
+    """Where a tensor's bytes lie. torch may move them, and free the old ones, under any view."""
+
+    def __init__(self, tensor: Any) -> None:
+        self._tensor, self._address = tensor, tensor.data_ptr()
+
+    def holds(self) -> bool:
+        return bool(self._tensor.data_ptr() == self._address)
+
+
+def open_rows(given: Any) -> tuple[Contents, _native.Rows, Anchor | None]:
+    """Copies nothing that is an array already."""
+    if isinstance(given, str | bytes | os.PathLike):
+        given = NpyFile(given)
+    if isinstance(given, NpyFile):
+        name = given.dtype.name if given.dtype.kind in "fiubc" else None
+        file = given.path, given.page_cache
+        return Contents(given.shape, given.dtype, name, "numpy", file), given._rows, None
+
+    array, kind = _as_array(given), kind_of(type(given))
+    shape, dtype, adapter = tuple(array.shape), array.dtype, load(owner_of(type(array)))
+    if not adapter.is_plain(array):
+        rows = _native.Rows.in_memory(OPERATION, array.view(), 0)
+        return Contents(shape, dtype, None, "numpy", None), rows, None
+    if isinstance(dtype, np.dtype) and not dtype.isnative:
+        dtype = dtype.newbyteorder("=")
+    kind = adapter.NAME if kind == "dlpack" else kind
+    contents = Contents(shape, dtype, adapter.dtype_name(dtype), kind, None)
+    anchor = Anchor(array) if adapter.NAME == "torch" else None
+    return contents, rows_in_memory(OPERATION, array), anchor
+
+
+def _as_array(given: Any) -> Any:
+    """NumPy's own array, or a plain tensor."""
+    owner, problem = owner_of(type(given)), None
+    try:
+        if owner == "torch" and not given.is_cpu:
+            raise Unsupported(f"is on {given.device}. Call .cpu() on it, or index it there.")
+        if isinstance(given, np.ma.MaskedArray):
+            raise Unsupported("has a mask. Fill it first.")
+        array = given
+        if owner == "dlpack" and is_array(type(given)):
+            array = foreign.import_array(given, "numpy")
+        if owner_of(type(array)) == "torch":
+            torch: Any = load("torch")
+            array = torch.to_plain(array)
+        else:
+            array = np.asarray(given if array is None else array)
+    except Unsupported as refusal:
+        raise TypeError(f"{OPERATION}: the array {refusal}") from None
+    if not array.shape:
+        problem = "no first axis"
+    elif isinstance(array, np.ndarray) and array.dtype.hasobject:
+        problem = "Python objects in it"
+    if problem:
+        raise TypeError(
+            f"{OPERATION}: the table is a {type(given).__name__} with {problem}. Give a dense "
+            "array with a row for each id, or the path of a .npy file."
+        )
+    return array
