@@ -7,18 +7,14 @@ import warnings
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
-from . import _native
+from . import _lane_gpus
 from ._devices import read_devices
 from ._errands import Errands
 from ._frameworks import SUPPORTED, Unavailable, Unsupported, imported, load
+from ._frameworks.slots_adapter import uses_slots
 from ._routing import Routing, base_of, can_upload
 
-SLOT_SWITCH = "FOREBAY_SLOT_HANDOVER"
 _SENDERS = ("jax", "tensorflow")
-
-
-def uses_slots() -> bool:
-    return os.environ.get(SLOT_SWITCH, "0") not in ("", "0")
 
 
 class Spot(NamedTuple):
@@ -94,10 +90,12 @@ class Placement:
         return self._fallback() if self._kind == "cuda" else self.requested
 
     def leaves_host(self, framework: str) -> bool:
+        """Whether its arrays go to a device, by the lane or by its own transfer."""
         spot = self.usual_spot(framework)
         return bool(spot.gpus or spot.devices)
 
     def expects_uploads(self) -> bool:
+        """A guess, before any batch has shown its framework, at whether the lane will upload."""
         return bool(self.gpus) and self.device != "cpu"
 
     def issue_warning(self, stacklevel: int) -> None:
@@ -105,8 +103,6 @@ class Placement:
         message, self.warning = self.warning, None
         if message:
             warnings.warn(message, stacklevel=stacklevel + 1)
-
-    # The lane's GPUs
 
     def _check_pairing(self) -> None:
         name, kind = self.requested, self._kind
@@ -126,37 +122,11 @@ class Placement:
 
     def _choose_gpus(self) -> tuple[int, ...]:
         name = self.requested
-        if name in _SENDERS:
-            if not uses_slots() or self._shardings is not None:
-                return ()
-            sender: Any = load(name)
-            found = tuple(map(sender.cuda_index, self._find_devices(name)))
-            gpus = () if None in found else found
-        elif name == "numpy" or self._kind not in ("auto", "cuda"):
+        if name not in _SENDERS:
+            return _lane_gpus.for_carriers(self.operation, self._devices, name)
+        if not uses_slots() or self._shardings is not None:
             return ()
-        else:
-            users = [imported(each) for each in ([name] if name else ["torch", "cupy"])]
-            user = next((each for each in users if each and each.gpu_count()), None)
-            torch = users[0] if name != "cupy" else None
-            if user is None and torch and torch.other_accelerator(self._kind):
-                return ()
-            if self._kind == "auto" and name != "cupy" and user is None:
-                # The source may yet import torch.
-                return (0,) if name is None and not torch and self._sees_gpu() else ()
-            current = user.current_gpu() if user else 0
-            gpus = tuple(current if each.number is None else each.number for each in self._devices)
-        if len(gpus) > _native.MOST_GPUS:
-            raise ValueError(f"{self.operation}: list at most {_native.MOST_GPUS} GPUs.")
-        for gpu in gpus:
-            _native.require_gpu(self.operation, gpu)
-        return gpus
-
-    def _sees_gpu(self) -> bool:
-        try:
-            _native.require_gpu(self.operation, 0)
-        except RuntimeError:
-            return False
-        return True
+        return _lane_gpus.for_slots(self.operation, load(name), self._find_devices(name))
 
     # Batches
 
@@ -190,7 +160,7 @@ class Placement:
             if fallback is None:
                 raise ValueError(f"{problem}.")
             self.warning = f"{problem}; until then they become torch's."
-        if self._kind == "auto" and self._sees_gpu():
+        if self._kind == "auto" and _lane_gpus.sees_gpu(self.operation):
             self.warning = (
                 f'{self.operation}: device="auto" leaves NumPy batches on the host, though '
                 'there is a GPU. Pass framework="torch" to use it, or device="cpu" to say that '

@@ -6,7 +6,7 @@ To add one, write a function that takes a GPU's index and yields findings, and l
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
-from .._placement import SLOT_SWITCH, uses_slots
+from .._frameworks.slots_adapter import SLOT_SWITCH, uses_slots
 from . import apart, frameworks, transfers
 from .findings import Finding
 from .survey import is_installed

@@ -10,7 +10,7 @@ import forebay as fb
 
 from .. import _gpus
 from .._frameworks import imported
-from .._placement import uses_slots
+from .._frameworks.slots_adapter import uses_slots
 from . import tables
 from .findings import Finding
 from .transfers import DELAY_S, WRONG_BYTES, launches_for

@@ -111,7 +111,13 @@ def can_export(array: Any) -> bool:
 def to_numpy(array: Any) -> Any:
     if not (array.is_fully_addressable or array.is_fully_replicated):
         raise Unsupported('is spread over several processes. Deliver it to "jax".')
-    return np.asarray(array)
+    with unguarded():
+        return np.asarray(array)
+
+
+def unguarded() -> Any:
+    """A transfer guard is for copies that nobody asked for, and would take these for such."""
+    return jax.transfer_guard_device_to_host("allow")
 
 
 def moves_itself(array: Any) -> bool:
@@ -158,7 +164,7 @@ def narrow(array: Any, convert: bool = True) -> Any:
 def prepare(array: Any, device: Any) -> Any:
     is_own = isinstance(array, jax.Array)
     if is_own and is_sharding(device) and array.is_fully_addressable and jax.process_count() > 1:
-        array, is_own = np.asarray(array), False  # this process's part
+        array, is_own = to_numpy(array), False  # this process's part
     if not is_own and narrows(numpy_adapter.dtype_name(array.dtype)):
         array = narrow(array)
     if not is_sharding(device) or (is_own and not array.is_fully_addressable):

@@ -6,6 +6,7 @@ FOREBAY_SLOT_HANDOVER=1, which `forebay doctor --check` tries out.
 
 import functools
 import math
+import os
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ from .._errands import Errands
 from . import numpy_adapter
 
 NAME = "slots"
+SLOT_SWITCH = "FOREBAY_SLOT_HANDOVER"
 
 _CODES = {"int": 0, "uint": 1, "float": 2, "complex": 5}
 _BITS = {
@@ -27,6 +29,10 @@ DLPACK_DTYPES = {"bfloat16": (4, 16), "bool": (6, 8)} | {
 }
 
 dtype_named = numpy_adapter.dtype_named
+
+
+def uses_slots() -> bool:
+    return os.environ.get(SLOT_SWITCH, "0") not in ("", "0")
 
 
 class Landed(NamedTuple):

@@ -7,15 +7,15 @@ import numpy as np
 
 from .. import _native
 from .._frameworks import Unsupported, jax_adapter
-from .._frameworks.slots_adapter import DLPACK_DTYPES
-from .._placement import uses_slots
+from .._frameworks.slots_adapter import DLPACK_DTYPES, uses_slots
 from . import from_dlpack, from_numpy
 from .snapshot import Arrival, Snapshot
 
 
 def take(array: Any, snapshot: Snapshot) -> Arrival:
     _require_values(array)
-    with jax.ensure_compile_time_eval():  # it may be called while a function is traced
+    # It may be called while a function is traced.
+    with jax.ensure_compile_time_eval(), jax_adapter.unguarded():
         return _take(array, snapshot)
 
 
@@ -41,7 +41,9 @@ def _take(array: Any, snapshot: Snapshot) -> Arrival:
         return arrival
     held.copy_to_host_async()
     # What JAX gives is read-only, and on the CPU it is the device's own buffer.
-    return snapshot.fetch(frozenset(held.devices()), lambda: from_numpy.copy(np.asarray(held)))
+    return snapshot.fetch(
+        frozenset(held.devices()), lambda: from_numpy.copy(jax_adapter.to_numpy(held))
+    )
 
 
 def _gpu_to_download_from(array: Any) -> int | None:
