@@ -32,10 +32,11 @@ def opener_for(kind: type) -> Opener | None:
         return _open_tuple_subclass
     if issubclass(kind, list):
         return lambda items: (_fill_items, copy.copy(items), range(len(items)), items)
-    if dataclasses.is_dataclass(kind) or issubclass(kind, SimpleNamespace):
+    if issubclass(kind, SimpleNamespace):
         return _open_record
-    jax = imported("jax")
-    return _open_pytree if jax and jax.is_pytree(kind) else None
+    if (jax := imported("jax")) and jax.is_pytree(kind):
+        return _open_registered_record if dataclasses.is_dataclass(kind) else _open_pytree
+    return _open_record if dataclasses.is_dataclass(kind) else None
 
 
 def _build_tuple(_state: None, _keys: Sequence[Any], children: list[Any]) -> Any:
@@ -165,8 +166,26 @@ def _build_pytree(structure: Any, _keys: Sequence[Any], children: list[Any]) -> 
     return structure.unflatten(children)
 
 
-def is_pytree(build: Build | None) -> bool:
-    return build is _build_pytree
+def _open_registered_record(record: Any) -> Opened:
+    """Its static fields are no children. It is still rebuilt without its constructor."""
+    _, shell, names, children = opened = _open_record(record)
+    structure, keys, _ = imported("jax").open_pytree(record)
+    if not set(keys).issubset(names):  # it does not say which fields they are
+        return opened
+    static = {field.name for field in dataclasses.fields(record) if field.init}.difference(keys)
+    parts = {name: child for name, child in zip(names, children, strict=True) if name not in static}
+    return _fill_registered_record, (shell, structure), list(parts), list(parts.values())
+
+
+def _fill_registered_record(state: Any, names: Sequence[Any], children: list[Any]) -> Any:
+    return _fill_record(state[0], names, children)
+
+
+def pytree_structure(build: Build | None, state: Any) -> Any:
+    """That of an opened container, with its static part, if it is one of JAX's pytrees."""
+    return (
+        state if build is _build_pytree else state[1] if build is _fill_registered_record else None
+    )
 
 
 def is_graph(build: Build | None) -> bool:

@@ -206,15 +206,13 @@ class Schema:
             if by_position and len(node) == len(keys) and (type(keys) is range or names == keys):
                 children = list(node)
         elif opener := _containers.opener_for(type(node)):
-            if (
-                _containers.is_pytree(build)
-                and (other := opener(node))[0] is build
-                and other[1] != state
-            ):
-                raise Mismatch(
-                    f"{operation}: the sample holds {other[1]}, but this queue's samples have "
-                    f"{state} there. Make what varies a leaf. Nothing was stored."
-                )
+            if (structure := _containers.pytree_structure(build, state)) is not None:
+                other = _containers.pytree_structure(*opener(node)[:2])
+                if other is not None and other != structure:
+                    raise Mismatch(
+                        f"{operation}: the sample holds {other}, but this queue's samples have "
+                        f"{structure} there. Make what varies a leaf. Nothing was stored."
+                    )
             given = node if isinstance(node, Mapping) else dict(zip(*opener(node)[2:], strict=True))
             if not isinstance(keys, range) and set(given) == set(keys):
                 children = [given[key] for key in keys]

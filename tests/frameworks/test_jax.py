@@ -159,6 +159,37 @@ def test_a_queue_refuses_a_pytree_whose_static_part_it_would_lose():
         assert len(queue) == 0
 
 
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Described:
+    x: object
+    names: tuple = dataclasses.field(metadata={"static": True}, default=("left", "right"))
+    steps: int = dataclasses.field(metadata={"static": True}, default=3)
+
+
+def test_a_dataclass_keeps_its_static_fields_in_a_queue_and_on_each_device():
+    with fb.Queue(4, framework="jax") as queue:
+        queue.put(Described(np.float32(1)))
+        queue.put_many(Described(np.float32([2])))
+        with pytest.raises(ValueError, match="Make what varies a leaf"):
+            queue.put(Described(np.float32(3), steps=4))
+        batch = queue.get_many(2)
+    assert batch.x.tolist() == [1, 2]
+    (parts,) = fb.prefetch([batch], jax.devices()[:2])
+    for each in (batch, *parts):
+        assert (each.names, type(each.steps), each.steps) == (("left", "right"), int, 3)
+
+
+def test_a_transfer_guard_allows_the_copies_that_were_asked_for():
+    array = jnp.ones(4, jnp.int4)  # on the CPU, only a packed dtype needs a transfer
+    jax.config.update("jax_transfer_guard", "disallow")
+    try:
+        results = fb.readback(array).result(), next(fb.prefetch([array], framework="numpy"))
+    finally:
+        jax.config.update("jax_transfer_guard", "allow")
+    assert [each.tolist() for each in results] == [[1] * 4] * 2
+
+
 def test_a_list_of_devices_gives_each_the_keys_of_its_rows():
     key = jax.random.key(0)
     keys = jax.random.split(key, 3)
