@@ -172,6 +172,20 @@ def test_another_librarys_gpu_array_arrives_as_numpy(size):
     assert (type(result), set(result)) == (np.ndarray, {5})
 
 
+@pytest.mark.parametrize("size", [8, LARGE])
+def test_another_library_may_rewrite_its_array_on_its_own_stream_straight_after_the_call(size):
+    with torch.cuda.stream(torch.cuda.Stream()):
+        foreign = Exporter(filled(size, 5))
+    gate = standin.gate(current_stream())
+    opener = threading.Timer(0.05, standin.open, [gate])
+    opener.start()
+    future = fb.readback(foreign)
+    with torch.cuda.stream(foreign.stream):
+        fill(foreign.tensor, 6)
+    opener.join()
+    assert set(future.result()) == {5}
+
+
 @pytest.mark.gpus(2)
 def test_one_nest_may_span_devices_and_the_host():
     nest = {"a": filled(3, 1, "cuda:0"), "b": filled(LARGE, 2, "cuda:1"), "c": np.arange(2)}

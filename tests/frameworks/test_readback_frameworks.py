@@ -138,3 +138,15 @@ def test_a_keras_variable_is_read_as_its_value():
     future = fb.readback([variable])
     variable.assign(np.zeros(2, np.float32))
     assert np.asarray(future.result()[0]).tolist() == [1, 1]
+
+
+@pytest.mark.parametrize("refusal", ["NotFoundError", "InvalidArgumentError"])
+def test_a_variable_whose_device_cannot_copy_its_dtype_is_read_at_once(refusal, monkeypatch):
+    def refuse(x):
+        raise getattr(tf.errors, refusal)(None, None, "no DeepCopy kernel for GPU devices")
+
+    monkeypatch.setattr(tf.raw_ops, "DeepCopy", refuse)
+    variable = tf.Variable([1, 2], dtype=tf.int32)
+    future = fb.readback(variable)
+    variable.assign_add([5, 5])
+    assert_is(future.result(), np.int32([1, 2]))

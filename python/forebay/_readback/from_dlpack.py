@@ -30,7 +30,9 @@ def take(array: Any, snapshot: Snapshot) -> Arrival:
             f"is a {type(array).__name__} on a device. Import torch or CuPy, which can read it."
         )
     view = importer.from_dlpack(array)
-    snapshot.held.append(view)  # its own library knows nothing of the stream that reads it
+    # Its library may rewrite it next, on a stream that knows nothing of the one that reads it.
+    snapshot.held.append(view)
+    snapshot.must_wait = True
     take_view: Any = taker_for(type(view))  # type: ignore[arg-type]
     arrival = take_view(view, snapshot)
     return lambda: np.asarray(arrival())

@@ -8,6 +8,9 @@ import tensorflow as tf
 from .._frameworks import Unsupported
 from .snapshot import Arrival, Snapshot
 
+# The device has no room; or it has no copy for the dtype, and soft placement is off.
+_NO_COPY = tf.errors.ResourceExhaustedError, tf.errors.InvalidArgumentError, tf.errors.NotFoundError
+
 
 def take(tensor: Any, snapshot: Snapshot) -> Arrival:
     _require_values(tensor)
@@ -16,7 +19,7 @@ def take(tensor: Any, snapshot: Snapshot) -> Arrival:
         try:
             with tf.device(tensor.device):
                 tensor = tf.raw_ops.DeepCopy(x=tensor)
-        except tf.errors.ResourceExhaustedError:
+        except _NO_COPY:
             return _at_once(tensor)
     elif "CPU" in tensor.backing_device:
         return _at_once(tensor)

@@ -74,6 +74,7 @@ class Readback(Future[Any]):
         return future
 
     def result(self, timeout: float | None = None) -> Any:
+        """Waits for the value, and never for callbacks. A timeout or Ctrl-C loses nothing."""
         error = self._outcome("result", timeout)
         if error is None:
             return self._result
@@ -83,9 +84,11 @@ class Readback(Future[Any]):
             del self, error  # or the traceback would make a cycle
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
+        """Waits, and returns the error or None. `flush` then no longer raises it."""
         return self._outcome("exception", timeout)
 
     def done(self) -> bool:
+        """Whether `result` would return or raise at once."""
         self._advance()
         return self._has_ended()
 

@@ -81,7 +81,7 @@ class Snapshot:
         self._fetches: dict[object, _Fetch] = {}
         self._arrivals: list[Arrival] = []
         self.held: list[Any] = []  # until the transfers are done
-        self.must_wait = False  # a transfer reads the user's own array, for want of room
+        self.must_wait = False  # or the user's array could change before it has been read
         if taker_for(type(tree)) is not None:  # type: ignore[arg-type]
             self._arrays, self._spec = [tree], None
         else:
