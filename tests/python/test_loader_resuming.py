@@ -187,6 +187,18 @@ def test_an_automatic_shard_asks_torch_then_jax_then_the_environment(monkeypatch
     assert flat(loader) == [3]
 
 
+def test_an_automatic_shard_finds_a_pod_whose_jax_was_never_initialised_by_hand(monkeypatch):
+    monkeypatch.delenv("WORLD_SIZE", raising=False)
+    distributed = types.SimpleNamespace(is_initialized=lambda: False)
+    jax = types.SimpleNamespace(process_index=lambda: 2, process_count=lambda: 3)
+    jax.distributed, loader = distributed, load(range(6), 9, "inline", shard="auto")
+    monkeypatch.setitem(sys.modules, "jax", jax)
+    for started, shard in [(False, (0, 1)), (True, (2, 3))]:
+        bridge = types.SimpleNamespace(backends_are_initialized=lambda started=started: started)
+        monkeypatch.setitem(sys.modules, "jax._src.xla_bridge", bridge)
+        assert loader.shard == shard
+
+
 def test_an_automatic_shard_refuses_a_world_with_no_rank(monkeypatch):
     monkeypatch.delenv("RANK", raising=False)
     monkeypatch.setenv("WORLD_SIZE", "2")

@@ -4,10 +4,11 @@ A lane delivers a leaf through a `Carrier`. NumPy, torch and CuPy are carriers t
 TensorFlow, and torch on other accelerators, are `Sender`s: they take it on from the host.
 """
 
+import contextlib
 import functools
 import importlib
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
@@ -103,6 +104,26 @@ def load(name: str) -> Framework:
 def imported(name: str) -> Any:
     """The adapter, if the program has imported that framework."""
     return load(name) if sys.modules.get(name) else None
+
+
+def jax_has_started() -> bool:
+    """Whether it has its devices, so that asking about them starts nothing."""
+    bridge = sys.modules.get("jax._src.xla_bridge")
+    return bool(getattr(bridge, "backends_are_initialized", bool)())
+
+
+def thread_state() -> Callable[[], contextlib.AbstractContextManager[None]]:
+    """Notes this thread's modes, devices and streams. The result gives them to another."""
+    states = [adapter.thread_state() for adapter in map(imported, ("torch", "cupy")) if adapter]
+
+    @contextlib.contextmanager
+    def restore() -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for state in states:
+                stack.enter_context(state())
+            yield
+
+    return restore
 
 
 def _kind_of(kind: type) -> str:

@@ -1,7 +1,8 @@
 """CuPy, which has no host arrays. Its hand-over is torch's."""
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import cupy
@@ -37,12 +38,42 @@ def current_gpu() -> int:
     return int(cupy.cuda.runtime.getDevice()) if gpu_count() else 0
 
 
+def _cuda_has_started() -> bool:
+    """On this thread. Asking for its device would start the driver, which a fork cannot survive."""
+    try:
+        return bool(cupy.cuda.driver.ctxGetCurrent())
+    except RuntimeError:
+        return False
+
+
+def thread_state() -> Callable[[], contextlib.AbstractContextManager[None]]:
+    """Notes this thread's device and stream. The result gives them to another."""
+    if not _cuda_has_started():
+        return contextlib.nullcontext
+    device, stream = cupy.cuda.Device(current_gpu()), cupy.cuda.get_current_stream()
+
+    @contextlib.contextmanager
+    def restore() -> Iterator[None]:
+        device.use()  # leaving a `with` would select GPU 0 again, and so make a context on it
+        stream.use()
+        yield
+
+    return restore
+
+
 def holds_numbers(array: Any) -> bool:
     return True
 
 
 def can_export(array: Any) -> bool:
     return True
+
+
+@contextlib.contextmanager
+def exporting(array: Any) -> Iterator[Any]:
+    """An export waits only for the current GPU's stream, and torch takes no reversed axis."""
+    with array.device:
+        yield array.copy() if min(array.strides, default=0) < 0 else array
 
 
 def to_numpy(array: Any) -> Any:

@@ -1,5 +1,6 @@
 """Arrays that native code cannot read as they are: any but NumPy's and torch's."""
 
+import contextlib
 from typing import Any
 
 import numpy as np
@@ -42,7 +43,8 @@ def import_array(array: Any, framework: str | None, stays_on_gpu: bool = False) 
             "to receive a tensor."
         )
     importer: Any = load("cupy" if framework == "cupy" else "torch")
-    imported = importer.from_dlpack(array)
+    with source.exporting(array) if kind == "cupy" else contextlib.nullcontext(array) as exported:
+        imported = importer.from_dlpack(exported)
     if stays_on_gpu and not on_host:
         # Its library may rewrite or reuse the memory as soon as the source goes on, on a stream
         # that knows nothing of the importer's. So the copy has to be finished by then.

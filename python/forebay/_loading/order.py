@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from .. import _native
+from .._frameworks import jax_has_started
 
 OPERATION = "Loader"
 STATE_VERSION = 1
@@ -74,6 +75,7 @@ def find_shard() -> tuple[int, int]:
     jax = sys.modules.get("jax")
     # Older releases cannot say whether asking for the count would start anything.
     started = jax and getattr(jax.distributed, "is_initialized", lambda: True)()
+    started = started or jax_has_started()  # a TPU pod's processes find each other by themselves
     if jax and started and jax.process_count() > 1:
         return jax.process_index(), jax.process_count()
     rank, world_size = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")

@@ -10,6 +10,8 @@ import sys
 import threading
 import time
 
+from .._frameworks import jax_has_started
+
 EXIT_STATUS = 86
 PATIENCE_S = 5.0
 EXPLANATION = (
@@ -22,9 +24,8 @@ _COMPUTING = re.compile(r"/(jax/_src|tensorflow/python/(eager|framework|ops|data
 
 def finish_arrays() -> None:
     """For the parent, before it forks: an array that is still being computed never would be."""
-    bridge = sys.modules.get("jax._src.xla_bridge")
     with contextlib.suppress(Exception):  # it has no CPU back end, or an array was just donated
-        if bridge and bridge.backends_are_initialized():
+        if jax_has_started():
             jax = sys.modules["jax"]
             jax.block_until_ready(jax.live_arrays("cpu"))
 
