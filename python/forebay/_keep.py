@@ -21,12 +21,14 @@ class KeepOnHost:
         self._operation = operation
         self.paths = frozenset(map(str, listed))
         self._unmatched = set(self.paths)  # later batches may lack a leaf that the first one had
+        self._stems = {p[: i + 1] for p in self.paths for i, char in enumerate(p) if char == "."}
+        self.insists = True  # not for a producer whose batch may be made before the first
 
     def select(self, spec: Spec) -> list[bool]:
         """One flag for each array. Raises ValueError for a path that has never matched."""
         flags: list[bool] = []
-        self._visit(spec, [(path, f"{path}.") for path in self.paths], False, flags)
-        if self._unmatched:
+        self._visit(spec, [""] if self.paths else [], False, flags)
+        if self._unmatched and self.insists:
             known = all_paths(spec)
             listing = ", ".join(f'"{path}"' for path in known[:20]) + ", ..." * (len(known) > 20)
             raise ValueError(
@@ -35,10 +37,12 @@ class KeepOnHost:
             )
         return flags
 
-    def _visit(
-        self, spec: Spec, wanted: list[tuple[str, str]], kept: bool, flags: list[bool]
-    ) -> None:
-        """`wanted` pairs each path that leads through this node with what is left of it."""
+    def waive(self) -> None:
+        """A batch has matched every path, in another process."""
+        self._unmatched.clear()
+
+    def _visit(self, spec: Spec, stems: list[str], kept: bool, flags: list[bool]) -> None:
+        """`stems` are this node's own paths, each with its dot, as far as any is wanted."""
         if spec is None:
             flags.append(kept)
             return
@@ -46,14 +50,13 @@ class KeepOnHost:
         named = namedtuple_type(build, state)
         for index, (key, child) in enumerate(zip(keys, children, strict=True)):
             # torch's recurrent layers need this one on the CPU.
-            keep = kept or (key == "batch_sizes" and named and named.__name__ == "PackedSequence")
-            names = (f"{key}.", f"{index}.") if named else (f"{key}.",)
-            below = [
-                (path, rest.removeprefix(name))
-                for path, rest in wanted
-                for name in names
-                if rest.startswith(name)
-            ]
-            matched = [path for path, rest in below if not rest]
-            self._unmatched.difference_update(matched)
-            self._visit(child, below, bool(keep or matched), flags)
+            keep = kept or (named and key == "batch_sizes" and named.__name__ == "PackedSequence")
+            below = []
+            for stem in stems:
+                for path in (f"{stem}{key}", f"{stem}{index}") if named else (f"{stem}{key}",):
+                    if path in self.paths:
+                        self._unmatched.discard(path)
+                        keep = True
+                    if f"{path}." in self._stems:
+                        below.append(f"{path}.")
+            self._visit(child, below, bool(keep), flags)

@@ -6,6 +6,7 @@ import os
 import threading
 import time
 import weakref
+from collections.abc import Callable, Iterable
 from typing import Protocol
 
 from . import _native
@@ -51,6 +52,12 @@ def _hook_exit() -> None:
 def running() -> list[Running]:
     with _lock:
         return list(_running)
+
+
+def join_all(joins: Iterable[Callable[[float], bool]], timeout: float) -> bool:
+    """Waits for each, and for no longer than `timeout` in all."""
+    deadline = time.monotonic() + timeout
+    return all(join(max(0.0, deadline - time.monotonic())) for join in joins)
 
 
 def _stop_all() -> None:

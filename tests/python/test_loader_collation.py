@@ -259,7 +259,12 @@ def test_each_leaf_has_its_own_fill_by_name_or_position(way):
 @ways
 def test_one_fill_leaves_the_arrays_that_do_not_vary_alone(way):
     samples = [(np.ones(n), np.ones(3), "name") for n in (1, 2, 2, 2)]
-    varying, even = load(samples, 2, way, pad=0, pad_multiple=4)
+    batches = iter(load(samples, 2, way, pad=0, pad_multiple=4))
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        varying = next(batches)
+    with pytest.warns(UserWarning, match='pad_multiple=4 is not applied.*pad={"0": 0}'):
+        even = next(batches)
     assert (varying[0].shape, varying[1].shape, varying[2]) == ((2, 4), (2, 3), ("name", "name"))
     assert (even[0].shape, even[1].shape) == ((2, 2), (2, 3))
 
@@ -288,3 +293,23 @@ def test_rows_of_mixed_dtypes_are_promoted_and_padded(way):
 def test_padding_that_would_be_wrong_is_refused(way, make, pad, kind, text):
     with pytest.raises(kind, match=text):
         collated([make(1), make(2)], way, pad=pad)
+
+
+@ways
+def test_another_librarys_array_may_be_refilled_for_each_sample(way):
+    class Foreign:
+        buffer = np.zeros(2)
+        __dlpack__, __dlpack_device__ = buffer.__dlpack__, buffer.__dlpack_device__
+
+    def refilled(index):
+        Foreign.buffer[:] = index
+        return Foreign()
+
+    assert listed(load(Made(3, refilled), 3, way)) == [[[0, 0], [1, 1], [2, 2]]]
+
+
+def test_lists_of_numbers_that_differ_in_length_are_told_of_padding():
+    with pytest.raises(RuntimeError, match=r"has 2 items, not 1.*Pass pad=0"):
+        collated([[1], [1, 2]], "inline")
+    with pytest.raises(RuntimeError, match="give a collate function"):
+        collated([["a"], ["a", "b"]], "inline")

@@ -93,14 +93,14 @@ class Collator:
                     self._keep(rest or self._add_unlike(sample, position, names, remarks))
 
         if self._loose or remarks or not self._reusable:
-            return self._irregular.pack(self._assemble(names), remarks)
+            return self._irregular.pack(self._assemble(names, remarks), remarks)
 
         if self._padding:
-            self._padding.apply(self._paddable)
+            self._padding.apply(self._paddable, remarks)
         shapes = self._stacker.shapes()
         if known := self._known.get(shapes):
             return self._stacker, known[0], known[1]
-        staged, modes, note = self._packing.pack(self._assemble(names), remarks)
+        staged, modes, note = self._packing.pack(self._assemble(names, remarks), remarks)
         if len(self._known) >= _MOST_KNOWN:
             self._known.clear()
         self._known[shapes] = modes, note
@@ -151,12 +151,13 @@ class Collator:
             message = (
                 f"{operation}: {this} is unlike {first}: {where}{problem.has}, not "
                 f"{problem.first_has}. Every sample of a batch must have the same parts, each of "
-                "equal size. Make them alike, or give a collate function."
+                f"equal size. {self._remedy(problem)}"
             )
             raise retold(problem.kind, message) from None
+        made = set(remarks) if extra else ()
         for path in extra:  # with every such batch, since this one may never be delivered
             text = f'{operation}: "{path}" is left out of batches whose first sample lacks it.'
-            if (remark := ("warning", text + " Give every sample the same keys.")) not in remarks:
+            if (remark := ("warning", text + " Give every sample the same keys.")) not in made:
                 remarks.append(remark)
         return self._stacker.add_leaves(leaves)
 
@@ -166,27 +167,28 @@ class Collator:
             if values is None:
                 values = self._loose[index] = self._stacks[index].rows()
                 self._stacker.spill(index)
-            values.append(value if type(value) is str else _snapshot(value))
+            values.append(value if type(value) is str else self._capture(value))
 
-    def _assemble(self, names: Sequence[Any]) -> Any:
+    def _capture(self, value: Any) -> Any:
+        """The dataset may refill it for its next sample."""
+        if type(value) is list and value and type(value[0]) is list:
+            return list(map(self._capture, value))
+        if isinstance(value, np.ndarray) or type(value) is list:
+            return value.copy()
+        return value.clone() if owner_of(type(value)) == "torch" else value
+
+    def _remedy(self, problem: Mismatch) -> str:
+        return "Make them alike, or give a collate function."
+
+    def _assemble(self, names: Sequence[Any], remarks: list[Remark]) -> Any:
         assert self._form is not None
         leaves: list[Any] = list(self._stacks)
         for index, values in self._loose.items():
             leaves[index] = self._rules.join(leaves[index].column, values, names, self._outlet)
         if self._padding:
-            self._padding.apply(
-                [leaf for leaf in leaves if type(leaf) is Stacked and leaf.column.may_vary]
-            )
+            paddable = [leaf for leaf in leaves if type(leaf) is Stacked and leaf.column.may_vary]
+            self._padding.apply(paddable, remarks)
         framework = self._rules.framework
         return self._form.build(
             iter([leaf.whole(framework) if type(leaf) is Stacked else leaf for leaf in leaves])
         )
-
-
-def _snapshot(value: Any) -> Any:
-    """The dataset may refill it for its next sample."""
-    if type(value) is list and value and type(value[0]) is list:
-        return list(map(_snapshot, value))
-    if isinstance(value, np.ndarray) or type(value) is list:
-        return value.copy()
-    return value.clone() if owner_of(type(value)) == "torch" else value

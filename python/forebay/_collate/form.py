@@ -92,8 +92,11 @@ class _Node:
 class Mismatch(Exception):  # noqa: N818
     """A sample's containers are unlike the first's."""
 
-    def __init__(self, kind: type[Exception], path: str, has: str, first_has: str) -> None:
+    def __init__(
+        self, kind: type[Exception], path: str, has: str, first_has: str, items: Any = None
+    ) -> None:
         self.kind, self.path, self.has, self.first_has = kind, path, has, first_has
+        self.items = items  # the sequence, if only its length differs
 
 
 class Form:
@@ -172,7 +175,7 @@ def _items(node: _Node, value: Any, extra: list[str]) -> Sequence[Any]:
             raise Mismatch(TypeError, node.path, *unlike) from None
         if len(items) != len(node.children):
             raise Mismatch(
-                RuntimeError, node.path, f"has {len(items)} items", str(len(node.children))
+                RuntimeError, node.path, f"has {len(items)} items", str(len(node.children)), value
             )
         return items
     items = []

@@ -13,11 +13,31 @@ from .._frameworks import Unsupported, foreign, is_array, kind_of, load, owner_o
 from .._nest import MOST_LEVELS
 from .._numbers import as_numbers
 from .._table.deferred import DeferredRows, gathered, stack_rows
-from .collator import Outlet, name_sample
-from .form import Build, Column
+from .collator import Collator, Outlet, Packing, name_sample
+from .form import Build, Column, Mismatch
+from .padding import Padding
 from .stacked import Stacked
 
 _RANKS = {"b": 0, "i": 1, "u": 1, "c": 3}  # floats, and ml_dtypes' kinds of them, are 2
+
+
+class LoaderCollator(Collator):
+    def __init__(
+        self, operation: str, outlet: Outlet, packing: Packing, padding: Padding | None
+    ) -> None:
+        super().__init__(outlet, packing, LoaderRules(operation, padding is not None), padding)
+
+    def _capture(self, value: Any) -> Any:
+        kind = type(value)
+        if owner_of(kind) == "dlpack" and is_array(kind) and not isinstance(value, DeferredRows):
+            view = foreign.import_array(value, "numpy")
+            value = value if view is None else view
+        return super()._capture(value)
+
+    def _remedy(self, problem: Mismatch) -> str:
+        if type(problem.items) is list and _holds_numbers(problem.items) and not self._padding:
+            return "Pass pad=0, or another fill value, to make a padded array of them."
+        return super()._remedy(problem)
 
 
 class LoaderRules:
@@ -78,13 +98,10 @@ class LoaderRules:
         return Stacked(stacker, 0, joined)
 
     def _as_array(self, column: Column, position: int, value: Any, names: Sequence[Any]) -> Any:
-        owner = owner_of(type(value))
-        if owner == "torch":
+        if owner_of(type(value)) == "torch":
             return value.detach()
         array = value
-        if owner == "dlpack" and is_array(type(value)):
-            array = foreign.import_array(value, "numpy")
-        elif isinstance(value, Number | np.generic) or (self._pads and type(value) is list):
+        if isinstance(value, Number | np.generic) or (self._pads and type(value) is list):
             array = np.empty(0) if type(value) is list and not value else as_numbers(value)
         if isinstance(array, np.ndarray) and load("numpy").is_plain(array):
             return np.asarray(array)

@@ -107,7 +107,7 @@ class Feed:
         self._unpacker.drop()
 
     def join(self, timeout: float) -> bool:
-        return all(reader.join(timeout / len(self._readers)) for reader in self._readers)
+        return _lifetime.join_all((reader.join for reader in self._readers), timeout)
 
     def interrupt(self) -> None:
         for reader in self._readers:

@@ -21,11 +21,19 @@ class Making(Protocol):
 
 
 class ThreadFeed(Feed):
-    """`equip` makes each thread's tools. No ticket is begun before the lane's limit is raised."""
+    """`equip` makes each thread's tools. No ticket is begun before the lane's limit is raised.
+
+    `dismiss` is called at the stop, to have the tools give up the batches that they are making.
+    """
 
     def __init__(
-        self, delivery: Delivery, workers: int, equip: Callable[[_native.Producer], Making]
+        self,
+        delivery: Delivery,
+        workers: int,
+        equip: Callable[[_native.Producer], Making],
+        dismiss: Callable[[], None] = lambda: None,
     ) -> None:
+        self._dismiss = dismiss
         threads = count_threads(delivery, workers)
         self._notes: dict[int, Note | Signal] = {}
         self._readers = [Reader("forebay-loader") for _ in range(threads)]
@@ -100,4 +108,5 @@ class ThreadFeed(Feed):
 
     def stop(self) -> None:
         super().stop()
+        self._dismiss()
         self._notes.clear()

@@ -11,7 +11,7 @@ from typing import Any
 
 from .. import _lifetime, _native
 from .._delivery import Delivery
-from .._feeds import Ended
+from .._feeds import Ended, Feed
 from .._images.images import image_source
 from .._receiver import closed_error
 from .._workers import generators
@@ -22,6 +22,7 @@ from .order import OPERATION, Order, Position
 from .runs import Run
 
 PATIENCE_S = 0.5  # for a worker to finish the batch that it is making. It may never.
+_KILLING_S = 1.5  # for a process to go, once it has been killed
 
 
 @dataclass(frozen=True)
@@ -58,12 +59,19 @@ class Epochs:
         self._restored: Position | None = None
         self._processes: Processes | None = None
         self._employed_for: object = None  # all that the processes were told, or took for granted
+        self._leaving: list[Feed | Processes] = []  # stopped, but perhaps in the dataset still
         self._demand: _native.Demand | None = None
         self._has_warned = False
 
     def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
         if not is_finalizing():
             self.close(wait=False)
+
+    def __reduce__(self) -> Any:
+        raise TypeError(
+            f"{OPERATION}: a loader cannot be pickled. Save its state_dict(), or make it in the "
+            "process that uses it."
+        )
 
     # The position
 
@@ -169,20 +177,26 @@ class Epochs:
                     self._turn.run.broken = False
                     self._halt()
                     self._dismiss()
+            self._await_leavers()
 
     def close(self, wait: bool) -> None:
         self.closed = True
         if self._pid != os.getpid():
             return
         with self._lock:
-            processes = self._processes
             self._halt()
             self._dismiss()
             self._demand = None
-        if wait and processes:
-            processes.join(4 * PATIENCE_S)
-        if wait and self._turn:
-            self._turn.run.feed.join(PATIENCE_S)
+        if wait:
+            self._await_leavers()
+
+    def _await_leavers(self) -> None:
+        for kind, patience in ((Processes, PATIENCE_S + _KILLING_S), (Feed, PATIENCE_S)):
+            joins = [each.join for each in self._leaving if isinstance(each, kind)]
+            _lifetime.join_all(joins, patience)
+
+    def _see_off(self, leaver: Feed | Processes) -> None:
+        self._leaving = [each for each in {*self._leaving, leaver} if not each.join(0)]
 
     def _end_turn(self, reason: str) -> None:
         if self._turn:
@@ -194,10 +208,12 @@ class Epochs:
             demand = _native.Demand(self._turn.run.feed.lane)
             self._demand = demand if demand.bytes else self._demand
             self._turn.run.stop()
+            self._see_off(self._turn.run.feed)
 
     def _dismiss(self) -> None:
         if self._processes:
             self._processes.dismiss(PATIENCE_S)
+            self._see_off(self._processes)
             self._processes = None
 
     def _start(self, delivery: Delivery, order: Order, start: Position) -> Run:
@@ -220,6 +236,8 @@ class Epochs:
             self._dismiss()
         if self._processes is None or self._processes.dismissed:
             self._warn_of_generators()
+            if delivery.counters.read()["batches"]:  # the new workers' first is not the first
+                delivery.keep.waive()
             job = Job(self._recipe, routing, delivery.keep)
             context = multiprocessing.get_context(mode)
             self._processes = Processes(OPERATION, context, count, job)

@@ -1,5 +1,6 @@
 """Makes a `Loader`'s batches from a Python dataset, in whichever thread or process."""
 
+import copy
 import pickle
 import random
 import sys
@@ -11,12 +12,13 @@ import numpy as np
 
 from .. import _native
 from .._batch import LocalPacking, Packed, Remark
-from .._collate.collator import Collator, Outlet, Packing
+from .._collate.collator import Outlet, Packing
 from .._collate.padding import Padding
-from .._collate.rules import LoaderRules
+from .._collate.rules import LoaderCollator
 from .._delivery import Delivery
 from .._frameworks import load
 from .._keep import KeepOnHost
+from .._receiver import closed_error
 from .._routing import Routing
 from .._workers import child, errors
 from .._workers.shipping import Shipper, Unpicklable, error_note, pickles
@@ -36,8 +38,8 @@ class Maker:
 
     def __init__(self, recipe: Recipe, outlet: Outlet, packing: Packing) -> None:
         self._recipe, self._outlet, self._packing = recipe, outlet, packing
-        rules = LoaderRules(OPERATION, recipe.padding is not None)
-        self._collator = Collator(outlet, packing, rules, recipe.padding)
+        self._collator = LoaderCollator(OPERATION, outlet, packing, recipe.padding)
+        self.dismissed = False  # no further sample is wanted
 
     def release(self) -> None:
         """For when the batch has been put, or has failed."""
@@ -75,6 +77,8 @@ class Maker:
     def _fetch(self, indices: list[int], remarks: list[Remark]) -> Iterator[Any]:
         dataset = self._recipe.dataset
         for index in indices[:]:
+            if self.dismissed:
+                raise closed_error(OPERATION)
             try:
                 sample = dataset[index]
             except Exception as error:
@@ -117,11 +121,29 @@ class LocalMaker(Maker):
     def __init__(
         self, recipe: Recipe, schedule: _native.Schedule, delivery: Delivery, outlet: Outlet
     ) -> None:
-        super().__init__(recipe, outlet, LocalPacking(OPERATION, delivery.placement, delivery.keep))
-        self._schedule = schedule
+        self._schedule, self._keep = schedule, copy.copy(delivery.keep)
+        super().__init__(recipe, outlet, LocalPacking(OPERATION, delivery.placement, self._keep))
 
     def make_for(self, ticket: int) -> Packed:
+        self._keep.insists = ticket == 0
         return self.make(self._schedule.task(ticket)[1])
+
+
+class LocalMakers:
+    """Those of one feed's threads."""
+
+    def __init__(self, recipe: Recipe, schedule: _native.Schedule, delivery: Delivery) -> None:
+        self._terms = recipe, schedule, delivery
+        self._makers: list[LocalMaker] = []
+
+    def equip(self, outlet: Outlet) -> LocalMaker:
+        maker = LocalMaker(*self._terms, outlet)
+        self._makers.append(maker)
+        return maker
+
+    def dismiss(self) -> None:
+        for maker in self._makers:
+            maker.dismissed = True
 
 
 @dataclass(frozen=True)
@@ -138,7 +160,7 @@ class Job:
 
 class _Worker:
     def __init__(self, job: Job, link: _native.Link, number: int) -> None:
-        self._link, self._number = link, number
+        self._link, self._number, self._keep = link, number, job.keep
         self._maker = Maker(job.recipe, link, Shipper(OPERATION, job.routing, job.keep))
         self._set_epoch = getattr(job.recipe.dataset, "set_epoch", None)
         self._epoch: int | None = None
@@ -175,6 +197,7 @@ class _Worker:
         if self._set_epoch and epoch != self._epoch:
             self._set_epoch(epoch)
             self._epoch = epoch
+        self._keep.insists = ticket == 0
         random.seed(for_python)
         np.random.seed(for_numpy)
         if self._seed_torch:

@@ -1,6 +1,5 @@
 """A run is a `Loader`'s feed from one position on. Its tickets go on from epoch to epoch."""
 
-import functools
 import pickle
 from collections.abc import Callable
 from typing import Any
@@ -16,7 +15,7 @@ from .._images.feed import ImageFeed
 from .._images.source import ImageSource
 from .._receiver import Receiver
 from .._workers.processes import Processes
-from .making import LocalMaker, Recipe
+from .making import LocalMakers, Recipe
 from .order import Order, Position
 
 
@@ -62,9 +61,8 @@ class Run(Receiver):
         delivery: Delivery, order: Order, start: Position, recipe: Recipe, workers: int
     ) -> "Run":
         schedule = order.schedule(start)
-        feed = ThreadFeed(
-            delivery, workers, functools.partial(LocalMaker, recipe, schedule, delivery)
-        )
+        makers = LocalMakers(recipe, schedule, delivery)
+        feed = ThreadFeed(delivery, workers, makers.equip, makers.dismiss)
         return Run(feed, order, start, schedule, getattr(recipe.dataset, "set_epoch", None))
 
     @staticmethod

@@ -10,7 +10,6 @@ import itertools
 import os
 import sys
 import threading
-import time
 from typing import TYPE_CHECKING
 
 from .. import _lifetime, _native
@@ -149,8 +148,7 @@ class Desk:
         self.downloads.close()
 
     def join(self, timeout: float) -> bool:
-        deadline = time.monotonic() + timeout
-        return all(each.join(max(0.0, deadline - time.monotonic())) for each in self._workers())
+        return _lifetime.join_all((worker.join for worker in self._workers()), timeout)
 
     def interrupt(self) -> None:
         for worker in self._workers():

@@ -1,6 +1,7 @@
 """Starts worker processes, finds out why one has gone, and ends them."""
 
 import contextlib
+import errno
 import multiprocessing
 import os
 import pickle
@@ -12,6 +13,12 @@ from typing import Any
 
 from .. import _lifetime, _native
 from . import child, deadlocks
+
+_SHORTAGES: dict[int | None, str] = {
+    errno.EMFILE: "raise `ulimit -n`: each takes three descriptors",
+    errno.EAGAIN: "raise `ulimit -u` or the container's limit on processes",
+    errno.ENOMEM: 'free some memory, or start them with "spawn"',
+}
 
 
 class Processes:
@@ -34,8 +41,11 @@ class Processes:
             try:
                 ours = [self._start(context, number, job, sockets) for number in range(count)]
                 self.crew = self._crew = _native.Crew(operation, [end.detach() for end in ours])
-            except BaseException:
+            except BaseException as error:
                 self.dismiss(0)
+                if isinstance(error, OSError) and (remedy := _SHORTAGES.get(error.errno)):
+                    message = f"{operation}: cannot start {count} workers: {error.strerror}."
+                    raise OSError(error.errno, f"{message} Use fewer, or {remedy}.") from error
                 raise
 
     def _start(
@@ -108,14 +118,15 @@ class Processes:
         self.dismissed = True
         if self._crew is not None:
             self._crew.close()
-        self._reaper = threading.Thread(
+        reaper = threading.Thread(
             target=self._reap, args=(patience,), name="forebay-reaper", daemon=True
         )
         try:
-            self._reaper.start()
+            reaper.start()
         except RuntimeError:  # the interpreter is exiting, or has all the threads it may
-            self._reaper = None
             self._reap(patience)
+        else:
+            self._reaper = reaper  # only now can it be joined
 
     def _reap(self, patience: float) -> None:
         deadline = time.monotonic() + patience
