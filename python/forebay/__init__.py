@@ -61,15 +61,20 @@ _PARTS = {
 _MODULES = ("hf", "keras", "pyg", "torch")  # these import their frameworks
 
 
-def __getattr__(name: str) -> Any:
+def _find(name: str) -> Any:
     if name in _MODULES:
         return importlib.import_module(f"{__name__}.{name}")
     for part, names in _PARTS.items():
         if name in names:
             found = getattr(importlib.import_module(f"{__name__}.{part}"), name)
             return globals().setdefault(name, found)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    advice = ". It is forebay.torch.DataLoader" if name == "DataLoader" else ""
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}{advice}")
+
+
+if not TYPE_CHECKING:  # which would take any misspelt name for good
+    __getattr__ = _find
 
 
 def __dir__() -> list[str]:
-    return sorted({*globals(), *__all__})
+    return sorted({*(name for name in globals() if name.startswith("__")), *__all__})

@@ -29,4 +29,9 @@ def parse_size(operation: str, size: object) -> int:
         raise TypeError(
             f'{operation}: {size!r} is not a size. Give a number of bytes, or a string like "2GiB".'
         )
+    if isinstance(size, float) and 0 < size < 1:
+        raise ValueError(
+            f"{operation}: {size!r} is less than a byte. Give bytes, not a share, or a "
+            'string like "2GiB".'
+        )
     return _native.parse_size(operation, str(size))

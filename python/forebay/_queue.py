@@ -1,6 +1,7 @@
 """`Queue`: samples in from any threads, batches out on the device."""
 
 import contextlib
+import reprlib
 import threading
 from collections.abc import Iterable, Iterator
 from numbers import Integral, Real
@@ -268,6 +269,12 @@ class Queue:
     def __bool__(self) -> bool:
         return True
 
+    def __getstate__(self) -> Any:
+        raise TypeError(
+            "Queue: a queue is for the threads of one process, and cannot be pickled. To make "
+            "samples in other processes, use Loader."
+        )
+
     def __repr__(self) -> str:
         return f"<forebay.Queue device={self.device!r}>"
 
@@ -312,4 +319,6 @@ def _seconds(operation: str, timeout: Any) -> float | None:
         return timeout
     if isinstance(timeout, Real):
         return float(timeout)
-    raise TypeError(f"{operation}: timeout is {timeout!r}. Give a number of seconds, or None.")
+    advice = " To put several arrays, give one tuple of them." if ".put" in operation else ""
+    shown = reprlib.repr(timeout)
+    raise TypeError(f"{operation}: timeout is {shown}. Give a number of seconds, or None.{advice}")

@@ -1,6 +1,7 @@
 """`Loader`: batches of a dataset, made by workers and brought to the device."""
 
 import functools
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Literal, TypeVar
 
@@ -65,13 +66,7 @@ class Loader:
         depth: int | Literal["auto"] = "auto",
         keep_on_host: Iterable[str | int] = (),
     ) -> None:
-        if not (hasattr(type(dataset), "__len__") and hasattr(type(dataset), "__getitem__")):
-            raise TypeError(
-                f"{OPERATION}: the dataset is a {type(dataset).__name__}, which lacks __len__ or "
-                "__getitem__. For an iterable of batches, use prefetch."
-            )
-        if isinstance(dataset, str | bytes):
-            raise TypeError(f"{OPERATION}: the dataset is {dataset!r}. For a file, use open_npy.")
+        _check_dataset(dataset)
         _check_choice("mode", mode, _MODES)
         _check_choice("on_error", on_error, ("raise", "skip"))
         template = Order(
@@ -99,10 +94,12 @@ class Loader:
 
     @property
     def dataset(self) -> Any:
+        """The dataset, as it was given."""
         return self._dataset
 
     @property
     def batch_size(self) -> int:
+        """Samples in a full batch, for this process."""
         return self._order().batch_size
 
     @property
@@ -176,6 +173,29 @@ class Loader:
 
     def _forebay_underlay(self) -> Underlay | None:
         return self._epochs if type(self).__iter__ is Loader.__iter__ else None
+
+
+def _check_dataset(dataset: Any) -> None:
+    kind = type(dataset)
+    torch = sys.modules.get("torch.utils.data.dataset")
+    if (
+        torch
+        and isinstance(dataset, torch.IterableDataset)
+        and kind.__getitem__ is torch.Dataset.__getitem__
+    ):
+        problem = "an IterableDataset, which has no indices. Use forebay.torch.DataLoader"
+    elif not (hasattr(kind, "__len__") and hasattr(kind, "__getitem__")):
+        problem = (
+            f"a {kind.__name__}, which lacks __len__ or __getitem__. For an iterable of batches, "
+            "use prefetch"
+        )
+    elif isinstance(dataset, str | bytes):
+        problem = f"{dataset!r}. For a file, use open_npy"
+    elif kind is dict and dataset and all(isinstance(key, str) for key in dataset):
+        problem = "a dict by name, not by index. For named arrays, use Arrays(**arrays)"
+    else:
+        return
+    raise TypeError(f"{OPERATION}: the dataset is {problem}.")
 
 
 def _length(dataset: Any) -> int:

@@ -113,10 +113,12 @@ class NpyFile:
 
     @property
     def path(self) -> str:
+        """The file's absolute path."""
         return self._path
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The whole array's shape."""
         return self._shape
 
     @property
