@@ -44,7 +44,8 @@ class _Unended(io.BytesIO):
 
 def _with_noise(file: bytes, ends: list[int]) -> bytes:
     """Noise follows each run, and each scan gets a further run. A whole file needs neither."""
-    pieces, restarts = [], 0
+    pieces: list[bytes] = []
+    restarts = 0
     for begin, end in itertools.pairwise([0, *ends]):
         pieces += file[begin:end].rstrip(b"\xff"), _NOISE  # 0xff may fill the way to a marker
         due = _RESTARTS[restarts % len(_RESTARTS)]

@@ -41,8 +41,11 @@ class ImageSource:
         self.page_cache = page_cache
         self.shape = (3, *treatment.size)
         self.dtype = np.dtype(np.float32 if treatment.gain_and_bias else np.uint8)
+        prefix, names, bounds = packed(paths)
         self.native = _native.ImageSet(
-            *packed(paths),
+            prefix,
+            names,
+            bounds,
             rows_in_memory(OPERATION, labels),
             page_cache,
             *treatment,
