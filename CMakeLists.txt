@@ -1,9 +1,11 @@
 cmake_minimum_required(VERSION 3.21)
-project(forebay VERSION 0.1.0 LANGUAGES CXX)
+include(cmake/Version.cmake)
+project(forebay VERSION ${forebay_version} LANGUAGES CXX)
 
 option(FOREBAY_PYTHON "Build the Python extension" OFF)
 option(FOREBAY_TESTS "Build the tests and the stand-in driver, with warnings as errors" OFF)
 option(FOREBAY_JPEG "Decode JPEG files with libjpeg-turbo, if it is found" ON)
+option(FOREBAY_RELEASE "For a wheel to give out: require libjpeg-turbo, and add licences" OFF)
 set(FOREBAY_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined")
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
@@ -29,7 +31,6 @@ find_package(Threads REQUIRED)
 include(GNUInstallDirs)
 include(cmake/CudaHeaders.cmake)
 include(cmake/Jpeg.cmake)
-include(cmake/Nvtx.cmake)
 include(cmake/Sources.cmake)
 
 add_library(forebay STATIC)
@@ -47,7 +48,7 @@ target_link_libraries(forebay PRIVATE Threads::Threads ${CMAKE_DL_LIBS}
 # The library with its private headers, for the bindings and the tests.
 add_library(forebay_internals INTERFACE)
 target_include_directories(forebay_internals INTERFACE src)
-target_link_libraries(forebay_internals INTERFACE forebay forebay_warnings)
+target_link_libraries(forebay_internals INTERFACE forebay forebay_cuda_headers forebay_warnings)
 
 if(FOREBAY_HAS_JPEG)
   target_link_libraries(forebay PRIVATE JPEG::JPEG)
