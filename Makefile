@@ -2,7 +2,10 @@
 PYTHON ?= python3
 JOBS ?= $(shell nproc)
 FUZZ_SECONDS ?= 180
+SOAK_SECONDS ?= 1800
 OLDEST_TORCH = 2.6
+OLDEST_PYTHON ?= build/python-3.10/bin/python
+NEWEST_PYTHON ?= build/python-3.15/bin/python
 VENV := $(CURDIR)/.venv
 BIN := $(VENV)/bin
 SITE = $(shell $(BIN)/python -c "import sysconfig; print(sysconfig.get_path('platlib'))")
@@ -10,13 +13,16 @@ CONFIGURE = $(BIN)/cmake -S . -G Ninja -DCMAKE_MAKE_PROGRAM=$(BIN)/ninja -DFOREB
 	-DCMAKE_PREFIX_PATH="$(SITE);$(SITE)/nanobind/cmake" --log-level=WARNING
 CTEST = $(BIN)/ctest --output-on-failure --progress --timeout 300 -j$(JOBS)
 PYTEST = $(BIN)/pytest -n $(JOBS) --maxprocesses 4 --dist loadfile --durations 5
+CONDA_CREATE = micromamba create --quiet --yes --override-channels --channel conda-forge --prefix
+IN_VENV = PATH=$(BIN):$$PATH
 FILES = git ls-files --cached --others --exclude-standard
 
 # Without bytecode, each of the tests' many processes would compile torch again.
 export PYTHONDONTWRITEBYTECODE :=
 
-.PHONY: demo test build test-cpp test-python test-standin test-gpu rehearse-gpu test-install \
-	test-oldest sanitize mutants lint ptx check-ptx format bench fuzz clean
+.PHONY: demo test setup setup-build build test-cpp test-python test-standin test-docs test-gpu \
+	rehearse-gpu soak dist test-install test-release test-oldest sanitize build-sanitized mutants \
+	lint lint-workflow ptx check-ptx format bench fuzz clean
 .NOTPARALLEL:
 
 demo:
@@ -26,7 +32,7 @@ demo:
 	@build/demo/bin/pip install --quiet .
 	@build/demo/bin/forebay demo
 
-test: test-cpp test-python test-standin
+test: test-cpp test-python test-standin test-docs
 
 $(VENV)/.made:
 	tools/system-packages compiler googletest jpeg
@@ -39,6 +45,12 @@ $(VENV)/.group-%: pyproject.toml $(VENV)/.made
 	$(BIN)/uv pip install --quiet --python $(BIN)/python --group $* || \
 		$(BIN)/pip install --quiet --no-compile --group $*
 	touch $@
+
+setup-build: $(VENV)/.group-build
+
+# Installs all that .ci/run needs, so that its targets can then run side by side.
+setup: setup-build $(VENV)/.group-test $(VENV)/.group-lint $(VENV)/.group-dist build/nvrtc/.made
+	tools/system-packages chromium
 
 # Builds in build/dev, and makes .venv import the package from this folder.
 build: $(VENV)/.group-build
@@ -60,6 +72,12 @@ test-standin: build $(VENV)/.group-test
 	LD_PRELOAD=$(CURDIR)/build/dev/standin/libcuda.so.1 $(PYTEST) tests/standin tests/device tests/queue
 	LD_PRELOAD=$(CURDIR)/build/dev/standin/libcuda.so.1 $(BIN)/pytest tests/consumers
 
+test-docs: build $(VENV)/.group-test
+	CUDA_VISIBLE_DEVICES= $(BIN)/pytest tests/docs
+
+soak: build $(VENV)/.group-test
+	$(BIN)/python tests/soak/run.py --seconds $(SOAK_SECONDS)
+
 # One process, since the tests fill and time the GPU.
 GPU_TESTS = FOREBAY_TEST_GPU=1 $(BIN)/pytest tests/device tests/queue tests/gpu
 
@@ -70,8 +88,24 @@ test-gpu: build $(VENV)/.group-test
 rehearse-gpu: build $(VENV)/.group-test
 	STANDIN_DEVICES=1 LD_PRELOAD=$(CURDIR)/build/dev/standin/libcuda.so.1 $(GPU_TESTS)
 
-test-install: build
-	PATH=$(BIN):$$PATH tools/check-install $(PYTHON)
+# Resolved before .venv is put on PATH, where it would be found first.
+INTERPRETER = $$(command -v $(PYTHON))
+
+dist: $(VENV)/.group-dist
+	rm -rf dist
+	$(IN_VENV) tools/make-dist $(INTERPRETER) dist
+
+test-install: build $(VENV)/.group-dist $(VENV)/.group-test
+	$(IN_VENV) tools/check-install $(INTERPRETER)
+
+build/python-%/bin/python:
+	$(CONDA_CREATE) $(CURDIR)/build/python-$* python=$*
+
+test-release: $(VENV)/.group-build $(VENV)/.group-dist $(VENV)/.group-lint \
+		$(filter build/%,$(OLDEST_PYTHON) $(NEWEST_PYTHON))
+	$(IN_VENV) tools/check-release wheel $(NEWEST_PYTHON)
+	$(IN_VENV) tools/check-release sdist $(OLDEST_PYTHON)
+	$(IN_VENV) tools/check-release git $(INTERPRETER)
 
 # The drop-in against the oldest torch that it supports, in an environment of its own. That
 # release needs a NumPy of its time, and its own loader gives a stuck worker more than its share.
@@ -89,6 +123,7 @@ sanitize-thread: ONLY_SOME = --exclude-regex AtAnyDriverCall
 sanitize-%: build-sanitized-%
 	$(CTEST) --test-dir build/$* $(ONLY_SOME)
 
+build-sanitized: build-sanitized-thread build-sanitized-address
 build-sanitized-thread: SANITIZERS = thread
 build-sanitized-address: SANITIZERS = address,undefined
 build-sanitized-%: $(VENV)/.group-build
@@ -103,7 +138,7 @@ fuzz: $(VENV)/.group-build
 		build/fuzz/tests/fuzz/decode_fuzzer $(FUZZ_SECONDS) $(FUZZ_FROM)
 
 mutants: build $(VENV)/.group-test
-	PATH=$(BIN):$$PATH $(BIN)/python tools/mutants.py $(ONLY)
+	$(IN_VENV) $(BIN)/python tools/mutants.py $(ONLY)
 
 # NVIDIA's 12.0 compilers, apart from .venv, where torch has newer ones.
 build/nvrtc/.made: pyproject.toml $(VENV)/.made
@@ -118,20 +153,32 @@ ptx: build/nvrtc/.made
 check-ptx: build/nvrtc/.made
 	$(BIN)/python tools/ptx.py check build/nvrtc
 
-lint: build check-ptx $(VENV)/.group-test $(VENV)/.group-lint
+# actionlint has no package of its own makers for pip, so it is used only where it can be had.
+ACTIONLINT := $(or $(shell command -v actionlint), \
+	$(if $(shell command -v micromamba),build/actionlint/bin/actionlint))
+
+build/actionlint/bin/actionlint:
+	$(CONDA_CREATE) $(CURDIR)/build/actionlint actionlint
+
+lint-workflow: $(ACTIONLINT)
+	$(if $^,$^ .github/workflows/*.yml,@echo "The workflow is unchecked: install actionlint or micromamba.")
+
+lint: build check-ptx lint-workflow $(VENV)/.group-test $(VENV)/.group-lint
 	$(FILES) '*.cpp' '*.hpp' '*.cu' | xargs $(BIN)/clang-format --dry-run --Werror
 	$(BIN)/ruff format --check
 	$(BIN)/ruff check
 	$(BIN)/mypy
 	tools/compiled-units build/dev | xargs -n 1 -P $(JOBS) $(BIN)/clang-tidy -p build/dev --quiet
 
-format: $(VENV)/.group-lint
+format: build $(VENV)/.group-test $(VENV)/.group-lint
 	$(FILES) '*.cpp' '*.hpp' '*.cu' | xargs $(BIN)/clang-format -i
 	$(BIN)/ruff format --quiet
 	$(BIN)/ruff check --quiet --fix
+	$(BIN)/python tests/docs/reference.py
 
 bench: build $(VENV)/.group-test $(VENV)/.group-peers
-	$(BIN)/python -m forebay bench $(WORKLOADS)
+	tools/system-packages ffmpeg
+	$(BIN)/python -m forebay bench $(WORKLOADS) --json build/bench.json
 
 clean:
-	rm -rf build $(VENV) python/forebay/_native.*.so
+	rm -rf build dist $(VENV) python/forebay/_native.*.so

@@ -1,0 +1,85 @@
+"""A pytest plugin that runs the part of the suite that needs no framework: `-p numpy_only`.
+
+The tests' own files get a placeholder for each package that is not installed, and a test that fails
+for want of one is skipped. Forebay gets none, so it sees the environment as it is.
+"""
+
+import builtins
+import importlib.util
+import re
+from pathlib import Path
+
+import pytest
+
+OPTIONAL = "jax ml_dtypes sklearn torch torch_geometric torchdata torchvision transformers"
+MISSING = [name for name in OPTIONAL.split() if importlib.util.find_spec(name) is None]
+WANTED = re.compile(r"No module named \W*(\w+)")
+TESTS = str(Path(__file__).parents[1])
+real_import = builtins.__import__
+
+
+class Placeholder:
+    """Gives more of itself while tests are collected, and raises once they run."""
+
+    collecting = True
+
+    def __init__(self, package):
+        self._package = package
+
+    def __call__(self, *args, **kwargs):
+        if self.collecting:
+            return self
+        raise ModuleNotFoundError(repr(self))
+
+    __getitem__ = __call__
+
+    def __getattr__(self, name):
+        if name.startswith("_") or name == "pytestmark":
+            raise AttributeError(name)
+        return self if name == "Tensor" else self()  # helpers ask whether an array is one
+
+    def __iter__(self):
+        return iter([self()])
+
+    def __instancecheck__(self, instance):
+        return False
+
+    def __mro_entries__(self, bases):
+        return (type("Base", (), {"__new__": staticmethod(self)}),)
+
+    def __repr__(self):
+        return f"No module named {self._package!r}"
+
+
+def import_or_placeholder(name, globals=None, locals=None, fromlist=(), level=0):
+    package = name.partition(".")[0]
+    if package in MISSING and not level and str((globals or {}).get("__file__")).startswith(TESTS):
+        return Placeholder(package)
+    return real_import(name, globals, locals, fromlist, level)
+
+
+def wanted_package(text):
+    return next((name for name in WANTED.findall(text) if name in MISSING), None)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    builtins.__import__ = import_or_placeholder
+    try:
+        return (yield)
+    finally:
+        builtins.__import__ = real_import
+        Placeholder.collecting = False
+
+
+def pytest_runtest_setup(item):
+    if hasattr(item, "callspec") and (package := wanted_package(repr(item.callspec.params))):
+        pytest.skip(f"needs {package}")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.failed and (package := wanted_package(report.longreprtext + report.capstderr)):
+        report.outcome, report.longrepr = "skipped", (str(item.path), 0, f"needs {package}")
+    return report
