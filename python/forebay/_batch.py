@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from . import _native
-from ._frameworks import Unsupported, kind_of
+from ._frameworks import Unsupported, kind_of, load, owner_of
 from ._keep import KeepOnHost
 from ._nest import Spec, array_paths, describe, flatten, unflatten
 from ._placement import Placement
@@ -42,6 +42,8 @@ class Note:
                 raise self.explain(refusal) from None
         if route.placement.shares:
             return scatter(self._fill, arrays, route.placement)  # type: ignore[arg-type]
+        if self.spec is None and self.skeleton is None:
+            return arrays[0]  # type: ignore[index]
         return self._fill(arrays)
 
     def _fill(self, arrays: Any) -> Any:
@@ -96,14 +98,14 @@ class Unpacker:
 
     def receive(self, ticket: int, note: Note) -> list[Any] | Sent:
         """For `note.build`. May be repeated after a failure."""
-        early = self._early
-        if note.route.sends:
-            self.looks_ahead = True
+        route = note.route
         try:
-            if early is not None and early[0] == ticket:
-                note.route.check_consumer()
-                return early[1]
-            return note.route.receive(self._lane)
+            if route.sends:
+                self.looks_ahead = True
+                if (early := self._early) is not None and early[0] == ticket:
+                    route.check_consumer()
+                    return early[1]
+            return route.receive(self._lane)
         except Refused as refusal:
             raise note.explain(refusal) from None
 
@@ -136,12 +138,26 @@ class Packer:
         """Returns the batch's note, and the arrays for the lane to copy."""
         arrays, spec = flatten(self._operation, batch)
         # Working out a route is most of the cost of a small batch, and the next is usually alike.
-        signature = [(a.dtype, a.shape) if type(a) is np.ndarray else None for a in arrays]
+        signature: list[Any] = []
+        exposed = []
+        for array in arrays:
+            if type(array) is np.ndarray:
+                signature.append((array.shape, array.dtype))
+                exposed.append(array)
+            elif owner_of(type(array)) == "torch" and (view := _expose_usual(array)):
+                signature.append(("torch", view[2], array.dtype))
+                exposed.append(view)
+            else:
+                return self._plan(arrays, spec, None)
         if self._latest is not None and self._latest[0] == signature:
             _, kept, route = self._latest
             if kept is None or kept == self._keep.select(spec):
-                return Note(route, spec), arrays
+                return Note(route, spec), exposed
+        return self._plan(arrays, spec, signature)
 
+    def _plan(
+        self, arrays: list[Any], spec: Spec, signature: list[Any] | None
+    ) -> tuple[Note, list[Any]]:
         placement = self._placement
         kinds = list(map(kind_of, map(type, arrays)))
         base = placement.choose(kinds) if arrays else "numpy"
@@ -160,9 +176,19 @@ class Packer:
                 route.add(array, target, stays, path, self.borrow, staged)
         except Unsupported as problem:
             raise Note(route, spec).explain(Refused(len(route.plans), problem)) from None
-        is_usual = None not in signature and len(staged) == len(arrays)
-        self._latest = (signature, kept, route) if is_usual and not (self.borrow or paths) else None
+        if signature is None or len(staged) < len(arrays) or self.borrow or paths:
+            self._latest = None
+        else:
+            self._latest = signature, kept, route
         return Note(route, spec), staged
+
+
+def _expose_usual(tensor: Any) -> Any:
+    """None unless its shape and dtype alone decide its route."""
+    torch: Any = load("torch")
+    if not (torch.is_plain(tensor) and tensor.is_contiguous()):
+        return None
+    return torch.expose(tensor, False)[0]
 
 
 class LocalPacking:

@@ -19,16 +19,28 @@ Path = tuple[str, ...]
 
 _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
 _ARRAY: Any = object()
+_MOST_TYPES = 1024
+_array_types: set[type] = set()  # some of those that have been seen
 
 
-@functools.lru_cache(maxsize=1024)
+@functools.lru_cache(maxsize=_MOST_TYPES)
 def _handler_for(kind: type) -> Opener | None:
-    return _ARRAY if is_array(kind) else opener_for(kind)
+    if not is_array(kind):
+        return opener_for(kind)
+    if len(_array_types) < _MOST_TYPES:
+        _array_types.add(kind)
+    return _ARRAY  # type: ignore[no-any-return]
 
 
 def flatten(operation: str, nest: Any) -> tuple[list[Any], Spec]:
-    if _handler_for(type(nest)) is _ARRAY:  # type: ignore[arg-type]
+    kind = type(nest)
+    if kind in _array_types:
         return [nest], None
+    if (kind is tuple or kind is list or kind is dict) and len(nest) <= MOST_NODES:
+        # Most batches are one container of arrays, and need no walk.
+        build, state, keys, children = _handler_for(kind)(nest)  # type: ignore[arg-type, misc]
+        if _array_types.issuperset(map(type, children)):
+            return list(children), (build, state, keys, [None] * len(keys))
     walk = _Walk(operation)
     return walk.arrays, walk.visit(nest)
 
@@ -120,7 +132,8 @@ def unflatten(spec: Spec, arrays: Iterator[Any]) -> Any:
     build, state, keys, children = spec
     if build is None:
         return state
-    return build(state, keys, [unflatten(child, arrays) for child in children])
+    items = [next(arrays) if child is None else unflatten(child, arrays) for child in children]
+    return build(state, keys, items)
 
 
 def array_paths(spec: Spec) -> list[str]:

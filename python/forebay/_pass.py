@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -15,7 +16,6 @@ from ._receiver import Receiver, closed_error, not_an_ending
 
 OPERATION = "prefetch"
 LIVE: Any = object()  # in place of a state: nothing is read ahead, so ask the source
-_END = object()
 
 
 @dataclass(slots=True)
@@ -50,7 +50,7 @@ class Pass(Receiver):
         self._depth = shared.pacer.depth if shared.pacer else max(shared.depth, 1)
         super().__init__(shared.delivery.open_lane(self._depth, self.inline))
         self._unpacker = Unpacker(self._lane)
-        self._batches: Iterator[Any] | None = batches
+        self._batches = _steps_of(batches)
         self._taken: tuple[int, Any] | None = None  # read from the source, not yet in the lane
         self._notes: dict[int, Note | Failure] = {}
         self._get_state = None if self.inline else getattr(shared.source, "state_dict", None)
@@ -77,7 +77,7 @@ class Pass(Receiver):
                     pass
         finally:
             self._lane.stop_clocks()
-            self._taken = self._batches = None  # a generator's clean-up runs on its own thread
+            self._let_source_go()  # a generator's clean-up runs on its own thread
             if self.stopped:
                 self._notes.clear()
 
@@ -85,18 +85,16 @@ class Pass(Receiver):
         """Fills one ticket with a batch or an error. False at the source's end."""
         lane, packer = self._lane, self.shared.packer
         ticket = lane.claim()
-        batches = self._batches
         try:
             if self._taken is None or self._taken[0] != ticket:
                 # Python looks for Ctrl-C after a call of next(), but not after a loop's own.
-                for item in map(next, [iter(()) if batches is None else batches], [_END]):
+                for item in self._batches:
                     self._taken = ticket, item
-            assert self._taken is not None
-            batch = self._taken[1]
-            if batch is _END:
-                lane.finish()
-                return False
-            note, staged = packer.pack(batch)
+                    break
+                else:
+                    lane.finish()
+                    return False
+            note, staged = packer.pack(self._taken[1])
             self._note(ticket, note)
             try:
                 lane.put(staged, note.route.modes, packer.borrow)
@@ -144,7 +142,7 @@ class Pass(Receiver):
         if ticket is None:
             self.exhausted = True
             self._states.clear()
-            self._batches = None
+            self._let_source_go()
             raise StopIteration
         if self._get_state is not None:
             self._states.pop(ticket - 1, None)
@@ -188,7 +186,10 @@ class Pass(Receiver):
         self._unpacker.drop()
         self._notes.clear()
         if self.inline:
-            self._taken = self._batches = None
+            self._let_source_go()
+
+    def _let_source_go(self) -> None:
+        self._taken, self._batches = None, iter(())
 
     def join(self, timeout: float) -> bool:
         return self._reader is None or self._reader.join(timeout)
@@ -201,6 +202,11 @@ class Pass(Receiver):
         self.stopped = True
         self._reader = None
         self._forget_parent()
+
+
+def _steps_of(batches: Iterator[Any]) -> Iterator[Any]:
+    """For a loop, which would otherwise call its `__iter__`: it may have none, or rewind there."""
+    return map(next, itertools.repeat(batches))
 
 
 def _raise(error: Exception) -> Iterator[Any]:

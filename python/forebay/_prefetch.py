@@ -72,7 +72,7 @@ class Prefetcher:
         if not (_is_iterable(source) or callable(source)):
             raise TypeError(
                 f"{OPERATION}: the source is a {type(source).__name__}. Give an iterable of "
-                "batches, or a generator function."
+                "batches, such as a Queue's batches(), or a generator function."
             )
         self._underlay: Underlay | None = underlay_of(source)
         inner = self._underlay.delivery if self._underlay else None
@@ -174,7 +174,7 @@ class Prefetcher:
                         raise closed_error(OPERATION)
 
     def __len__(self) -> int:
-        return len(self._shared.source)
+        return _length_of(self._shared.source)
 
     def __bool__(self) -> bool:
         return True
@@ -227,7 +227,7 @@ class _Iterator:
         return self
 
     def __len__(self) -> int:
-        return len(self._pass.shared.source)
+        return _length_of(self._pass.shared.source)
 
     def __bool__(self) -> bool:
         return True
@@ -257,6 +257,12 @@ class _Iterator:
 def _end(running: Pass) -> None:
     running.stop()
     running.join(CLOSE_PATIENCE_S)
+
+
+def _length_of(source: Any) -> int:
+    if not hasattr(type(source), "__len__"):
+        raise TypeError(f"{OPERATION}: the source, a {type(source).__name__}, has no len().")
+    return len(source)
 
 
 def _is_iterable(source: Any) -> bool:

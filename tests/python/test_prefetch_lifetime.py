@@ -51,8 +51,8 @@ def test_ctrl_c_ends_a_wait_and_loses_nothing(gate):
 @pytest.mark.parametrize(
     ("depth", "owner", "name"),
     [
-        (2, "forebay._batch", "unflatten"),
-        (0, "forebay._batch", "unflatten"),
+        (2, "forebay._batch.Note", "build"),
+        (0, "forebay._batch.Note", "build"),
         (0, "forebay._batch", "flatten"),
     ],
 )

@@ -418,6 +418,18 @@ def test_collation_that_the_user_registers_applies(kind, workers, key, sample, m
     assert list(kind([{"x": sample}] * 2, 2, num_workers=workers)) == [{"x": "2 of mine"}]
 
 
+@both
+def test_changes_to_samples_and_to_collation_apply_in_the_next_epoch(kind, monkeypatch):
+    samples = [(np.ones(2, np.float32), 1)] * 2
+    loader = kind(samples, 2)
+    weight = torch.ones(2, requires_grad=True)
+    for sample in [samples[0], (np.ones(3, np.int8), 0.5), (weight, 1), {"x": 1}, (np.ones(2), 1)]:
+        samples[:] = [sample] * 2
+        assert plain(list(loader)) == plain([default_collate(samples)])
+    monkeypatch.setitem(default_collate_fn_map, int, lambda batch, **_: "mine")
+    assert next(iter(loader))[1] == "mine"
+
+
 def test_pinning_without_an_accelerator_only_warns():
     with pytest.warns(UserWarning, match="no accelerator"):
         batches = list(DataLoader(range(2), 2, pin_memory=True))

@@ -41,6 +41,12 @@ def name_sample(names: Sequence[Any], position: int) -> str:
     )
 
 
+class Memo:
+    """The latest reusable form and its packings, for the next collator with the same settings."""
+
+    learned: tuple[Form, dict[Any, tuple[list[Mode], Any]]] | None = None
+
+
 class Collator:
     """For one producer. The result depends on the batch's samples alone, not on earlier ones.
 
@@ -54,18 +60,24 @@ class Collator:
         rules: Joining,
         padding: Padding | None = None,
         irregular: Packing | None = None,
+        memo: Memo | None = None,
     ) -> None:
         if packing.all_to_gpu:
             _native.expect_device(outlet)
         self._irregular = irregular or packing
         self._outlet, self._packing, self._rules, self._padding = outlet, packing, rules, padding
         self._form: Form | None = None
-        self._stacker = _native.Stacker(outlet, None, [])
         self._stacks: list[Stacked] = []
         self._paddable: list[Stacked] = []
         self._reusable = False
         self._known: dict[Any, tuple[list[Mode], Any]] = {}  # packings, by shapes
         self._loose: dict[int, list[Any]] = {}  # by column, the values that are not stacked
+        self._memo = memo or Memo()
+        if learned := self._memo.learned:
+            self._equip(learned[0])
+            self._known, self._reusable = learned[1], True
+        else:
+            self._stacker = _native.Stacker(outlet, None, [])
 
     def collate(
         self, samples: Iterable[Any], count: int, names: Sequence[Any], remarks: list[Remark]
@@ -122,17 +134,21 @@ class Collator:
             self._rules.prepare(column, leaf)
         if self._padding:
             self._padding.mark(form.columns)
-        columns = [column.for_stacker() for column in form.columns]
-        self._form, self._stacker = form, _native.Stacker(self._outlet, form.for_stacker(), columns)
-        self._stacks = [Stacked(self._stacker, *each) for each in enumerate(form.columns)]
-        self._paddable = [stack for stack in self._stacks if stack.column.may_vary]
-        self._known.clear()
+        self._equip(form)
+        self._known = {}
         # Whether other leaves are leaves, and of which kind, may depend on what they hold.
         self._reusable = form.is_simple and all(
             column.kind is not Kind.OTHER or column.type in (str, bytes) for column in form.columns
         )
+        self._memo.learned = (form, self._known) if self._reusable else None
         self._stacker.begin(count)
         return self._stacker.add_leaves(leaves)
+
+    def _equip(self, form: Form) -> None:
+        columns = [column.for_stacker() for column in form.columns]
+        self._form, self._stacker = form, _native.Stacker(self._outlet, form.for_stacker(), columns)
+        self._stacks = [Stacked(self._stacker, *each) for each in enumerate(form.columns)]
+        self._paddable = [stack for stack in self._stacks if stack.column.may_vary]
 
     def _add_unlike(
         self, sample: Any, position: int, names: Sequence[Any], remarks: list[Remark]

@@ -59,6 +59,11 @@ def collation_for(kind: type) -> Any:
     return functions.get(kind) or next(found, None)
 
 
+def collations() -> dict[Any, Any]:
+    """A copy of what is registered with `default_collate`."""
+    return dict(getattr(_collate, "default_collate_fn_map", ()))
+
+
 def add_collation(kind: type, function: Callable[..., Any]) -> None:
     """Tells `default_collate` how to join leaves of a type of Forebay's."""
     getattr(_collate, "default_collate_fn_map", {})[kind] = function

@@ -6,7 +6,10 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from .. import _native
+from .._collate.collator import Memo
 from .._delivery import Delivery
+from .._frameworks import torch_private
+from .._frameworks.torch_adapter import defaults_to_cpu
 from . import OPERATION
 from .passes import Pass, Position
 
@@ -27,6 +30,7 @@ class Books:
         self._delivery: tuple[Any, Delivery] | None = None
         self._pinning: _native.Counters | None = None
         self._demand: _native.Demand | None = None
+        self._memo: tuple[Any, Memo] | None = None
 
     def __reduce__(self) -> Any:
         return Books, (self.saved,)
@@ -44,6 +48,13 @@ class Books:
         if self._delivery is None or self._delivery[0] != settings:
             self._delivery = settings, make()
         return self._delivery[1]
+
+    def memo(self, delivery: Delivery, moves: bool) -> Memo:
+        """What collation has learned in earlier epochs, unless its grounds have changed."""
+        grounds = weakref.ref(delivery), moves, defaults_to_cpu(), torch_private.collations()
+        if self._memo is None or self._memo[0] != grounds:
+            self._memo = grounds, Memo()
+        return self._memo[1]
 
     def pinning_counters(self) -> _native.Counters:
         self._pinning = self._pinning or _native.Counters(OPERATION)
@@ -66,4 +77,4 @@ class Books:
         self.closed = True
         for iterator in list(self.iterators):
             iterator.close(wait=True)
-        self._demand = None
+        self._demand = self._memo = None

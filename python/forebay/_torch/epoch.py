@@ -15,7 +15,7 @@ import torch
 
 from . import OPERATION, random_state
 from .random_state import GLOBAL, TORCH, States
-from .sampling import END, Draws, draw_seed, draws_from
+from .sampling import END, ArrayDraws, Draws, draw_seed, is_stock
 
 STATE_VERSION = 1
 _KEYS = {"batches", "rank", "sampler_epoch", "base_seed", "at_iter", "at_first_draw", "at_save"}
@@ -28,7 +28,10 @@ class Epoch:
     def __init__(self, sampler: Any, generator: Any, is_iterable: bool) -> None:
         self.base_seed = 0
         self._sampler, self._generator = sampler, generator
-        self._generators = {} if is_iterable else random_state.find(sampler, generator)
+        self.in_arrays = is_stock(sampler)  # whether tasks are slices of an array
+        self._generators = (
+            {} if is_iterable else random_state.find(sampler, generator, self.in_arrays)
+        )
         self._sampler_epoch = _epoch_of(sampler)
         self._draws: Draws | None = None
         self._at_iter: States = {}
@@ -45,7 +48,7 @@ class Epoch:
             self.base_seed = (saved["base_seed"] + 1024 * saved["next"]) % 2**63
             return
         if workers and base_seed is None:
-            draws_from(self._sampler)
+            self._new_draws()
             base_seed = draw_seed(self._generator)
         self._open()
         self.base_seed = draw_seed(self._generator) if base_seed is None else base_seed
@@ -56,13 +59,22 @@ class Epoch:
         if draws is None:
             return END
         if self._at_first_draw is None:
-            before = random_state.capture(self._generators)
-            first = draws.at(0)  # a sampler may refill its list, and a slice holds the whole order
-            self._first_batch = first.copy() if type(first) in (list, np.ndarray) else first
-            self._note_use(before)
-            self._at_first_draw = before
+            self._draw_first(draws)
         missing = self._missing
         return draws.at(missing[number] if number < len(missing) else self._place(number))
+
+    def _draw_first(self, draws: Draws) -> None:
+        before = random_state.capture(self._generators)
+        try:
+            first = draws.at(0)  # a sampler may refill its list, and a slice holds the whole order
+            self._first_batch = first.copy() if type(first) in (list, np.ndarray) else first
+            self._uses_torch |= TORCH in before if self.in_arrays else _has_drawn(before)
+            self._at_first_draw = before
+        except BaseException:
+            if self.in_arrays:  # or, after Ctrl-C, the next try would shuffle differently
+                random_state.apply(self._generators, before)
+                self._draws = self._new_draws()
+            raise
 
     def end(self) -> None:
         self._draws = None  # and with it, an index for each sample
@@ -94,13 +106,12 @@ class Epoch:
 
     def _open(self) -> None:
         self._at_iter = random_state.capture(self._generators)
-        self._draws = draws_from(self._sampler)
-        self._note_use(self._at_iter)
+        self._draws = self._new_draws()
+        self._uses_torch |= not self.in_arrays and _has_drawn(self._at_iter)
         self._at_first_draw = None
 
-    def _note_use(self, before: States) -> None:
-        if TORCH in before and not torch.equal(before[TORCH], torch.get_rng_state()):
-            self._uses_torch = True
+    def _new_draws(self) -> Draws:
+        return ArrayDraws(self._sampler) if self.in_arrays else Draws(self._sampler)
 
     def _resume(self, saved: Mapping[str, Any]) -> bool:
         """False if the epoch that was saved is over, and a new one is to begin."""
@@ -189,6 +200,10 @@ def unwrap_state(state: Any, sampler: Any) -> dict[str, Any] | None:
         if saved["sampler_epoch"] is not None and _has_epochs(each):
             each.set_epoch(saved["sampler_epoch"])
     return copy.deepcopy(dict(saved))
+
+
+def _has_drawn(before: States) -> bool:
+    return TORCH in before and not torch.equal(before[TORCH], torch.get_rng_state())
 
 
 def _has_epochs(sampler: Any) -> bool:

@@ -13,7 +13,7 @@ from torch.utils.data import default_collate, default_convert
 
 from .. import _native
 from .._batch import LocalPacking, Note, Packed, Remark, Signal
-from .._collate.collator import Collator, Outlet, Packing
+from .._collate.collator import Collator, Memo, Outlet, Packing
 from .._delivery import Delivery
 from .._frameworks import torch_private
 from .._keep import KeepOnHost
@@ -47,12 +47,17 @@ class Fetcher:
     """A task is a batch's indices, one index, or for an iterable the number of samples."""
 
     def __init__(
-        self, recipe: Recipe, outlet: Outlet, packing: Packing, irregular: Packing | None = None
+        self,
+        recipe: Recipe,
+        outlet: Outlet,
+        packing: Packing,
+        irregular: Packing | None = None,
+        memo: Memo | None = None,
     ) -> None:
         self._recipe, self._outlet, self._packing = recipe, outlet, irregular or packing
         streams = recipe.batched and recipe.collate is default_collate
         self._streams = streams and torch_private.knows_collation()
-        self._collator = Collator(outlet, packing, TorchRules(), irregular=irregular)
+        self._collator = Collator(outlet, packing, TorchRules(), irregular=irregular, memo=memo)
         self._samples: Iterator[Any] = iter(())
         self._ended = False
         self.culprit: Any = _NOTHING  # the index of the sample that raised
@@ -185,10 +190,16 @@ class LocalMaker:
     """For the loader's own process. With `moves`, every array of a batch goes through the lane."""
 
     def __init__(
-        self, recipe: Recipe, delivery: Delivery, moves: bool, tasks: dict[int, Any], outlet: Outlet
+        self,
+        recipe: Recipe,
+        delivery: Delivery,
+        moves: bool,
+        tasks: dict[int, Any],
+        outlet: Outlet,
+        memo: Memo,
     ) -> None:
         packing = LocalPacking(OPERATION, delivery.placement, delivery.keep)
-        self.fetcher = Fetcher(recipe, outlet, packing, None if moves else _AsItIs(delivery))
+        self.fetcher = Fetcher(recipe, outlet, packing, None if moves else _AsItIs(delivery), memo)
         self.release = self.fetcher.release
         self._tasks = tasks
 

@@ -20,7 +20,6 @@ from . import OPERATION, tensor_datasets
 from .epoch import Epoch
 from .fetching import Job, Recipe
 from .passes import Overdue, Pass
-from .sampling import is_stock
 from .staff import InProcess, InWorkers, Natively, Staff
 
 if TYPE_CHECKING:
@@ -92,7 +91,7 @@ class LoaderIterator:
         if self._persistent and self._processes is None:
             self._base_seed = epoch.base_seed
         self._epochs += 1
-        staff = self._hire(epoch.base_seed)
+        staff = self._hire(epoch)
         window = self._window or staff.feed.depth * staff.feed.reads_ahead
         in_order = self._in_order or not isinstance(staff, InWorkers)
         pinning = self._books.pinning_counters() if self._pins else None
@@ -102,8 +101,8 @@ class LoaderIterator:
         if saved is None or saved["sampler_epoch"] is None:
             self._pass.top_up()
 
-    def _hire(self, base_seed: int) -> Staff:
-        recipe, delivery, arrays = self._recipe, self.delivery, is_stock(self._sampler)
+    def _hire(self, epoch: Epoch) -> Staff:
+        recipe, delivery, arrays = self._recipe, self.delivery, epoch.in_arrays
         plain = recipe.batched and recipe.collate is default_collate and not recipe.is_iterable
         if plain and self._processes is None and not (self._count and self._init):
             tensors = tensor_datasets.recognise(recipe.dataset)
@@ -111,11 +110,11 @@ class LoaderIterator:
                 return Natively(recipe, tensors, delivery, self._count, self._window or None)
         if self._count == 0:
             moves = self._moves or count_threads(delivery, 0) > 0
-            return InProcess(recipe, delivery, moves, arrays)
+            return InProcess(recipe, delivery, moves, arrays, self._books.memo(delivery, moves))
         if self._processes is None:
             self._warn_of_generators()
             routing = delivery.placement.routing() if self._moves else None
-            job = Job(recipe, self._count, base_seed, self._init, routing, delivery.keep)
+            job = Job(recipe, self._count, epoch.base_seed, self._init, routing, delivery.keep)
             context = self._context or multiprocessing.get_context()
             self._processes = Processes(OPERATION, context, self._count, job)
             self._workers = self._processes.processes

@@ -1,5 +1,6 @@
 """One pass over the data: hands out the sampler's batches as torch does, and takes the results."""
 
+from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
@@ -86,8 +87,8 @@ class Pass(Receiver):
         in_turn = sorted(active, key=lambda worker: (worker - self._turn) % count)
         if self._in_order:
             return in_turn[0]
-        owing, share = list(self._owed.values()), self._window // len(active)
-        return next((w for w in in_turn if owing.count(w) < share), min(in_turn, key=owing.count))
+        owing, share = Counter(self._owed.values()), self._window // len(active)
+        return next((w for w in in_turn if owing[w] < share), min(in_turn, key=owing.__getitem__))
 
     def _build(self) -> tuple[int, Any]:
         while True:

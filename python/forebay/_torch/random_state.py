@@ -9,8 +9,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from .sampling import is_stock
-
 TORCH = "torch"
 GLOBAL = (TORCH, "random", "numpy")
 States = dict[str, Any]
@@ -30,7 +28,7 @@ def chain(sampler: Any) -> Iterator[tuple[str, Any]]:
         path, sampler = f"{path}.{name}", attributes[name]
 
 
-def find(sampler: Any, generator: Any) -> dict[str, Any]:
+def find(sampler: Any, generator: Any, is_stock: bool) -> dict[str, Any]:
     """By name. `generator` is the loader's own."""
     found = {} if generator is None else {"generator": generator}
     held = {
@@ -40,7 +38,7 @@ def find(sampler: Any, generator: Any) -> dict[str, Any]:
         if _is_generator(type(value))  # type: ignore[arg-type]
     }
     found |= {name: value for name, value in held.items() if value is not generator}
-    if not is_stock(sampler):
+    if not is_stock:
         return found | {TORCH: torch.default_generator, "random": random, "numpy": np.random}
     uses_global = hasattr(sampler.sampler, "generator") and not held
     return found | {TORCH: torch.default_generator} if uses_global else found

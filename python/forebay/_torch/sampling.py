@@ -95,10 +95,6 @@ def is_stock(sampler: Any) -> bool:
     return whole and defaults_to_cpu() and _draws_as_known()
 
 
-def draws_from(sampler: Any) -> Draws:
-    return ArrayDraws(sampler) if is_stock(sampler) else Draws(sampler)
-
-
 @functools.cache
 def _draws_as_known() -> bool:
     """Whether this release's RandomSampler works as ArrayDraws supposes."""

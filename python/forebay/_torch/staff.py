@@ -8,6 +8,7 @@ import numpy as np
 
 from .. import _native
 from .._batch import Signal
+from .._collate.collator import Memo
 from .._delivery import Delivery
 from .._feeds import Feed
 from .._feeds.native import NativeFeed
@@ -47,14 +48,16 @@ def _listed(task: Any, from_array: bool) -> Any:
 class InProcess(Staff):
     """The caller's thread or, under `prefetch`, one other."""
 
-    def __init__(self, recipe: Recipe, delivery: Delivery, moves: bool, arrays: bool) -> None:
+    def __init__(
+        self, recipe: Recipe, delivery: Delivery, moves: bool, arrays: bool, memo: Memo
+    ) -> None:
         self._arrays = arrays
         tasks: dict[int, Any] = {}
         self._tasks = tasks
         samples = recipe.open()
 
         def equip(outlet: _native.Producer) -> LocalMaker:
-            maker = LocalMaker(recipe, delivery, moves, tasks, outlet)
+            maker = LocalMaker(recipe, delivery, moves, tasks, outlet, memo)
             maker.fetcher.start_epoch(samples)
             return maker
 
