@@ -238,3 +238,21 @@ def test_a_workers_death_is_also_told_in_torchs_words():
     for _ in range(2):
         with pytest.raises(RuntimeError, match=r"worker \(pid \d+\) is killed by signal: Killed"):
             next(iterator)
+
+
+@pytest.mark.parametrize("own", [False, True])
+def test_ctrl_c_during_the_shuffle_leaves_the_order_as_the_seed_has_it(own, monkeypatch):
+    def start():
+        generator = torch.manual_seed(5)
+        return iter(DataLoader(range(50), 50, True, generator=generator if own else None))
+
+    def interrupted_shuffle(*arguments, **options):
+        monkeypatch.undo()
+        torch.randperm(*arguments, **options)
+        raise KeyboardInterrupt
+
+    expected, iterator = next(start()).tolist(), start()
+    monkeypatch.setattr(torch, "randperm", interrupted_shuffle)
+    with pytest.raises(KeyboardInterrupt):
+        next(iterator)
+    assert next(iterator).tolist() == expected
