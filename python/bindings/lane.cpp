@@ -252,6 +252,8 @@ void bind_lane(nb::module_& module) {
       .def("claim", &PyLane::claim)
       .def("put", &PyLane::put)
       .def("fail", [](PyLane& self) { self.producer().fail(); })
+      .def("holds_ticket",
+           [](PyLane& self) { return self.producer().lane_outlet().ticket().has_value(); })
       .def("finish", [](PyLane& self) { self.producer().lane_outlet().finish(); })
       .def("stop_clocks", [](PyLane& self) { self.producer().lane_outlet().stop_clocks(); })
       .def("front", &PyLane::front, "timeout"_a.none() = nb::none())

@@ -110,6 +110,7 @@ void bind_outlets(nb::module_& module) {
       .def("put", [](Producer& self, nb::handle arrays,
                      const nb::list& modes) { self.put(arrays, modes, nullptr); })
       .def("needs_batch", &Producer::needs_batch)
+      .def("holds_ticket", [](Producer& self) { return self.lane_outlet().ticket().has_value(); })
       .def("stop_clocks", [](Producer& self) { self.lane_outlet().stop_clocks(); });
 
   nb::class_<Link>(module, "Link")

@@ -101,6 +101,8 @@ class Pass(Receiver):
             except MemoryError as error:
                 raise note.blame(error) from None
         except catching as error:
+            if not lane.holds_ticket():  # an interrupt, just after the ticket was filled
+                raise
             self._note(ticket, Failure(error))
             lane.fail()
         self._taken = None

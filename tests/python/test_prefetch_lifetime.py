@@ -68,6 +68,31 @@ def test_ctrl_c_inside_forebays_own_code_loses_nothing(depth, owner, name):
     assert list(batches) == [0, 1, 2]
 
 
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: fb.prefetch(np.arange(3).reshape(3, 1), "cpu", depth=0),
+        lambda: fb.Loader(range(3), 1, workers=0, device="cpu"),
+    ],
+    ids=["prefetch", "Loader"],
+)
+def test_a_signal_handlers_error_just_after_the_copy_loses_nothing(make, monkeypatch):
+    def then_alarm(put):
+        def replacement(*arguments):
+            put(*arguments)
+            monkeypatch.undo()
+            raise TimeoutError("the alarm")
+
+        return replacement
+
+    for owner in (fb._native.Lane, fb._native.Producer):
+        monkeypatch.setattr(owner, "put", then_alarm(owner.put))
+    batches = iter(make())
+    with pytest.raises(TimeoutError, match="the alarm"):
+        next(batches)
+    assert [batch.item() for batch in batches] == [0, 1, 2]
+
+
 def test_closing_wakes_a_waiting_consumer_though_the_source_is_stuck(gate):
     pipeline = fb.prefetch(behind(gate), "cpu")
     threading.Timer(0.1, pipeline.close).start()

@@ -73,6 +73,8 @@ class ThreadFeed(Feed):
             staged, modes, self._notes[ticket] = maker.make_for(ticket)
             producer.put(staged, modes)
         except catching as error:
+            if not producer.holds_ticket():  # an interrupt, just after the ticket was filled
+                raise
             self._notes[ticket] = Signal("error", not_an_ending(self.delivery.operation, error))
             producer.put([], [])
         finally:
