@@ -80,6 +80,10 @@ def _stock_loader(loader: Any) -> Pipeline:
     return _stock(loader.dataset, loader.num_workers, loader.persistent_workers)
 
 
+def _queue(queue: Queue, *_arguments: Any) -> Pipeline:
+    return Pipeline(f"Queue({queue.device})"[:MOST_NAME_LENGTH], "Queue")
+
+
 def _watched(watched: Any) -> Pipeline:
     source = watched._watched
     if type(source) is getattr(sys.modules.get(_TORCH), "DataLoader", None):
@@ -128,12 +132,11 @@ OWN = [
         lambda self: self.delivery,
         lambda self: _drop_in(self._recipe.dataset, self._count, self._persistent, self.delivery),
     ),
+    # Not the `_take` that they share: Ctrl-C could come between its return and theirs.
+    Site("forebay._queue", "Queue", "get", lambda self, *_: self, _queue),
+    Site("forebay._queue", "Queue", "get_many", lambda self, *_: self, _queue),
     Site(
-        "forebay._queue",
-        "Queue",
-        "_take",
-        lambda self, *_: self,
-        lambda self, *_: Pipeline(f"Queue({self.device})"[:MOST_NAME_LENGTH], "Queue"),
+        "forebay._queue", "_Batches", "__next__", lambda it: it._queue, lambda it: _queue(it._queue)
     ),
     Site("forebay._profile.watching", "Watched", "__iter__", lambda it: it, _watched, opens=True),
     Site(
