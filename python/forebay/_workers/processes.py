@@ -7,12 +7,14 @@ import os
 import pickle
 import signal
 import socket
+import sys
 import threading
 import time
+from collections.abc import Callable
 from typing import Any
 
 from .. import _lifetime, _native
-from . import child, deadlocks
+from . import child, ctrl_c, deadlocks
 
 _SHORTAGES: dict[int | None, str] = {
     errno.EMFILE: "raise `ulimit -n`: each takes three descriptors",
@@ -39,14 +41,22 @@ class Processes:
             deadlocks.finish_arrays()
         with contextlib.ExitStack() as sockets:
             try:
-                ours = [self._start(context, number, job, sockets) for number in range(count)]
-                self.crew = self._crew = _native.Crew(operation, [end.detach() for end in ours])
+                ours = []
+                for number in range(count):
+                    with ctrl_c.deferred():
+                        ours.append(self._start(context, number, job, sockets))
+                with ctrl_c.deferred():
+                    self.crew = self._crew = _native.Crew(operation, [end.detach() for end in ours])
             except BaseException as error:
                 self.dismiss(0)
                 if isinstance(error, OSError) and (remedy := _SHORTAGES.get(error.errno)):
                     message = f"{operation}: cannot start {count} workers: {error.strerror}."
                     raise OSError(error.errno, f"{message} Use fewer, or {remedy}.") from error
                 raise
+
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        if not is_finalizing() and hasattr(self, "_crew"):  # Ctrl-C came before it had an owner
+            self.dismiss(0)
 
     def _start(
         self, context: Any, number: int, job: child.Job, sockets: contextlib.ExitStack
@@ -113,8 +123,11 @@ class Processes:
 
     def dismiss(self, patience: float) -> None:
         """Hangs up on them, and kills those that are still there after `patience`. Never waits."""
-        if self.dismissed:
-            return
+        if not self.dismissed:
+            with ctrl_c.deferred():
+                self._dismiss(patience)
+
+    def _dismiss(self, patience: float) -> None:
         self.dismissed = True
         if self._crew is not None:
             self._crew.close()
