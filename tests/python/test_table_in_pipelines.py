@@ -83,6 +83,14 @@ def test_a_worker_may_index_a_table_that_it_can_reach(tmp_path, table, way):
         assert_epoch(loader)
 
 
+def test_a_tensor_that_moves_as_it_is_sent_to_a_worker_is_not_read_where_it_was():
+    tensor = torch.from_numpy(FEATURES).clone()
+    dataset = Nodes(fb.FeatureTable(tensor, "cpu"))
+    dataset.tensor = tensor  # which is pickled after the table
+    with pytest.raises(RuntimeError, match="has moved"), load(dataset, 4, "spawn") as loader:
+        list(loader)
+
+
 def test_a_table_that_a_worker_makes_is_gathered_there():
     opened = functools.cache(lambda: Nodes(fb.FeatureTable(FEATURES, "cpu")))
     with load(Made(12, lambda index: opened()[index]), 4, framework="torch") as loader:

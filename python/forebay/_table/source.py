@@ -1,6 +1,7 @@
 """A table's rows, apart from where it delivers them: all that other processes know of it."""
 
 import math
+import multiprocessing.context
 import os
 import warnings
 import weakref
@@ -18,6 +19,7 @@ from .opening import Anchor, Contents
 _HEAVY_FORK_BYTES = 1 << 30
 
 _sources: "weakref.WeakValueDictionary[int, Source]" = weakref.WeakValueDictionary()
+_pickled: "weakref.WeakSet[Source]" = weakref.WeakSet()
 deferring: "weakref.WeakSet[Source]" = weakref.WeakSet()  # while empty, no batch has deferred rows
 
 
@@ -79,6 +81,8 @@ class Source:
 
     def __reduce__(self) -> Any:
         self.check_memory()
+        if multiprocessing.context.get_spawning_popen():
+            _pickled.add(self)
         return _find_source, (self.contents, self.id, self.home)
 
 
@@ -91,6 +95,12 @@ def _find_source(contents: Contents, number: int, home: int) -> Source:
         rows = reopen(*contents.file, contents.shape, contents.dtype)._rows
         core = _native.Table(OPERATION, rows, number, None, 0, 0, None)
     return Source(contents, number, home, core)
+
+
+def check_pickled() -> None:
+    """For the end of a pickling, which may have moved a table's tensor after it took the table."""
+    while _pickled:
+        _pickled.pop().check_memory()
 
 
 def _warn_of_fork() -> None:

@@ -13,6 +13,7 @@ from typing import Any, Protocol
 
 from .. import _native
 from .._frameworks import load
+from .._table.source import check_pickled
 from . import deadlocks, errors
 from .shipping import error_note
 
@@ -42,6 +43,7 @@ class Luggage:
         self._descriptor = os.memfd_create("forebay-job")
         with open(self._descriptor, "wb", closefd=False) as file:
             reduction.dump(self._job, file, pickle.HIGHEST_PROTOCOL)
+        check_pickled()
         return Luggage, (None, reduction.DupFd(self._descriptor))
 
     def is_inherited(self) -> bool:
