@@ -160,3 +160,11 @@ def test_no_rows_give_no_batches():
 def test_what_is_no_set_of_arrays_is_refused(make, kind, text):
     with pytest.raises(kind, match=f"^Arrays: .*{text}"):
         make()
+
+
+def test_the_next_epoch_follows_a_tensor_that_torch_has_moved():
+    tensor = torch.zeros(256, 4)
+    with fb.Loader(fb.Arrays(tensor), 1, depth=1, device="cpu") as loader:
+        assert len(list(loader)) == 256
+        tensor.share_memory_().fill_(1)  # as pickling it for a spawned worker does
+        assert all(bool((batch == 1).all()) for (batch,) in loader)

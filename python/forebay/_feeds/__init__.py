@@ -42,6 +42,10 @@ class Feed:
         self._unpacker = Unpacker(self.lane)
         _lifetime.register(self)
 
+    def can_go_on(self) -> bool:
+        """Whether it may serve another epoch."""
+        return not self.stopped
+
     def front(self) -> tuple[int, Any]:
         """Waits for the oldest ticket, and rebuilds its batch, or a Signal, without popping it."""
         try:

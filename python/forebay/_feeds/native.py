@@ -28,6 +28,11 @@ class NativeSource:
         self._nest = nest
         # As they are now, like the rows: the user may reshape an array in place.
         self._forms = [(owner_of(type(a)), a.dtype, tuple(a.shape[1:])) for a in arrays]
+        self._tensors = [(a.detach(), a.data_ptr()) for a in arrays if owner_of(type(a)) == "torch"]
+
+    def is_in_place(self) -> bool:
+        """Whether each tensor's bytes are still where `rows` reads them: torch may move them."""
+        return all(tensor.data_ptr() == address for tensor, address in self._tensors)
 
     def example(self, count: int) -> Any:
         """A batch of that many rows, which takes no memory."""
@@ -80,6 +85,7 @@ class NativeFeed(Feed):
         count: Callable[[int], int],
         depth: int | None = None,
     ) -> None:
+        self._source = source
         self._notes, self._count = Notes(delivery, source.example), count
         self._gatherer: _native.Gatherer | None = None
         threads = count_threads(delivery, workers)
@@ -87,6 +93,9 @@ class NativeFeed(Feed):
         self.lane.set_limit(0)
         to_device = self._notes.to_device
         self._gatherer = _native.Gatherer(self.lane, source.rows, to_device, order, threads)
+
+    def can_go_on(self) -> bool:
+        return super().can_go_on() and self._source.is_in_place()
 
     def _front(self) -> tuple[int, Note | Signal]:
         assert self._gatherer is not None

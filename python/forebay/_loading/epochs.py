@@ -122,7 +122,7 @@ class Epochs:
             self._chosen_at, self._chosen = run.delivered() if run else 0, start  # in case it fails
             goes_on = (
                 run
-                and not run.feed.stopped
+                and run.feed.can_go_on()
                 and run.feed.delivery is delivery
                 and run.order == order
             )
