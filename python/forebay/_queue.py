@@ -94,7 +94,7 @@ class Queue:
         if timeout is not None:
             timeout = _seconds("Queue.put", timeout)
         if not self._rows.try_put(sample, timeout):
-            self._put("Queue.put", sample, False, timeout)
+            self._put("Queue.put", sample, False, timeout, [])
 
     def put_many(self, batch: Any, timeout: float | None = None) -> None:
         """Copies in the samples along each leaf's first axis. They may exceed the capacity.
@@ -102,9 +102,16 @@ class Queue:
         If a timeout, a close or Ctrl-C ends it, the exception's `stored` attribute says how many
         of the first samples are in the queue.
         """
-        self._put("Queue.put_many", batch, True, _seconds("Queue.put_many", timeout))
+        stored: list[int] = []
+        try:
+            self._put("Queue.put_many", batch, True, _seconds("Queue.put_many", timeout), stored)
+        except BaseException as error:
+            vars(error)["stored"] = sum(stored)
+            raise
 
-    def _put(self, operation: str, nest: Any, batched: bool, timeout: float | None) -> None:
+    def _put(
+        self, operation: str, nest: Any, batched: bool, timeout: float | None, stored: list[int]
+    ) -> None:
         schema = self._schema
         if schema is None:
             schema = self._define(operation, nest, batched)
@@ -113,12 +120,10 @@ class Queue:
         keys = self._objects.add(objects)
         if schema.object_leaves:
             arrays.append((np.array(keys if batched else keys[0], np.int64), 0))
-        stored: list[int] = []
         try:
             self._rows.put(arrays, batched, timeout, stored)
-        except BaseException as error:
-            count = error.stored = sum(stored)  # type: ignore[attr-defined]
-            self._objects.discard(keys[count:])
+        except BaseException:
+            self._objects.discard(keys[sum(stored) :])
             raise
 
     def reserve(

@@ -245,3 +245,13 @@ def test_one_samples_encodings_do_not_come_back_with_another(new_queue):
     queue = new_queue(9, example=first)
     queue.put({"ids": [2]})
     assert (queue.get()._encodings, first._encodings) == (None, ["a"])
+
+
+def test_ctrl_c_says_that_nothing_was_stored_if_it_comes_before_the_copy(new_queue):
+    class Interrupted(dict):
+        def __getitem__(self, key):
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt) as caught:
+        new_queue(4).put_many(Interrupted(x=np.zeros(2)))
+    assert caught.value.stored == 0
