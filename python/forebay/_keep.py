@@ -48,9 +48,9 @@ class KeepOnHost:
             return
         build, state, keys, children = spec
         named = namedtuple_type(build, state)
-        if not (wanted or named):  # as for most batches that go to a GPU
+        if not (stems or named):  # as for most batches that go to a GPU
             for child in children:
-                self._visit(child, wanted, kept, flags)
+                self._visit(child, stems, kept, flags)
             return
         for index, (key, child) in enumerate(zip(keys, children, strict=True)):
             # torch's recurrent layers need this one on the CPU.
