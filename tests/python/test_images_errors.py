@@ -153,7 +153,7 @@ def test_a_lossless_jpeg_is_decoded_at_full_scale_however_small_the_output(tmp_p
 
 
 def test_a_file_that_there_is_no_memory_to_give_to_pillow_fails_its_batch(tmp_path):
-    os.truncate(path := write(tmp_path / "big.png", PNG), 96 << 20)
+    os.truncate(path := write(tmp_path / "big.png", PNG), 160 << 20)
     script = f"""
         import resource
         import forebay as fb
@@ -162,7 +162,7 @@ def test_a_file_that_there_is_no_memory_to_give_to_pillow_fails_its_batch(tmp_pa
         loader = fb.Loader(images, 1, workers=1, persistent=False, device="cpu")
         list(fb.Loader(fb.Images(images.paths[:1], 8), 1, workers=1, device="cpu"))
         used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
-        resource.setrlimit(resource.RLIMIT_AS, (used + (180 << 20), resource.RLIM_INFINITY))
+        resource.setrlimit(resource.RLIMIT_AS, (used + (256 << 20), resource.RLIM_INFINITY))
         try:
             list(loader)
         except MemoryError as error:

@@ -247,6 +247,20 @@ def test_a_loop_on_another_thread_is_recorded():
     assert profile.report().steps == 8
 
 
+def test_a_forked_child_runs_untimed_and_may_leave_the_block():
+    method, child = _prefetch._Iterator.__next__, None
+    try:
+        with fb.profile():
+            child = os.fork()
+            is_untimed = _prefetch._Iterator.__next__ is method
+        if child == 0:
+            os._exit(not is_untimed)
+    finally:
+        if child == 0:
+            os._exit(2)
+    assert os.waitpid(child, 0)[1] == 0
+
+
 def test_a_million_steps_stay_within_8_mib_and_a_fork_or_an_exit_does_no_harm():
     run_script("""
         import itertools, os, threading, time
