@@ -126,14 +126,18 @@ class Epochs:
                 and run.feed.delivery is delivery
                 and run.order == order
             )
-            if not (run and goes_on and run.delivered() == run.end and start == (run.epoch + 1, 0)):
-                run = self._start(delivery, order, start)
-            iterator = _Iterator(self, Turn(run, order.batches(start)))
-            self._turn = iterator._turn
+            is_next = run and run.delivered() == run.end and start == (run.epoch + 1, 0)
             try:
+                if not (run and goes_on and is_next):
+                    run = self._start(delivery, order, start)
+                iterator = _Iterator(self, Turn(run, order.batches(start)))
+                self._turn = iterator._turn
                 run.open(start.epoch, self._staff.persistent)
             except BaseException:
                 self._halt()
+                for feed in _lifetime.running():  # also one that had not become the turn's yet
+                    if isinstance(feed, Feed) and feed.delivery is delivery:
+                        feed.stop()
                 raise
             self._chosen = self._restored = None
             return iterator

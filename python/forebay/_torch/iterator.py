@@ -14,7 +14,7 @@ from .. import _lifetime, _native
 from .._batch import Signal
 from .._delivery import Delivery
 from .._feeds import count_threads
-from .._workers import generators
+from .._workers import ctrl_c, generators
 from .._workers.processes import Processes
 from . import OPERATION, tensor_datasets
 from .epoch import Epoch
@@ -91,11 +91,12 @@ class LoaderIterator:
         if self._persistent and self._processes is None:
             self._base_seed = epoch.base_seed
         self._epochs += 1
-        staff = self._hire(epoch)
-        window = self._window or staff.feed.depth * staff.feed.reads_ahead
-        in_order = self._in_order or not isinstance(staff, InWorkers)
-        pinning = self._books.pinning_counters() if self._pins else None
-        self._pass = Pass(staff, epoch, window, in_order, self._per_batch, pinning)
+        with ctrl_c.deferred():  # until the threads that start here have an owner
+            staff = self._hire(epoch)
+            window = self._window or staff.feed.depth * staff.feed.reads_ahead
+            in_order = self._in_order or not isinstance(staff, InWorkers)
+            pinning = self._books.pinning_counters() if self._pins else None
+            self._pass = Pass(staff, epoch, window, in_order, self._per_batch, pinning)
         self._books.latest = None if self._recipe.is_iterable else self._pass
         # On resuming, Lightning calls the sampler's set_epoch only after iter().
         if saved is None or saved["sampler_epoch"] is None:
