@@ -158,7 +158,10 @@ class Prefetcher:
     def __next__(self) -> Any:
         if self._held is None:
             self._held = iter(self)
-        return self._held.__next__()  # after next(), Python would act on a Ctrl-C, and lose it
+        # After a call, Python could act on a Ctrl-C and lose the batch; not after a loop's own.
+        for batch in self._held:
+            return batch
+        raise StopIteration
 
     def _settle(self) -> None:
         """Ends our pass, and waits until no ended pass, of any pipeline, is inside the source."""

@@ -19,6 +19,7 @@ WAYS = {
     "get": lambda: (fb.Queue.get, filled_queue()),
     "get_many": lambda: (fb.Queue.get_many, filled_queue(), 1),
     "batches": lambda: (next, filled_queue().batches(1)),
+    "prefetch": lambda: (next, fb.prefetch(map(np.array, range(3)), "cpu")),
 }
 
 
