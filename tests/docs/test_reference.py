@@ -42,8 +42,12 @@ def test_the_reference_has_every_public_name():
     assert sorted(LISTED) == sorted(public)
 
 
-def test_every_public_name_is_explained():
-    assert [name for name in LISTED if not reference.find(name).__doc__] == []
+def test_every_public_name_and_member_is_explained():
+    for name in LISTED:
+        value = reference.find(name)
+        members = reference.members(value) if inspect.isclass(value) else {}
+        for member, each in {name: value, **members}.items():
+            assert member in reference.OPERATORS or each.__doc__, f"{name}: {member}"
 
 
 def test_a_table_of_arguments_has_just_the_real_ones():
