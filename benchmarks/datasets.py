@@ -1,4 +1,4 @@
-"""Ways to read a dataset in shuffled batches: Forebay's and the others'.
+"""Ways to read a dataset in batches: Forebay's, and torch's DataLoader with its kin.
 
 Each takes a function that makes the dataset from the inputs, and returns a contender.
 """
@@ -16,7 +16,12 @@ from .model import DROP_IN, FOREBAY, Array, Contender, Inputs
 
 Dataset = Callable[[Inputs], Any]
 
-DATA_LOADER = "DataLoader"
+DATA_LOADER, STATEFUL = "DataLoader", "StatefulDataLoader"
+CLASSES = {
+    DATA_LOADER: ("torch.utils.data", DATA_LOADER),
+    DROP_IN: ("forebay.torch", DATA_LOADER),
+    STATEFUL: ("torchdata.stateful_dataloader", STATEFUL),
+}
 
 
 class Labelled:
@@ -44,19 +49,15 @@ def epochs(loader: Iterable[Any], count: int) -> Iterator[Any]:
 
 
 def forebay(dataset: Dataset, batch_size: int, name: str = FOREBAY, **options: Any) -> Contender:
+    options = {"shuffle": True, "framework": "torch"} | options
+
     def deliver(inputs: Inputs, count: int) -> Iterator[Any]:
         with fb.Loader(
-            dataset(inputs),
-            batch_size,
-            shuffle=True,
-            drop_last=True,
-            device="cpu",
-            framework="torch",
-            **options,
+            dataset(inputs), batch_size, drop_last=True, device="cpu", **options
         ) as loader:
             yield from epochs(loader, count)
 
-    return Contender(name, deliver, ("torch",))
+    return Contender(name, deliver, (options["framework"],))
 
 
 def data_loader(
@@ -64,17 +65,19 @@ def data_loader(
     batch_size: int,
     workers: int,
     persistent: bool = True,
-    share: float = 1,
     name: str = DATA_LOADER,
     **options: Any,
 ) -> Contender:
-    module = "forebay.torch" if name == DROP_IN else "torch.utils.data"
+    """`name` chooses among the classes that take torch's arguments."""
+    module, kind = CLASSES[name]
+    options = {"shuffle": True} | options
+    if name == STATEFUL:
+        options["snapshot_every_n_steps"] = None
 
     def deliver(inputs: Inputs, count: int) -> Iterator[Any]:
-        loader = importlib.import_module(module).DataLoader(
+        loader = getattr(importlib.import_module(module), kind)(
             dataset(inputs),
             batch_size,
-            shuffle=True,
             drop_last=True,
             num_workers=workers,
             persistent_workers=persistent and workers > 0,
@@ -84,16 +87,4 @@ def data_loader(
         return epochs(loader, count)
 
     settings = f", {workers} workers" + ", not persistent" * (workers > 0 and not persistent)
-    return Contender(name + settings, deliver, ("torch", module), share)
-
-
-def grain(dataset: Dataset, batch_size: int) -> Contender:
-    """On the caller's thread, which is its fastest way where samples cost so little."""
-
-    def deliver(inputs: Inputs, count: int) -> Any:
-        from grain import MapDataset, ReadOptions
-
-        shuffled = MapDataset.source(dataset(inputs)).shuffle(seed=0).repeat()
-        return shuffled.batch(batch_size)[:count].to_iter_dataset(ReadOptions(0, 0))
-
-    return Contender("Grain", deliver, ("grain",))
+    return Contender(name + settings, deliver, ("torch", module))

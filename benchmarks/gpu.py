@@ -4,6 +4,7 @@ import functools
 import queue
 import threading
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from itertools import cycle, islice
 from typing import Any
 
@@ -45,7 +46,7 @@ def stepping(each: Contender, launches: int) -> Contender:
             rig.step(stream, launches)
             yield batch
 
-    return contender(each.name, deliver)
+    return replace(each, deliver=deliver)
 
 
 def in_turn(batches: Iterable[Any], count: int) -> Iterator[Any]:
@@ -67,7 +68,7 @@ def bare_copy(batches: Batches) -> Contender:
         for batch in in_turn(pinned, count):
             yield [to.copy_(x, non_blocking=True) for to, x in zip(on_gpu, batch, strict=True)]
 
-    return contender(BARE_COPY, deliver)
+    return replace(contender(BARE_COPY, deliver), is_limit=True)
 
 
 def plain_copy(batches: Batches) -> Contender:

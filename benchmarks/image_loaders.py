@@ -1,7 +1,6 @@
 """The contenders that load image files, each with a random resized crop and a flip."""
 
 import math
-import os
 import random
 from collections import deque
 from collections.abc import Iterator
@@ -15,8 +14,8 @@ import numpy as np
 
 import forebay as fb
 
-from . import datasets
-from .model import FOREBAY, Contender, Inputs
+from . import dataset_peers, datasets
+from .model import FOREBAY, Contender, Inputs, cpus
 
 SIZE = 224
 SCALE, RATIO = (0.08, 1.0), (3 / 4, 4 / 3)
@@ -24,17 +23,13 @@ AHEAD = 4  # batches
 LIMIT, TORCHVISION, TF_DATA = "crop decode alone", "torchvision", "tf.data"
 
 
-def cpus() -> int:
-    return len(os.sched_getaffinity(0))
-
-
 def images_of(inputs: Inputs) -> fb.Images:
     paths, labels = inputs
     return fb.Images(paths, SIZE, labels=labels, crop="random_resized", random_flip=True)
 
 
-def forebay(batch_size: int, inputs: Inputs, count: int) -> Iterator[Any]:
-    with fb.Loader(images_of(inputs), batch_size, shuffle=True, device="cpu") as loader:
+def forebay(batch_size: int, inputs: Inputs, count: int, **options: Any) -> Iterator[Any]:
+    with fb.Loader(images_of(inputs), batch_size, shuffle=True, device="cpu", **options) as loader:
         yield from datasets.epochs(loader, count)
 
 
@@ -86,6 +81,41 @@ def torchvision(with_pillow: bool, batch_size: int, inputs: Inputs, count: int) 
     return datasets.epochs(loader, count)
 
 
+class WithPillowAlone:
+    """Pillow frees the GIL, so threads will do. It decodes at the least scale that will serve."""
+
+    def __init__(self, inputs: Inputs) -> None:
+        self.paths, self.labels = inputs[0].tolist(), inputs[1].tolist()
+
+    def __len__(self) -> int:
+        return len(self.paths)
+
+    def __getitem__(self, index: int) -> tuple[Any, int]:
+        from PIL import Image
+
+        with Image.open(self.paths[index]) as file:
+            across, down = _crop_shares(*file.size)
+            file.draft("RGB", (math.ceil(SIZE / across), math.ceil(SIZE / down)))
+            left, top = random.uniform(0, 1 - across), random.uniform(0, 1 - down)
+            corners = np.multiply((left, top, left + across, top + down), file.size * 2)
+            whole = file if file.mode == "RGB" else file.convert("RGB")
+            image = whole.resize((SIZE, SIZE), Image.Resampling.BILINEAR, tuple(corners.tolist()))
+        if random.getrandbits(1):
+            image = image.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
+        return np.asarray(image), self.labels[index]
+
+
+def _crop_shares(width: int, height: int) -> tuple[float, float]:
+    """Of the width and the height, by RandomResizedCrop's rule."""
+    for _ in range(10):
+        area = width * height * random.uniform(*SCALE)
+        ratio = math.exp(random.uniform(*map(math.log, RATIO)))
+        across, down = math.sqrt(area * ratio) / width, math.sqrt(area / ratio) / height
+        if max(across, down) < 1:
+            return across, down
+    return 1, 1
+
+
 def tf_data(batch_size: int, inputs: Inputs, count: int) -> Any:
     """It decodes only the crop, by the fast inexact transform, and does not antialias."""
     import tensorflow as tf
@@ -123,11 +153,13 @@ def dali(batch_size: int, inputs: Inputs, count: int) -> Iterator[Any]:
         crops = fn.decoders.image_random_crop(
             data, random_area=SCALE, random_aspect_ratio=RATIO, use_fast_idct=True
         )
-        resized = fn.resize(crops, size=(SIZE, SIZE), interp_type=types.INTERP_LINEAR)
-        pipeline.set_outputs(fn.flip(resized, horizontal=fn.random.coin_flip()), labels)
+        resized = fn.resize_crop_mirror(
+            crops, size=(SIZE, SIZE), interp_type=types.INTERP_LINEAR, mirror=fn.random.coin_flip()
+        )
+        pipeline.set_outputs(resized, labels)
     for _ in range(count):
         images, labels = pipeline.run()
-        yield images.as_array(), labels.as_array().ravel().astype(np.int64)
+        yield np.from_dlpack(images.as_tensor()), labels.as_array().ravel().astype(np.int64)
 
 
 def spdl(batch_size: int, inputs: Inputs, count: int) -> Iterator[Any]:
@@ -162,15 +194,24 @@ def contenders(batch_size: int, all_jpeg: bool = True) -> list[Contender]:
 
     # A peer that makes a batch on each CPU delivers them in bursts, so is timed over several.
     slow = max(0.25, cpus() / 8)
+    job = dataset_peers.Job(WithPillowAlone, batch_size)
     for_any = [
         one(FOREBAY, forebay),
         one(f"{TORCHVISION}, Pillow", partial(torchvision, True), "torchvision", share=slow),
+        *(
+            replace(each, needs=("PIL", *each.needs), share=slow)
+            for each in (
+                dataset_peers.torchdata(job, cpus()),
+                dataset_peers.grain(job, threads=cpus()),
+            )
+        ),
     ]
+    limit = replace(one(LIMIT, decode_alone, share=max(1, slow)), is_limit=True)
     for_jpeg = [
         one(f"{TORCHVISION}, v2 uint8", partial(torchvision, False), "torchvision", share=slow),
         one(TF_DATA, tf_data, "tensorflow", share=max(0.5, slow)),
         one("DALI, on the CPU", dali, "nvidia.dali", share=slow),
         replace(one("SPDL", spdl, "spdl.io", "spdl.pipeline", share=slow), libraries=("avfilter",)),
-        *[one(LIMIT, decode_alone, share=max(1, slow))] * bool(fb._native.JPEG_LIBRARY),
+        *[limit] * bool(fb._native.JPEG_LIBRARY),
     ]
     return for_any + for_jpeg * all_jpeg

@@ -2,23 +2,26 @@
 
 import ctypes
 import mmap
-import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 import numpy as np
 
-from .model import Array, Inputs
+from .model import Array, Contender, Inputs, cpus
 
 MEMCPY = "memcpy on all threads"
 HUGE_PAGE_BYTES = 2 << 20
 SMALLEST_SHARED_COPY = 1 << 20
 
 
+def memcpy(batches: Callable[[Inputs, int], Iterable[Inputs]]) -> Contender:
+    return Contender(MEMCPY, lambda *given: parallel_copies(batches(*given)), is_limit=True)
+
+
 def parallel_copies(batches: Iterable[Inputs]) -> Iterator[Inputs]:
     """Copies like-shaped batches of contiguous arrays into one set of huge pages, on all CPUs."""
-    threads = len(os.sched_getaffinity(0))
+    threads = cpus()
     copies: list[Array] = []
     with ThreadPoolExecutor(max(threads - 1, 1)) as pool:
         for batch in batches:

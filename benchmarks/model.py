@@ -2,12 +2,14 @@
 
 import importlib
 import importlib.util
+import operator
+import os
 import pkgutil
 import statistics
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from ctypes.util import find_library
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from numpy.typing import NDArray
@@ -21,6 +23,7 @@ Deliver = Callable[[Inputs, int], Iterable[Any]]
 FOREBAY = "Forebay"
 DROP_IN = "Drop-in"
 MB = 1_000_000
+CHECKED_BATCHES = 8
 NOTED: dict[str, float] = {}  # figures of a contender's own, which go with the run's Timing
 FOLDER_VARIABLE = "FOREBAY_BENCH_FOLDER"  # tells each contender's process where a case's files are
 
@@ -34,11 +37,27 @@ class Contender:
     needs: tuple[str, ...] = ()  # modules, imported before the memory baseline is taken
     share: float = 1  # of a case's batches, for one so slow that a few of them are enough
     libraries: tuple[str, ...] = ()  # of the system's that it needs, without "lib"
+    environment: Mapping[str, str] = field(default_factory=dict)  # of its process
+    is_limit: bool = False  # does less than the work, so is no peer
+    is_slow_to_start: bool = False  # so one pipeline serves all its runs
+
+    @property
+    def role(self) -> str:
+        if self.is_limit:
+            return "limit"
+        return "ours" if self.name.startswith((FOREBAY, DROP_IN)) else "peer"
+
+    def over(self, share: float) -> "Contender":
+        return replace(self, share=share)
 
     def missing(self) -> list[str]:
         packages = dict.fromkeys(map(package_of, self.needs))
         absent = [package for package in packages if not _is_installed(package)]
         return absent + [f"lib{name}" for name in self.libraries if not find_library(name)]
+
+
+def cpus() -> int:
+    return len(os.sched_getaffinity(0))
 
 
 def package_of(module: str) -> str:
@@ -59,6 +78,7 @@ class Timing:
 
     seconds: float  # for each batch
     cpu_s: float  # for each batch, over all threads and worker processes
+    serial_s: float  # for each batch, of the busiest thread that all batches pass through
     wait_fraction: float  # of the time, spent outside the step
     page_faults: float  # for each batch, in the contender's own process
     host_allocations: int  # blocks that Forebay mapped
@@ -72,6 +92,7 @@ class Result:
 
     passes_references: bool  # a delivered array shares memory with the inputs
     timings: list[Timing] = field(default_factory=list)
+    is_paired: bool = False  # each timing was taken right beside the others' of the same number
 
     def median(self, figure: Callable[[Timing], float]) -> float:
         return statistics.median(map(figure, self.timings))
@@ -83,6 +104,15 @@ class Result:
     @property
     def peak_bytes(self) -> int:
         return max(timing.peak_bytes for timing in self.timings)
+
+    def against(
+        self, other: "Result", compare: Callable[[float, float], float] = operator.truediv
+    ) -> float:
+        """Its time over the other's. Pairs cancel what the machine does to both."""
+        if not self.is_paired:
+            return compare(self.seconds, other.seconds)
+        pairs = zip(self.timings, other.timings, strict=True)
+        return statistics.median(compare(own.seconds, its.seconds) for own, its in pairs)
 
 
 Results = Mapping[str, Result]
@@ -116,7 +146,7 @@ def within(goal: float, other: str, ours: str = FOREBAY) -> Target:
     """We take at most `goal` times as long as `other`."""
     return Target(
         _label(ours, f"time against {other}"),
-        lambda r: best(r, ours).seconds / best(r, other).seconds,
+        lambda r: best(r, ours).against(best(r, other)),
         goal,
     )
 
@@ -125,7 +155,7 @@ def faster(goal: float, other: str, ours: str = FOREBAY) -> Target:
     """We are at least `goal` times as fast as `other`."""
     return Target(
         _label(ours, f"speed against {other}"),
-        lambda r: best(r, other).seconds / best(r, ours).seconds,
+        lambda r: best(r, other).against(best(r, ours)),
         goal,
         at_least=True,
     )
@@ -147,7 +177,12 @@ class Case:
     warm_up: int = 5  # with 0, the time includes starting the pipeline
     step: Callable[[Any], object] | None = None  # the consumer's work on each batch
     targets: Sequence[Target] = ()
-    runs: int = 1  # for each repeat: a difference of a few percent needs many short, close runs
+    # A difference of a few percent needs one process for all, and many short timings in pairs.
+    is_paired: bool = False
+    runs: int = 1  # for each repeat, each with a new pipeline
+    turns: int = 1  # in each run. The pipeline stays open, and warms up anew before each
+    is_alike: bool = True  # the contenders do the same work, so their data must agree
+    shows_serial: bool = False
     # For contenders that shuffle in their own ways: says whether a batch holds true samples.
     is_genuine: Callable[[Inputs, Any], bool] | None = None
     on_gpu: bool = False  # needs an NVIDIA GPU, and torch's current stream ends each run

@@ -6,12 +6,16 @@ Each takes a `Source`, which makes the generator, and returns a contender.
 import queue
 import threading
 from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import cycle, islice
 from typing import Any
 
+import numpy as np
+
 import forebay as fb
 
-from .model import FOREBAY, Array, Contender, Inputs
+from .dataset_peers import through_an_arena
+from .model import FOREBAY, Array, Contender, Inputs, cpus
 
 Source = Callable[[Inputs, int], Iterator[Array]]
 
@@ -105,6 +109,30 @@ def spdl(source: Source, depth: int, name: str = "SPDL") -> Contender:
             yield from pipeline
 
     return Contender(name, deliver, ("spdl.pipeline",))
+
+
+def spdl_arena(source: Source, depth: int) -> Contender:
+    """The source's batches must be no larger than the first input."""
+
+    def deliver(inputs: Inputs, count: int) -> Iterator[Array]:
+        return through_an_arena(partial(source, inputs, count), inputs[0].nbytes, depth)
+
+    return Contender("SPDL, a worker with an arena", deliver, ("spdl.pipeline",))
+
+
+def dali(source: Source, depth: int) -> Contender:
+    """Its external source, which copies. A row is a sample."""
+
+    def deliver(inputs: Inputs, count: int) -> Iterator[Array]:
+        from nvidia.dali import Pipeline, fn
+
+        pipeline = Pipeline(len(inputs[0]), cpus(), None, prefetch_queue_depth=depth)
+        with pipeline:
+            pipeline.set_outputs(fn.external_source(source(inputs, count)))
+        for _ in range(count):
+            yield np.from_dlpack(pipeline.run()[0].as_tensor())
+
+    return Contender("DALI", deliver, ("nvidia.dali",))
 
 
 def grain(prepare: Callable[[Array], Array], depth: int, threads: int, name: str) -> Contender:

@@ -1,131 +1,79 @@
 """Prints what was measured, as plain text."""
 
-import importlib.metadata
-import math
-import os
-import platform
 import textwrap
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
-from pathlib import Path
+from collections.abc import Mapping
+from itertools import groupby
 
-from forebay import __version__, _gpus
+from forebay import _gpus
 
-from .model import DROP_IN, FOREBAY, MB, Case, Results, Target, Workload, best, package_of
+from . import records, tabulate
+from .model import Case, Results, Workload
+from .records import Record
 
-DISTRIBUTIONS = {"PIL": "pillow", "nvidia.dali": "nvidia-dali-cuda130"}
 LEGEND = """\
 Times are ms a batch: the median and range of {repeats} interleaved run(s). Batches are delivered on
 the host, unless a table names a GPU.
 "vs Forebay" is a contender's time over Forebay's: under 1, it is the faster."""
 
 
-def print_header(workloads: Sequence[Workload], repeats: int) -> None:
-    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    print(f"{_processor()}, {len(os.sched_getaffinity(0))} CPUs, {memory / 2**30:.0f} GiB")
-    print(f"Linux {platform.release()}, huge pages {_huge_pages()}, load {os.getloadavg()[0]:.1f}")
-    print(
-        f"forebay {__version__}, Python {platform.python_version()}",
-        *_versions(workloads),
-        sep=", ",
-    )
-    print(LEGEND.format(repeats=repeats))
+def print_header(run: Record) -> None:
+    print(*run["machine"], LEGEND.format(repeats=run["repeats"]), sep="\n")
 
 
 def print_title(workload: Workload, case: Case) -> None:
-    print(f"\n{workload.name}: {case.title} ({case.batches} batches a run)", flush=True)
+    each = f"in each of {case.turns} turns a run" if case.turns > 1 else "a run"
+    print(f"\n{workload.name}: {case.title} ({case.batches} batches {each})", flush=True)
     if case.on_gpu and (gpus := _gpus.visible()):
         print(f"  on {gpus[0]['name']}" + f" ({_gpus.SIMULATED})" * _gpus.are_simulated())
 
 
-def print_results(case: Case, results: Results, failures: Mapping[str, str]) -> None:
+def print_results(case: Case, results: Results, failures: Mapping[str, str]) -> Record:
+    """Returns the record that it has printed."""
+    record = records.of_case(case, results, failures)
     if results:
-        _print_table(case, results)
-    for contender in case.contenders:
-        if contender.name in failures:
-            reason = textwrap.indent(failures[contender.name], " " * 6).lstrip()
-            print(f"  FAILED   {contender.name}: {reason}")
-        elif contender.name not in results:
-            print(f"  skipped  {contender.name}: needs {' and '.join(contender.missing())}")
-    simulated = case.on_gpu and _gpus.are_simulated()
-    for target in case.targets:
-        print(f"  target   {target.label}: {_judge(target, results, simulated)}")
+        rows = tabulate.contenders(record)
+        print(*_align(rows, range(1, len(rows[0]) - 1)), sep="\n")
+    for name, reason in failures.items():
+        print(f"  FAILED   {name}: {textwrap.indent(reason, ' ' * 6).lstrip()}")
+    for name, missing in record["skipped"].items():
+        print(f"  skipped  {name}: needs {' and '.join(missing)}")
+    for each in record["targets"]:
+        words = [tabulate.measured(each), f"(goal {tabulate.goal(each)})", tabulate.verdict(each)]
+        print(f"  target   {each['label']}:", *filter(None, words))
     print(end="", flush=True)
+    return record
 
 
-def _print_table(case: Case, results: Results) -> None:
-    waiting = ["waiting"] if case.step else []
-    rows = [["", "ms", "range", "vs Forebay", "CPU ms", "peak MB", *waiting, ""]]
-    ours = None
-    for name in (DROP_IN, FOREBAY):
-        with suppress(KeyError):
-            ours = best(results, name)
-    for name, result in results.items():
-        times = [timing.seconds * 1e3 for timing in result.timings]
-        waiting = [f"{result.median(lambda t: t.wait_fraction):.1%}"] if case.step else []
-        rows.append(
-            [
-                name,
-                _figure(result.seconds * 1e3),
-                f"{_figure(min(times))}-{_figure(max(times))}",
-                f"{_figure(result.seconds / ours.seconds)}x" if ours else "",
-                _figure(result.median(lambda t: t.cpu_s) * 1e3),
-                f"{max(result.peak_bytes, 0) / MB:.0f}",
-                *waiting,
-                "passes references" if result.passes_references else "",
-            ]
-        )
+def print_summary(run: Record) -> None:
+    """For a run of several cases."""
+    cases = list(tabulate.cases(run))
+    if len(cases) < 2:
+        return
+    _print_by_case("Targets", tabulate.targets(run), right=range(1, 2))
+    _print_by_case("Losses to peers", tabulate.losses(run), right=range(2, 3))
+    failed = [[title, name] for title, case in cases for name in case["failed"]]
+    if failed:
+        _print_by_case("Failures", [["Case", "Contender"], *failed], right=range(0))
+    spent = (f"{name} {each['seconds']:.0f} s" for name, each in run["workloads"].items())
+    print("", textwrap.fill(f"Time taken: {', '.join(spent)}", 100), sep="\n")
+
+
+def _print_by_case(heading: str, rows: tabulate.Rows, right: range) -> None:
+    if len(rows) == 1:
+        print(f"\n{heading}: none")
+        return
+    header, *lines = _align([row[1:] for row in rows], right)
+    print(f"\n{heading}\n{header}")
+    for title, group in groupby(zip(rows[1:], lines, strict=True), lambda pair: pair[0][0]):
+        print(title, *(line for _, line in group), sep="\n")
+
+
+def _align(rows: tabulate.Rows, right: range) -> list[str]:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for name, *figures, note in rows:
-        cells = map(str.rjust, figures, widths[1:])
-        print("  ".join(["", name.ljust(widths[0]), *cells, note]).rstrip())
-
-
-def _judge(target: Target, results: Results, simulated: bool) -> str:
-    goal = f"goal {'at least' if target.at_least else 'at most'} {target.goal:g}{target.unit}"
-    try:
-        value = target.measure(results)
-    except KeyError:
-        return f"not measured ({goal})"
-    if simulated:
-        return f"not judged, since the times are simulated ({goal})"
-    return (
-        f"{_figure(value)}{target.unit} ({goal}) {'met' if target.is_met_by(value) else 'MISSED'}"
-    )
-
-
-def _figure(value: float) -> str:
-    """Three significant digits, with no exponent."""
-    return f"{value:.{max(0, 2 - math.floor(math.log10(value)))}f}" if value > 0 else "0"
-
-
-def _processor() -> str:
-    with suppress(OSError):
-        for line in Path("/proc/cpuinfo").read_text().splitlines():
-            if line.startswith("model name"):
-                return line.partition(":")[2].strip()
-    return platform.machine()
-
-
-def _huge_pages() -> str:
-    with suppress(OSError):
-        choices = Path("/sys/kernel/mm/transparent_hugepage/enabled").read_text()
-        return choices.partition("[")[2].partition("]")[0]
-    return "unavailable"
-
-
-def _versions(workloads: Sequence[Workload]) -> list[str]:
-    """Of the installed peers, without importing them."""
-    packages = {"numpy"} | {
-        package_of(module)
-        for workload in workloads
-        for case in workload.cases
-        for contender in case.contenders
-        for module in contender.needs
-    }
-    versions = []
-    for package in sorted(packages):
-        for distribution in (DISTRIBUTIONS.get(package, package), f"{package}-cpu"):
-            with suppress(importlib.metadata.PackageNotFoundError):
-                versions.append(f"{distribution} {importlib.metadata.version(distribution)}")
-    return versions
+    pads = [str.rjust if column in right else str.ljust for column in range(len(widths))]
+    return [
+        "  ".join(
+            ["", *(pad(*each) for pad, *each in zip(pads, row, widths, strict=True))]
+        ).rstrip()
+        for row in rows
+    ]

@@ -7,13 +7,18 @@ import signal
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from itertools import islice
+from pathlib import Path
 from typing import IO, Any
+
+import numpy as np
 
 from forebay import _gpus
 
-from . import report
+from . import records, report
 from .model import FOLDER_VARIABLE, Result, Timing, Workload
 
 # Keeps the peers quiet and off the network, and on the CPU unless the case is for a GPU.
@@ -28,25 +33,36 @@ ENVIRONMENT = {
 PATIENCE_S = 600  # for one answer
 EXIT_PATIENCE_S = 5
 LOG_LINES_SHOWN = 6
+CHECKED_AT_ONCE = 3
+LOSS_TOLERANCE = 1e-4  # relative: a kernel's rounding may depend on where its input lies
 
 
 class ContenderError(Exception):
     pass
 
 
-def run(workloads: Sequence[Workload], repeats: int) -> bool:
+def run(workloads: Sequence[Workload], repeats: int, json_path: str | None = None) -> bool:
     """Prints the report. False if a contender failed or delivered other data; targets only show."""
-    report.print_header(workloads, repeats)
+    saved = records.of_run(workloads, repeats)
+    if json_path:
+        open(json_path, "a").close()  # a path that cannot be written fails before any measuring
+    report.print_header(saved)
     sound = True
     for workload in workloads:
+        started, cases = time.monotonic(), []
         for index, case in enumerate(workload.cases):
             report.print_title(workload, case)
             if case.on_gpu and not _gpus.visible():
                 print("  skipped  it needs an NVIDIA GPU; see `forebay doctor`")
                 continue
             results, failures = measure(workload, index, repeats)
-            report.print_results(case, results, failures)
+            cases.append(report.print_results(case, results, failures))
             sound &= not failures
+        seconds = time.monotonic() - started
+        saved["workloads"][workload.name] = {"seconds": seconds, "cases": cases}
+        if json_path:
+            Path(json_path).write_text(json.dumps(saved, indent=1) + "\n")
+    report.print_summary(saved)
     return sound
 
 
@@ -54,39 +70,65 @@ def measure(
     workload: Workload, case_index: int, repeats: int
 ) -> tuple[dict[str, Result], dict[str, str]]:
     """Returns results and reasons for failure, by contender. Those not installed are in neither."""
-    results: dict[str, Result] = {}
-    failures: dict[str, str] = {}
     case = workload.cases[case_index]
     present = {index: each for index, each in enumerate(case.contenders) if not each.missing()}
+    results: dict[int, Result] = {}
+    failures: dict[int, str] = {}
     with ExitStack() as stack:
         told = (
             {FOLDER_VARIABLE: stack.enter_context(case.files())} if case.files and present else {}
         )
-        workers = {
-            contender.name: stack.enter_context(_start(workload, case_index, index, told))
-            for index, contender in present.items()
-        }
-        reference: tuple[str, list[str]] | None = None
-        for name, worker in workers.items():
-            try:
-                seen = worker.ask("check")
-            except ContenderError as error:
-                failures[name] = str(error)
-                continue
-            reference = reference or (name, seen["fingerprints"])
-            if seen["fingerprints"] == reference[1]:
-                results[name] = Result(seen["passes_references"])
-            else:
-                failures[name] = f"its data differs from that of {reference[0]}"
+        workers: dict[int, _Worker] = {}
+        for index, contender in present.items():
+            shared = next(iter(workers.values()), None) if case.is_paired else None
+            variables = {**told, **contender.environment}
+            workers[index] = shared or stack.enter_context(_start(workload, case_index, variables))
 
-        for repeat in range(repeats * case.runs):
-            for name in list(results)[:: -1 if repeat % 2 else 1]:
+        reference: tuple[str, Any] | None = None
+        for index, seen in _check(workers, failures):
+            reference = reference or (present[index].name, seen)
+            if case.is_alike and (difference := _difference(seen, reference[1])):
+                failures[index] = f"{difference} of {reference[0]}"
+            else:
+                results[index] = Result(seen["passes_references"], is_paired=case.is_paired)
+
+        rounds = repeats * case.runs * case.turns
+        for number in range(rounds):
+            for index in list(results)[:: -1 if number % 2 else 1]:
+                turns = rounds if present[index].is_slow_to_start else case.turns
+                workers[index].tell(index, "time", turns)
                 try:
-                    results[name].timings.append(Timing(**workers[name].ask("time")))
+                    results[index].timings.append(Timing(**workers[index].hear()))
                 except ContenderError as error:
-                    failures[name] = str(error)
-                    del results[name]
-    return results, failures
+                    failures[index] = str(error)
+                    del results[index]
+        for worker in workers.values():
+            worker.dismiss()
+    return (
+        {present[index].name: result for index, result in results.items()},
+        {present[index].name: reason for index, reason in failures.items()},
+    )
+
+
+def _check(workers: dict[int, "_Worker"], failures: dict[int, str]) -> Iterator[tuple[int, Any]]:
+    """Nothing is timed yet, so several import their frameworks and deliver at once."""
+    unasked = iter(workers)
+    for index, worker in workers.items():
+        for other in islice(unasked, 1 if index != min(workers) else CHECKED_AT_ONCE):
+            workers[other].tell(other, "check")
+        try:
+            yield index, worker.hear()
+        except ContenderError as error:
+            failures[index] = str(error)
+
+
+def _difference(seen: Any, reference: Any) -> str | None:
+    if seen["fingerprints"] != reference["fingerprints"]:
+        return "its data differs from that"
+    own, wanted = seen["losses"], reference["losses"]
+    if len(own) != len(wanted) or not np.allclose(own, wanted, LOSS_TOLERANCE, 0):
+        return "its losses differ from those"
+    return None
 
 
 class _Worker:
@@ -96,9 +138,13 @@ class _Worker:
         self._process, self._log = process, log
         self._requests, self._answers = process.stdin, process.stdout
 
-    def ask(self, request: str) -> Any:
-        with suppress(BrokenPipeError):
-            self._requests.write(f"{request}\n".encode())
+    def tell(self, contender_index: int, request: str, *arguments: int) -> None:
+        if not self._requests.closed:
+            with suppress(BrokenPipeError):
+                line = json.dumps([contender_index, request, *arguments])
+                self._requests.write(f"{line}\n".encode())
+
+    def hear(self) -> Any:
         # Its children may hold the pipe open after its death, so look at the process too.
         for _ in range(PATIENCE_S):
             if select.select([self._answers], [], [], 1)[0]:
@@ -118,8 +164,11 @@ class _Worker:
             "\n".join([f"it ended with status {self._process.wait()}", *last_words])
         )
 
-    def finish(self) -> None:
+    def dismiss(self) -> None:
         self._requests.close()
+
+    def finish(self) -> None:
+        self.dismiss()
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(EXIT_PATIENCE_S)
 
@@ -129,10 +178,8 @@ class _Worker:
 
 
 @contextmanager
-def _start(
-    workload: Workload, case_index: int, contender_index: int, variables: dict[str, str]
-) -> Iterator[_Worker]:
-    arguments = [workload.module, str(case_index), str(contender_index)]
+def _start(workload: Workload, case_index: int, variables: dict[str, str]) -> Iterator[_Worker]:
+    arguments = [workload.module, str(case_index)]
     arguments += [workload.folder] if workload.folder else []
     hidden = {} if workload.cases[case_index].on_gpu else NO_GPUS
     with (

@@ -66,18 +66,19 @@ def case(
         ],
         batches=batches,
         warm_up=10,
-        runs=3,
+        is_paired=True,
+        runs=6,
         targets=[within(1.05, DATA_LOADER, DROP_IN)],
         is_genuine=lambda inputs, batch: datasets.matches_labels(inputs, batch[:2]),
     )
 
 
 CASES = [
-    case("a slow __getitem__", slow, 40),
-    case("a slow __getitem__", slow, 100, workers=2),
-    case("batches of one sample", pair, 1500, batch_size=1),
-    case("samples with strings and nested parts", described, 500),
-    case("a collate_fn", pair, 1000, collate_fn=own_collate),
+    case("a slow __getitem__", slow, 20),
+    case("a slow __getitem__", slow, 50, workers=2),
+    case("batches of one sample", pair, 1000, batch_size=1),
+    case("samples with strings and nested parts", described, 300),
+    case("a collate_fn", pair, 500, collate_fn=own_collate),
     case("epochs of four batches", pair, 400, length=32),
-    case("epochs of four batches", pair, 20, workers=2, length=32),
+    case("epochs of four batches", pair, 12, workers=2, length=32),
 ]

@@ -29,7 +29,7 @@ def transformed(calls: int, inputs: Inputs, count: int) -> Iterator[Array]:
 def step(batch: Array) -> None:
     import torch
 
-    values = torch.from_numpy(batch[:16])
+    values = torch.as_tensor(batch[:16])
     for _ in range(500):
         values = values + 1
 
@@ -37,13 +37,16 @@ def step(batch: Array) -> None:
 def case(pairs: int, size: int, target: Target) -> Case:
     source = partial(transformed, pairs)
     contenders = [Contender(INLINE, source), peers.forebay(source), peers.bare_thread(source, 2)]
+    contenders += [peers.data_loader(source, 2, workers=1), peers.spdl_arena(source, 2)]
     return Case(
         f"500 tiny torch operations, fed by {2 * pairs} NumPy calls on {size} elements",
         partial(make_inputs, size),
-        [replace(contender, needs=("torch",)) for contender in contenders],
+        [replace(contender, needs=("torch", *contender.needs)) for contender in contenders],
         batches=300,
         warm_up=0,  # the steps that prefetch takes to choose its mode count against it
         step=step,
+        is_paired=True,
+        runs=2,
         targets=[target],
     )
 

@@ -66,6 +66,7 @@ def against_the_longer(results: Results) -> float:
 
 
 PREFETCH = gpu.contender(FOREBAY, prefetched)
+RESIDENT = Contender(STEP_ALONE, resident, ("torch",), is_limit=True)
 NEAR_THE_LINK = [faster(0.9, gpu.BARE_COPY)]
 
 CASES = [
@@ -100,7 +101,7 @@ CASES = [
                 gpu.bare_copy(each_alone),
                 *(
                     gpu.stepping(each, launches)
-                    for each in (gpu.contender(STEP_ALONE, resident), *peers(each_alone), PREFETCH)
+                    for each in (RESIDENT, *peers(each_alone), PREFETCH)
                 ),
             ],
             batches=100,

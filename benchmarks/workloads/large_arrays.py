@@ -1,7 +1,7 @@
 """prefetch over a generator of 80 MB arrays"""
 
 import time
-from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
@@ -19,10 +19,6 @@ def make_inputs() -> Inputs:
     return [random.random(SHAPE, np.float32) for _ in range(4)]
 
 
-def memcpy(inputs: Inputs, count: int) -> Iterator[Inputs]:
-    return limits.parallel_copies([array] for array in peers.in_turn(inputs, count))
-
-
 MEMORY = memory_within("depth + 2 batches + 50 MB", (DEPTH + 2) * BATCH_BYTES + 50 * MB)
 WAITING = Target(
     "time spent waiting", lambda r: 100 * r[FOREBAY].median(lambda t: t.wait_fraction), 2, "%"
@@ -36,16 +32,18 @@ CASES = [
         make_inputs,
         [
             INLINE,
-            Contender(limits.MEMCPY, memcpy),
+            limits.memcpy(lambda *given: zip(peers.in_turn(*given))),
             peers.forebay(peers.in_turn),
             THREAD,
-            peers.data_loader(peers.in_turn, DEPTH, workers=1),
+            peers.data_loader(peers.in_turn, DEPTH, workers=1).over(0.25),
             peers.tf_data(peers.in_turn, DEPTH),
             peers.torchdata(peers.copied, DEPTH, "torchdata + np.copy"),
             peers.spdl(peers.copied, DEPTH, "SPDL + np.copy"),
+            peers.spdl_arena(peers.in_turn, DEPTH),
+            peers.dali(peers.in_turn, DEPTH).over(0.5),
             peers.grain(np.copy, DEPTH, threads=DEPTH, name="Grain + np.copy"),
             peers.forebay(peers.in_turn, "Forebay with borrow=True", borrow=True),
-            peers.bare_thread(peers.in_turn, DEPTH),
+            replace(peers.bare_thread(peers.in_turn, DEPTH), is_limit=True),
         ],
         batches=40,
         targets=[within(1.2, limits.MEMCPY), MEMORY],
@@ -54,7 +52,7 @@ CASES = [
         "the same, with a simulated step that sleeps for 30 ms",
         make_inputs,
         [INLINE, peers.forebay(peers.in_turn), THREAD],
-        batches=40,
+        batches=20,
         step=lambda _batch: time.sleep(STEP_S),
         targets=[WAITING, MEMORY],
     ),

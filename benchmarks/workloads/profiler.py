@@ -1,6 +1,7 @@
 """what profiling costs, and how well it predicts the gain from removing a cause"""
 
 import dataclasses
+import operator
 import time
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
@@ -15,7 +16,11 @@ from .. import datasets, peers
 from ..model import FOREBAY, NOTED, Case, Contender, Inputs, Results, Target
 from . import tiny_batches, worker_processes
 
-PROFILED, CURED = "profiled", f"{FOREBAY}, with the cause removed"
+PLAIN, PROFILED, CURED = (
+    f"{FOREBAY}, alone",
+    f"{FOREBAY}, profiled",
+    f"{FOREBAY}, with the cause removed",
+)
 STEP_S = 0.01
 BATCH, EPOCH = 4, 8
 WARM_UP, TIMED = EPOCH, 5 * EPOCH
@@ -44,11 +49,11 @@ def with_and_without(contender: Contender) -> list[Contender]:
     def deliver(inputs: Inputs, count: int) -> Iterator[Any]:
         yield from contender.deliver(inputs, count)  # as the other, so that only profiling differs
 
-    return [dataclasses.replace(contender, deliver=deliver), profiled(contender)]
+    return [dataclasses.replace(contender, name=PLAIN, deliver=deliver), profiled(contender)]
 
 
 def extra_s(results: Results) -> float:
-    return results[PROFILED].seconds - results[FOREBAY].seconds
+    return results[PROFILED].against(results[PLAIN], operator.sub)
 
 
 def prediction_error(results: Results) -> float:
@@ -107,28 +112,31 @@ CASES = [
         "the cost with 64 of float32 [3, 224, 224] from 2 workers",
         worker_processes.make_images,
         with_and_without(datasets.forebay(worker_processes.IMAGES, 64, workers=2)),
-        batches=90,
+        batches=60,
         warm_up=10,
-        runs=5,
-        targets=[Target("added", lambda r: 100 * extra_s(r) / r[FOREBAY].seconds, 1, "%")],
+        is_paired=True,
+        runs=16,
+        targets=[Target("added", lambda r: 100 * extra_s(r) / r[PLAIN].seconds, 1, "%")],
         is_genuine=datasets.matches_labels,
     ),
     Case(
         "the cost with prefetch of float32 [8, 16]",
         tiny_batches.make_inputs,
         with_and_without(peers.forebay(peers.in_turn)),
-        batches=5000,
+        batches=2000,
         warm_up=100,
-        runs=3,
+        is_paired=True,
+        runs=8,
         targets=[MICROSECONDS],
     ),
     Case(
         "the cost with 8 of float32 [16] from 2 workers",
         worker_processes.make_rows,
         with_and_without(datasets.forebay(worker_processes.ROWS, 8, workers=2)),
-        batches=4000,
+        batches=2000,
         warm_up=200,
-        runs=3,
+        is_paired=True,
+        runs=8,
         targets=[MICROSECONDS],
         is_genuine=datasets.matches_labels,
     ),

@@ -3,6 +3,7 @@
 import queue
 import threading
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from itertools import chain, repeat
 from typing import Any
 
@@ -10,7 +11,7 @@ import numpy as np
 
 import forebay as fb
 
-from .. import limits
+from .. import dataset_peers, limits
 from ..model import (
     FOREBAY,
     Array,
@@ -135,12 +136,12 @@ def data_loader(inputs: Inputs, count: int) -> Any:
     """Without workers, which would only add a trip through shared memory."""
     from torch.utils.data import DataLoader
 
-    samples: Any = list(zip(*inputs, strict=True)) * count
+    samples: Any = samples_of(inputs) * count
     return DataLoader(samples, BATCH)
 
 
-def memcpy(inputs: Inputs, count: int) -> Iterator[Inputs]:
-    return limits.parallel_copies(repeat(inputs, count))
+def samples_of(inputs: Inputs) -> list[tuple[Array, ...]]:
+    return list(zip(*inputs, strict=True))
 
 
 def large(
@@ -149,7 +150,11 @@ def large(
     return Case(title, lambda: make_batch(LARGE), contenders, batches, warm_up=8, targets=targets)
 
 
-LIMIT = Contender(limits.MEMCPY, memcpy)
+LIMIT = limits.memcpy(repeat)
+JOB = dataset_peers.Job(samples_of, BATCH, shuffle=False)
+WITHOUT_ONEDNN = replace(
+    fifo_queue(1), name=f"{FIFO_QUEUE}, without oneDNN", environment={"TF_ENABLE_ONEDNN_OPTS": "0"}
+)
 SPEED = [within(1.2, limits.MEMCPY), faster(15, FIFO_QUEUE)]
 OWN_COST = Target("time for a batch", lambda r: r[FOREBAY].seconds * 1e3, 1, " ms")
 STEADY_STATE = [
@@ -167,16 +172,24 @@ CASES = [
         [
             LIMIT,
             forebay(put_many),
-            stacked(),
-            fifo_queue(1),
-            Contender("tf.data", tf_data, ("tensorflow",)),
-            Contender("DataLoader, num_workers=0", data_loader, ("torch",)),
+            stacked().over(0.5),
+            fifo_queue(1).over(0.5),
+            WITHOUT_ONEDNN.over(0.125),
+            Contender("tf.data", tf_data, ("tensorflow",), share=0.25),
+            Contender("DataLoader, num_workers=0", data_loader, ("torch",), share=0.125),
+            dataset_peers.torchdata(JOB, 2).over(0.5),
+            dataset_peers.spdl_threads(JOB, 2).over(0.5),
+            dataset_peers.grain(JOB, threads=2).over(0.5),
+            dataset_peers.dali(JOB).over(0.25),
         ],
         40,
         SPEED,
     ),
     large(
-        "the same from four", [LIMIT, forebay(put_many, 4), stacked(4), fifo_queue(4)], 40, SPEED
+        "the same from four",
+        [LIMIT, forebay(put_many, 4), stacked(4).over(0.5), fifo_queue(4).over(0.5)],
+        40,
+        SPEED,
     ),
     large("the same from one, in steady state", [forebay(put_many)], 500, STEADY_STATE),
     large(

@@ -1,6 +1,7 @@
 """what a readback of one number costs the loop, on the host"""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -46,7 +47,7 @@ CASES = [
         "a float32 scalar",
         make_inputs,
         [
-            logging_with("copy()", np.ndarray.copy),
+            replace(logging_with("copy()", np.ndarray.copy), is_limit=True),
             Contender("copy() and a ThreadPoolExecutor", through_a_pool),
             logging_with(FOREBAY, lambda loss: fb.readback(loss)),
             logging_with(WITH_CALLBACK, read_and_log),

@@ -9,9 +9,9 @@ import numpy as np
 
 import forebay as fb
 
-from .. import datasets
-from ..datasets import DATA_LOADER
-from ..model import DROP_IN, Case, Contender, Inputs, faster
+from .. import dataset_peers, datasets
+from ..datasets import DATA_LOADER, STATEFUL
+from ..model import DROP_IN, Array, Case, Contender, Inputs, faster
 
 BY_HAND = "index_select by hand"
 
@@ -25,6 +25,19 @@ def tensor_dataset(inputs: Inputs) -> Any:
     import torch
 
     return torch.utils.data.TensorDataset(*map(torch.from_numpy, inputs))
+
+
+class Columns:
+    """For the peers that let a function gather a whole batch."""
+
+    def __init__(self, inputs: Inputs) -> None:
+        self.columns = inputs
+
+    def __len__(self) -> int:
+        return len(self.columns[0])
+
+    def __getitem__(self, ids: Array) -> list[Array]:
+        return [column.take(ids, 0) for column in self.columns]
 
 
 def by_hand(batch_size: int, inputs: Inputs, count: int) -> Iterator[Any]:
@@ -54,6 +67,7 @@ def tf_data(batch_size: int, inputs: Inputs, count: int) -> Any:
 
 
 def case(shape: tuple[int, ...], dtype: type, batch_size: int, gains: tuple[float, float]) -> Case:
+    job = dataset_peers.Job(Columns, batch_size, collate=None)
     return Case(
         f"{batch_size} rows of {np.dtype(dtype)} {list(shape)}, with labels",
         partial(make_inputs, shape, dtype),
@@ -62,9 +76,14 @@ def case(shape: tuple[int, ...], dtype: type, batch_size: int, gains: tuple[floa
             datasets.forebay(lambda inputs: fb.Arrays(*inputs), batch_size),
             datasets.data_loader(tensor_dataset, batch_size, 0, name=DROP_IN),
             datasets.data_loader(tensor_dataset, batch_size, 2, name=DROP_IN),
-            datasets.data_loader(tensor_dataset, batch_size, 0, share=0.08),
-            datasets.data_loader(tensor_dataset, batch_size, 2, share=0.08),
+            datasets.data_loader(tensor_dataset, batch_size, 0).over(0.05),
+            datasets.data_loader(tensor_dataset, batch_size, 2).over(0.05),
+            datasets.data_loader(tensor_dataset, batch_size, 0, name=STATEFUL).over(0.05),
             Contender("tf.data", partial(tf_data, batch_size), ("tensorflow",)),
+            dataset_peers.torchdata(job, 2),
+            dataset_peers.spdl_threads(job, 2).over(0.5),
+            dataset_peers.grain(job),
+            dataset_peers.dali(job).over(0.25),
         ],
         batches=2000,  # an epoch or more, so that the fast contenders pay for their shuffles
         warm_up=50,
