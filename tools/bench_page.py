@@ -123,7 +123,9 @@ def _row(y: int, name: str, title: str, peers: list[Record]) -> Iterator[str]:
     for peer in others:
         yield f'<circle cx="{_x(peer["against_forebay"]):.0f}" cy="{y}" r="4" opacity=".55"/>'
     yield f'<circle cx="{_x(ratio):.0f}" cy="{y}" r="6" fill="{colour}"/>'
-    yield _text(RIGHT + 20, y - 2, f"{tabulate.figure(ratio)}x", f'font-weight="600" fill="{colour}"')
+    yield _text(
+        RIGHT + 20, y - 2, f"{tabulate.figure(ratio)}x", f'font-weight="600" fill="{colour}"'
+    )
     note = ", with no copy" * fastest["passes_references"]
     yield _text(RIGHT + 20, y + 12, fastest["name"] + note, 'font-size="11"')
 

@@ -12,7 +12,13 @@ from . import __version__, _benchmarks, _demo, _doctor
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs the command line, and returns its exit status."""
     parser = _make_parser()
-    arguments = parser.parse_args(argv)
+    arguments, unknown = parser.parse_known_args(argv)
+    if arguments.command == "profile" and (
+        "-m" in unknown or arguments.script[:1] in (["python"], ["python3"])
+    ):
+        parser.error("profile takes a script's path, with no `python` or `-m`: profile train.py")
+    if unknown:
+        parser.error(f"unrecognized arguments: {' '.join(unknown)}")
     if arguments.command is None:
         parser.print_help()
         return 0

@@ -1,20 +1,24 @@
 """The `forebay` command, the demo and the benchmark harness. Nothing here asserts a speed."""
 
+import json
 import os
 import re
+import runpy
+import shutil
 import signal
 import subprocess
 import sys
 import time
 from dataclasses import replace
 from pathlib import Path
+from xml.etree import ElementTree
 
 import numpy as np
 import pytest
 
 import forebay as fb
 from forebay import _benchmarks
-from forebay._benchmarks import limits, model, workloads
+from forebay._benchmarks import limits, model, records, workloads
 from forebay._cli import main
 from forebay._demo import loading, reading_ahead
 from pictures import mixed_files, write
@@ -40,6 +44,7 @@ CASES = [Case(
     [peers.forebay(peers.in_turn), Contender("other", {other})],
     batches=20,
     targets=[within(1e9, "other"), faster(1e9, "other")],
+    {settings}
 )]
 '''
 
@@ -53,8 +58,8 @@ def write_workload(tmp_path, monkeypatch):
     )
     monkeypatch.setenv("PYTHONPATH", str(tmp_path / "site"), prepend=os.pathsep)
 
-    def write(other):
-        (tmp_path / "made_up.py").write_text(WORKLOAD.format(other=other))
+    def write(other, settings=""):
+        (tmp_path / "made_up.py").write_text(WORKLOAD.format(other=other, settings=settings))
         return [sys.executable, "-m", "forebay", "bench", "made-up", "--repeats", "2"]
 
     return write
@@ -91,6 +96,9 @@ def test_no_command_prints_the_help(capsys):
         (["bench", "images", "nonsense"], "is no folder"),
         (["bench", "--repeats", "0"], "1 or more"),
         (["bench", "--repeats", "many"], "1 or more"),
+        (["bench", "--nonsense"], "unrecognized arguments: --nonsense"),
+        (["profile", "-m", "my.module"], "a script's path"),
+        (["profile", "python", "train.py"], "a script's path"),
     ],
 )
 def test_bad_arguments_are_explained(arguments, complaint, capsys):
@@ -174,6 +182,95 @@ def test_a_new_file_is_a_workload_and_a_missed_target_is_only_reported(write_wor
     assert noted == ["other"]
 
 
+def test_paired_contenders_share_a_process_and_keep_their_pipelines_between_turns(
+    write_workload, tmp_path
+):
+    other = "lambda x, n: (print(os.getpid(), n, file=open(f'{__file__}.log', 'a')), x * n)[1][:n]"
+    inputs = "step=lambda _: Path(f'{__file__}.{os.getpid()}.pid').touch()"
+    command = write_workload(other, f"is_paired=True, turns=3, {inputs}")
+    done = run([*command, "--json", tmp_path / "saved.json"])
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert len(list(tmp_path.glob("*.pid"))) == 1
+    counts = [line.split()[1] for line in (tmp_path / "made_up.py.log").read_text().splitlines()]
+    assert counts == ["8", "79", "79"]  # the check, then three turns of 5 + 20 and four to spare
+    [case] = json.loads((tmp_path / "saved.json").read_text())["workloads"]["made-up"]["cases"]
+    assert [len(each["runs_ms"]) for each in case["contenders"]] == [6, 6]
+
+
+def test_a_file_that_cannot_be_written_is_refused_before_any_measuring(tmp_path, capsys):
+    assert main(["bench", "--json", str(tmp_path / "absent" / "saved.json")]) == 1
+    printed = capsys.readouterr()
+    assert printed.out == ""
+    assert "saved.json" in printed.err
+
+
+def made_up_record(title, seconds, is_paired=False):
+    """Of a case whose contenders took those times. Its limit is called "floor"."""
+    case = model.Case(
+        title,
+        list,
+        [model.Contender(name, None, is_limit=name == "floor") for name in seconds],
+        batches=1,
+        targets=[model.within(1.05, "a")],
+    )
+    results = {
+        name: model.Result(False, [model.Timing(s, s, s, 0, 0, 0, 0) for s in times], is_paired)
+        for name, times in seconds.items()
+    }
+    return records.of_case(case, results, {})
+
+
+def test_a_paired_ratio_cancels_what_slows_both_and_noise_is_stated():
+    seconds = {"Forebay": [1.01, 2.02, 2.02, 4.04, 4.04, 3, 1.01], "a": [1, 2, 2, 4, 4, 1, 1]}
+    [target] = made_up_record("", {name: each * 3 for name, each in seconds.items()}, True)[
+        "targets"
+    ]
+    assert target["value"] == pytest.approx(1.01)
+    assert (target["verdict"], target["within_noise"]) == ("met", False)
+    [target] = made_up_record("", seconds)["targets"]
+    assert target["within_noise"]
+
+
+def test_every_faster_peer_is_a_loss_but_a_limit_is_none():
+    seconds = {
+        "Forebay, x": [9],
+        "Forebay, y": [2],
+        "Drop-in": [4],
+        "a": [1],
+        "b": [3],
+        "floor": [1],
+    }
+    losses = made_up_record("", seconds)["losses"]
+    assert [(each["ours"], each["peer"], round(each["ratio"], 2)) for each in losses] == [
+        ("Forebay", "a", 2),
+        ("Drop-in", "a", 4),
+        ("Drop-in", "b", 1.33),
+    ]
+
+
+def test_saved_results_become_the_docs_chart_and_tables_and_a_rerun_replaces_its_workload(tmp_path):
+    def save(file, names, ours):
+        seconds = {"Forebay": [ours], "a": [1], "b": [3], "c": [5], "d": [900]}
+        cases = [made_up_record("x < y | z", seconds)]
+        saved = records.of_run([], 1)
+        saved["workloads"] = {name: {"seconds": 1, "cases": cases} for name in names}
+        (tmp_path / file).write_text(json.dumps(saved))
+        return tmp_path / file
+
+    root = Path(__file__).parents[2]
+    page = Path(shutil.copy(root / "docs" / "benchmarks.md", tmp_path))
+    before = page.read_text()
+    tool = runpy.run_path(str(root / "tools" / "bench_page.py"))
+    tool["write"]([save("all.json", ["one", "two"], 2), save("rerun.json", ["two"], 0.5)], page)
+    after = page.read_text()
+    assert r"| one: x &lt; y \| z | time against a | 2.00x | at most 1.05x | **missed** |" in after
+    assert r"| two: x &lt; y \| z | time against a | 0.500x | at most 1.05x | met |" in after
+    assert after.partition(tool["START"])[0] == before.partition(tool["START"])[0]
+    assert after.partition(tool["END"])[2] == before.partition(tool["END"])[2]
+    words = list(ElementTree.parse(tmp_path / "benchmarks.svg").getroot().itertext())
+    assert {"x < y | z", "0.500x", "2.00x"} <= set(words)
+
+
 def test_a_peer_that_is_not_installed_is_skipped(write_workload):
     done = run(write_workload("fails, ('not_installed.part',)"))
     assert done.returncode == 0
@@ -186,6 +283,7 @@ def test_a_peer_that_is_not_installed_is_skipped(write_workload):
     [
         ("lambda x, count: peers.in_turn(x[::-1], count)", "its data differs"),
         ("lambda x, count: peers.in_turn(x, min(count, 10))", "5 of 20"),
+        ("lambda x, n: ((b, dict(loss=1.0)) for b in peers.in_turn(x, n))", "its losses differ"),
         ("fails", "no such batch"),
         ("lambda x, count: os._exit(7)", "status 7"),
     ],
@@ -256,8 +354,8 @@ def test_the_image_workload_runs_on_a_users_folder_and_leaves_out_its_bad_files(
     mixed_files(tmp_path / "images" / "cats", 3)
     write(tmp_path / "images" / "empty.jpg", b"")
     monkeypatch.chdir(tmp_path)
-    # Importing torchvision in one more process would take longer than all the rest.
-    monkeypatch.setattr(model, "_is_installed", lambda package: package != "torchvision")
+    # Importing the peers in further processes would take longer than all the rest.
+    monkeypatch.setattr(model, "_is_installed", lambda package: package == "PIL")
     assert main(["bench", "images", "images", "--repeats", "1"]) == 0
     printed = capsys.readouterr().out
     assert re.search(r"4 files in .*/images, .*\n  left out .*empty\.jpg' is empty", printed)
