@@ -4,7 +4,8 @@ Each takes a `Job`. They deliver NumPy arrays or their own tensors, whichever co
 """
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+import gc
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import cycle, islice
@@ -71,7 +72,7 @@ def _several(count: int, noun: str) -> str:
 
 
 def torchdata(job: Job, workers: int, method: str = "thread") -> Contender:
-    def deliver(inputs: Inputs, count: int) -> Any:
+    def deliver(inputs: Inputs, count: int) -> Iterator[Any]:
         import torch
         from torchdata import nodes
 
@@ -89,7 +90,9 @@ def torchdata(job: Job, workers: int, method: str = "thread") -> Contender:
             prebatch=None if batches.nbytes >= LARGE_BYTES else batches.depth,
             snapshot_frequency=0,
         )
-        return nodes.Loader(mapped)
+        yield from nodes.Loader(mapped)
+        del mapped
+        gc.collect()  # its workers stay until then
 
     setting = _several(workers, "thread" if method == "thread" else "worker")
     return Contender(f"torchdata nodes, {setting}", deliver, ("torchdata.nodes",))
@@ -134,7 +137,10 @@ def through_an_arena(source: Callable[[], Iterator[Any]], nbytes: int, depth: in
 
     # Batches may differ in size, and pages that are never written cost nothing.
     arena = SharedMemorySegmentPool(2 * nbytes + 4096, depth + 2)
-    return iter(iterate_in_subprocess(source, buffer_size=depth, mp_context="fork", arena=arena))
+    batches: Iterable[Any] = iterate_in_subprocess(
+        source, buffer_size=depth, mp_context="fork", arena=arena
+    )
+    return iter(batches)
 
 
 def spdl_arenas(job: Job, workers: int) -> Contender:

@@ -49,7 +49,7 @@ def epochs(loader: Iterable[Any], count: int) -> Iterator[Any]:
 
 
 def forebay(dataset: Dataset, batch_size: int, name: str = FOREBAY, **options: Any) -> Contender:
-    options = {"shuffle": True, "framework": "torch"} | options
+    options = {"shuffle": True, "framework": "torch", **options}
 
     def deliver(inputs: Inputs, count: int) -> Iterator[Any]:
         with fb.Loader(

@@ -2,7 +2,7 @@
 
 import textwrap
 from collections.abc import Mapping
-from itertools import groupby
+from itertools import groupby, starmap
 
 from forebay import _gpus
 
@@ -70,10 +70,8 @@ def _print_by_case(heading: str, rows: tabulate.Rows, right: range) -> None:
 
 def _align(rows: tabulate.Rows, right: range) -> list[str]:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    pads = [str.rjust if column in right else str.ljust for column in range(len(widths))]
-    return [
-        "  ".join(
-            ["", *(pad(*each) for pad, *each in zip(pads, row, widths, strict=True))]
-        ).rstrip()
-        for row in rows
-    ]
+
+    def pad(column: int, cell: str) -> str:
+        return cell.rjust(widths[column]) if column in right else cell.ljust(widths[column])
+
+    return ["  ".join(["", *starmap(pad, enumerate(row))]).rstrip() for row in rows]

@@ -30,8 +30,9 @@ ENVIRONMENT = {
     "TF_CPP_MIN_LOG_LEVEL": "2",
     "TPU_SKIP_MDS_QUERY": "1",
 }
-PATIENCE_S = 600  # for one answer
+PATIENCE_S = 300  # for one answer
 EXIT_PATIENCE_S = 5
+KILL_PATIENCE_S = 0.3
 LOG_LINES_SHOWN = 6
 CHECKED_AT_ONCE = 3
 LOSS_TOLERANCE = 1e-4  # relative: a kernel's rounding may depend on where its input lies
@@ -173,7 +174,13 @@ class _Worker:
             self._process.wait(EXIT_PATIENCE_S)
 
     def kill(self) -> None:
+        """multiprocessing's tracker survives SIGTERM, and then removes the peers' shared memory."""
+        deadline = time.monotonic() + KILL_PATIENCE_S
         with suppress(ProcessLookupError):
+            while time.monotonic() < deadline:
+                self._process.poll()
+                os.killpg(self._process.pid, signal.SIGTERM)
+                time.sleep(0.01)
             os.killpg(self._process.pid, signal.SIGKILL)
 
 

@@ -158,6 +158,7 @@ CASES = [
         [
             datasets.forebay(ROWS, 8, LOADER, workers=2),
             datasets.forebay(ROWS, 8, f"{FOREBAY}, 0 workers", workers=0),
+            datasets.forebay(ROWS, 8, f"{FOREBAY}, 0 workers, NumPy", workers=0, framework="numpy"),
             datasets.data_loader(ROWS, 8, 2, name=DROP_IN),
             datasets.data_loader(ROWS, 8, 0, name=DROP_IN),
             datasets.data_loader(ROWS, 8, 2).over(0.1),
