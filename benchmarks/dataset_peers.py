@@ -192,7 +192,7 @@ def grain(job: Job, workers: int = 0, threads: int = 0) -> Contender:
         yield from islice(iterator, count)
         iterator.close()
 
-    setting = f"{threads} threads" if threads else f"{workers} workers"
+    setting = _several(threads, "thread") if threads else _several(workers, "worker")
     return Contender(f"Grain, {setting}", deliver, ("grain",), is_slow_to_start=workers > 0)
 
 
@@ -203,7 +203,8 @@ def dali(job: Job, workers: int = 0) -> Contender:
         from nvidia.dali import Pipeline, fn
 
         batches = Batches(job, inputs)
-        gathers = job.collate is stack and batches.nbytes >= LARGE_BYTES
+        # It stacks large samples faster than NumPy, but spends tens of microseconds on each.
+        gathers = job.collate is stack and batches.nbytes >= job.batch_size * LARGE_BYTES // 8
 
         def source(number: int) -> Any:
             if not gathers:

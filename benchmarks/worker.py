@@ -76,7 +76,8 @@ class Meter:
         warm_up = case.warm_up if turns > 1 else math.ceil(case.warm_up * min(self._share, 1))
         start = _Reading.take()
         if not self._turns_left:
-            count = turns * (warm_up + timed) + (0 if case.is_huge else SPARE_BATCHES)
+            spare = 0 if case.is_huge else SPARE_BATCHES if self._share >= 1 else SPARE_BATCHES // 2
+            count = turns * (warm_up + timed) + spare
             self._batches, self._turns_left = iter(self._deliver(self._inputs, count)), turns
         for batch in islice(self._batches, warm_up):
             if step:

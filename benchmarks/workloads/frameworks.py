@@ -81,6 +81,6 @@ CASES = [
         step=await_arrays,
         targets=TARGETS,
         is_paired=True,
-        turns=12,
+        turns=8,
     ),
 ]

@@ -37,7 +37,7 @@ def step(batch: Array) -> None:
 def case(pairs: int, size: int, target: Target) -> Case:
     source = partial(transformed, pairs)
     contenders = [Contender(INLINE, source), peers.forebay(source), peers.bare_thread(source, 2)]
-    contenders += [peers.data_loader(source, 2, workers=1), peers.spdl_arena(source, 2)]
+    contenders += [peers.data_loader(source, 2, 1).over(0.5), peers.spdl_arena(source, 2).over(0.5)]
     return Case(
         f"500 tiny torch operations, fed by {2 * pairs} NumPy calls on {size} elements",
         partial(make_inputs, size),

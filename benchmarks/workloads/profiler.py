@@ -115,7 +115,7 @@ CASES = [
         batches=60,
         warm_up=10,
         is_paired=True,
-        runs=16,
+        runs=12,
         targets=[Target("added", lambda r: 100 * extra_s(r) / r[PLAIN].seconds, 1, "%")],
         is_genuine=datasets.matches_labels,
     ),

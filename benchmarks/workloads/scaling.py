@@ -116,7 +116,7 @@ def growth(title: str, grown: dict[str, Size], **settings: Any) -> Case:
             name = f"{usual.name}, 10x the {what}"
             contenders.append(larger := replace(make(size), name=name, share=size.epoch / EPOCH))
             targets += [
-                Target(f"{name}: {each.__name__}", partial(each, larger, usual), 10)
+                Target(f"{each.__name__} of {name}", partial(each, larger, usual), 10)
                 for each in (time, memory)
             ]
     return Case(

@@ -16,6 +16,7 @@ from ..model import CHECKED_BATCHES, DROP_IN, Array, Case, Contender, Inputs, cp
 CACHED = "cached batches"
 CLASSES, SIDE, MARGIN = 10, 32, 8
 RATE = 0.01
+MEAN, DEVIATION = np.array([[125, 123, 114], [63, 62, 67]], np.float32).reshape(2, 3, 1, 1)
 
 
 def make_inputs() -> Inputs:
@@ -27,7 +28,7 @@ def make_inputs() -> Inputs:
 
 
 class Augmented:
-    """The usual crop, flip and normalisation. The index decides them, so all loaders agree."""
+    """Crop, flip, jitter, normalise and cut out. The index decides how, so all loaders agree."""
 
     def __init__(self, inputs: Inputs) -> None:
         self.images, self.labels = inputs
@@ -39,11 +40,14 @@ class Augmented:
         row, top, left = index * 7919 % len(self.images), index % MARGIN, index // 3 % MARGIN
         crop = self.images[row, :, top : top + SIDE, left : left + SIDE]
         flipped = crop[..., ::-1] if index % 2 else crop
-        return (flipped.astype(np.float32) - 118) / 50, int(self.labels[row])
+        jittered = np.clip(flipped * np.float32(0.9 + index % 21 / 100), 0, 255)
+        image = (jittered - MEAN) / DEVIATION
+        image[:, 3 * left : 3 * left + MARGIN, 3 * top : 3 * top + MARGIN] = 0
+        return image, int(self.labels[row])
 
 
 def perceptron(nn: Any) -> Any:
-    layers = [nn.Linear(3 * SIDE * SIDE, 32), nn.ReLU(), nn.Linear(32, CLASSES)]
+    layers = [nn.Linear(3 * SIDE * SIDE, 16), nn.ReLU(), nn.Linear(16, CLASSES)]
     return nn.Sequential(nn.Flatten(), *layers)
 
 
@@ -81,7 +85,9 @@ def cached(job: Job, inputs: Inputs, count: int) -> Iterator[Any]:
     return islice(cycle(list(map(Batches(job, inputs), range(CHECKED_BATCHES)))), count)
 
 
-def contenders(make_model: Callable[[Any], Any], batch_size: int, threads: int) -> list[Contender]:
+def contenders(
+    make_model: Callable[[Any], Any], batch_size: int, is_input_bound: bool
+) -> list[Contender]:
     job = Job(Augmented, batch_size, shuffle=False)
     loader = partial(datasets.data_loader, Augmented, batch_size, shuffle=False)
     loaders = [
@@ -93,10 +99,13 @@ def contenders(make_model: Callable[[Any], Any], batch_size: int, threads: int) 
         loader(2, name=STATEFUL),
         dataset_peers.torchdata(job, 1),
         dataset_peers.spdl_arenas(job, 2),
-        dataset_peers.grain(job, 2),
-        dataset_peers.dali(job, 2),
+        dataset_peers.grain(job, threads=1),
+        dataset_peers.dali(job),
         dataset_peers.tf_data(job),
     ]
+    if is_input_bound:
+        loaders += [dataset_peers.grain(job, 2), dataset_peers.dali(job, 2)]
+    threads = max(cpus() // 2, 1) if is_input_bound else cpus()
     return [training(make_model, threads, each) for each in loaders]
 
 
@@ -104,15 +113,15 @@ CASES = [
     Case(
         "bound by input: a perceptron on half the CPUs, 256 augmented images of 32 x 32",
         make_inputs,
-        contenders(perceptron, 256, max(cpus() // 2, 1)),
-        batches=60,
+        contenders(perceptron, 256, is_input_bound=True),
+        batches=40,
         warm_up=10,
         targets=[faster(1, DATA_LOADER), faster(1, DATA_LOADER, DROP_IN)],
     ),
     Case(
         "bound by compute: a convolutional network on all CPUs, 64 of the same",
         make_inputs,
-        contenders(convolutional, 64, cpus()),
+        contenders(convolutional, 64, is_input_bound=False),
         batches=3,
         warm_up=1,
         is_paired=True,
