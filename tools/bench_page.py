@@ -20,7 +20,7 @@ PAGE = Path(__file__).parents[1] / "docs" / "benchmarks.md"
 START, END = "<!-- results: written by tools/bench_page.py -->", "<!-- end of results -->"
 
 FEWEST_PEERS = 4  # of a case in the chart
-WIDTH, TOP, ROW, LEFT, RIGHT = 960, 84, 36, 340, 715
+WIDTH, TOP, ROW, LEFT, RIGHT = 960, 84, 36, 350, 705
 LEAST, MOST = 0.25, 128
 GREY, BLUE, ORANGE = "#737d8c", "#2f81f7", "#d9660f"  # each can be read on white and on black
 
@@ -57,12 +57,16 @@ def markdown(run: Record, chart_name: str) -> Iterator[str]:
     for name, workload in run["workloads"].items():
         yield f"<details><summary><code>{name}</code></summary>"
         for case in workload["cases"]:
-            yield escape(case["title"], quote=False) + " (simulated)" * case["simulated"] + ":"
+            yield _plain(case["title"]) + " (simulated)" * case["simulated"] + ":"
             if case["contenders"]:
                 yield _table(tabulate.contenders(case))
             if absent := [*case["failed"], *case["skipped"]]:
                 yield f"Not measured: {'; '.join(absent)}."
         yield "</details>"
+
+
+def _plain(text: str) -> str:
+    return escape(text, quote=False).replace("|", r"\|").replace("__", r"\_\_")
 
 
 def _titled_once(rows: tabulate.Rows) -> tabulate.Rows:
@@ -72,7 +76,7 @@ def _titled_once(rows: tabulate.Rows) -> tabulate.Rows:
 
 def _table(rows: tabulate.Rows) -> str:
     def cell(text: str) -> str:
-        return escape(text, quote=False).replace("|", r"\|").replace("MISSED", "**missed**")
+        return _plain(text).replace("MISSED", "**missed**")
 
     header, *body = (f"| {' | '.join(map(cell, row))} |" for row in rows)
     return "\n".join([header, "|---" * len(rows[0]) + "|", *body])
@@ -95,7 +99,7 @@ def chart(run: Record) -> Iterator[str]:
     yield f"<title>{heading}</title>"
     yield _text(8, 22, heading, 'font-size="17" font-weight="600"')
     yield _text(8, 42, "A dot is a peer at one setting. Left of the blue line, Forebay loses.")
-    yield _text(RIGHT + 20, TOP - 10, "The fastest peer", 'font-weight="600"')
+    yield _text(RIGHT + 36, TOP - 10, "The fastest peer", 'font-weight="600"')
     for ratio in (0.25, 0.5, 2, 4, 8, 16, 32, 64, 128):
         yield _line(_x(ratio), TOP, _x(ratio), bottom, f'stroke="{GREY}" opacity=".2"')
         label = f"{ratio:g}{'+' * (ratio == MOST)}"
@@ -124,10 +128,10 @@ def _row(y: int, name: str, title: str, peers: list[Record]) -> Iterator[str]:
         yield f'<circle cx="{_x(peer["against_forebay"]):.0f}" cy="{y}" r="4" opacity=".55"/>'
     yield f'<circle cx="{_x(ratio):.0f}" cy="{y}" r="6" fill="{colour}"/>'
     yield _text(
-        RIGHT + 20, y - 2, f"{tabulate.figure(ratio)}x", f'font-weight="600" fill="{colour}"'
+        RIGHT + 36, y - 2, f"{tabulate.figure(ratio)}x", f'font-weight="600" fill="{colour}"'
     )
     note = ", with no copy" * fastest["passes_references"]
-    yield _text(RIGHT + 20, y + 12, fastest["name"] + note, 'font-size="11"')
+    yield _text(RIGHT + 36, y + 12, fastest["name"] + note, 'font-size="11"')
 
 
 def _x(ratio: float) -> float:

@@ -119,9 +119,9 @@ CASES = [
         targets=[faster(1, DATA_LOADER), faster(1, DATA_LOADER, DROP_IN)],
     ),
     Case(
-        "bound by compute: a convolutional network on all CPUs, 64 of the same",
+        "bound by compute: a convolutional network on all CPUs, 32 of the same",
         make_inputs,
-        contenders(convolutional, 64, is_input_bound=False),
+        contenders(convolutional, 32, is_input_bound=False),
         batches=3,
         warm_up=1,
         is_paired=True,
