@@ -29,13 +29,15 @@ ThreadPool::~ThreadPool() {
   for (auto& helper : helpers_) helper.join();
 }
 
-void ThreadPool::parallel_for(std::size_t count, const std::function<void(std::size_t)>& task) {
+void ThreadPool::parallel_for(std::size_t count, const std::function<void(std::size_t)>& task,
+                              std::size_t threads) {
   Loop loop{task, count};
-  if (count <= 1) return loop.run();
+  threads = std::min(threads, count);
+  if (threads <= 1) return loop.run();
   Lock lock(mutex_);
-  hire(count - 1);
+  hire(threads - 1);
   loops_.push_back(&loop);
-  const std::size_t wanted = std::min(count - 1, helpers_.size());
+  const std::size_t wanted = std::min(threads - 1, helpers_.size());
   {
     const Unlocked unlocked(lock);
     for (std::size_t i = 0; i < wanted; ++i) work_arrived_.notify_one();

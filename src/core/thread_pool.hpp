@@ -2,6 +2,7 @@
 
 #include <condition_variable>
 #include <cstddef>
+#include <cstdint>
 #include <functional>
 #include <mutex>
 #include <thread>
@@ -18,7 +19,9 @@ class ThreadPool {
 
   // Runs task(0) to task(count - 1), which must not throw, and returns when all are done. The
   // caller works too, so the loop ends even if every helper is busy. Callable from any thread.
-  void parallel_for(std::size_t count, const std::function<void(std::size_t)>& task);
+  // For tasks too small to be worth a thread each, `threads` is how many the loop is worth.
+  void parallel_for(std::size_t count, const std::function<void(std::size_t)>& task,
+                    std::size_t threads = SIZE_MAX);
 
  private:
   struct Loop;

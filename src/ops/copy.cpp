@@ -91,7 +91,8 @@ void CopyJob::run(ThreadPool& threads, const Progress& progress) const {
     if (bytes_ < kParallelFrom) {
       for (std::size_t i = 0; i < count; ++i) run_task(done + i);
     } else {
-      threads.parallel_for(count, [this, done](std::size_t i) { run_task(done + i); });
+      const auto task = [this, done](std::size_t i) { run_task(done + i); };
+      threads.parallel_for(count, task, divide_up(bytes_, kTaskBytes));
     }
     done += count;
     if (progress) progress(bytes_before(done));

@@ -1,5 +1,6 @@
 #include "pipeline/runtime.hpp"
 
+#include <algorithm>
 #include <atomic>
 #include <cstdlib>
 
@@ -30,7 +31,7 @@ Runtime& Runtime::get() {
 }
 
 Runtime::Runtime(const Allowance& allowance, std::size_t pinned_limit)
-    : threads_(allowance.cpus - 1),
+    : threads_(std::min(allowance.cpus, kMostCopyThreads) - 1),
       blocks_(std::make_unique<BlockPool>(pinned_limit, allowance.memory)) {}
 
 // The copying threads use the blocks, and the blocks are unpinned through those threads' GPUs.

@@ -5,6 +5,7 @@
 #include <mutex>
 #include <string_view>
 
+#include "core/allowance.hpp"
 #include "core/fork.hpp"
 #include "core/system.hpp"
 #include "core/thread_pool.hpp"
@@ -19,6 +20,9 @@ namespace forebay::detail {
 // Everything that pipelines share. Callable from any thread; must outlive them and their batches.
 class Runtime {
  public:
+  // The caller included. This many outrun any link to a GPU; more only compete for the memory bus.
+  static constexpr std::size_t kMostCopyThreads = 16;
+
   // The process's own. It is never destroyed, so batches and threads may outlast main(). A forked
   // child leaves its parent's alone and gets a new one.
   static Runtime& get();

@@ -70,6 +70,7 @@ class Allowances : public testing::Test {
 
   static void forget_launcher() {
     for (const char* name : kLaunchers) unsetenv(name);
+    unsetenv("TORCHELASTIC_RUN_ID");
   }
 
   void write(const char* file, const char* text) const {
@@ -77,8 +78,11 @@ class Allowances : public testing::Test {
     std::ofstream(root / file) << text << '\n';
   }
 
-  static constexpr const char* kLaunchers[] = {"LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE",
-                                               "MPI_LOCALNRANKS", "SLURM_NTASKS_PER_NODE"};
+  static constexpr const char* kLaunchers[] = {
+      "LOCAL_WORLD_SIZE",           "LOCAL_SIZE",
+      "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS",
+      "MV2_COMM_WORLD_LOCAL_SIZE",  "SLURM_STEP_TASKS_PER_NODE",
+      "SLURM_NTASKS_PER_NODE"};
   std::filesystem::path root;
 };
 
@@ -124,6 +128,41 @@ TEST_F(Allowances, LocalRanksShareTheCpusAndEachKeepsOne) {
     setenv(name, "many", 1);
     EXPECT_EQ(Allowance::detect(root).local_ranks, 1U) << name;
   }
+}
+
+TEST_F(Allowances, LocalRanksShareWhatTheJobWasGivenOfALargeMachine) {
+  setenv("SLURM_STEP_TASKS_PER_NODE", "4(x2),3", 1);
+  const auto cpus = [&](std::size_t own) {
+    return Allowance::detect(root, {.online = 128, .own = own}).cpus;
+  };
+  EXPECT_EQ(cpus(128), 32U);
+  for (const auto& [listing, file] :
+       {std::pair("0::/job/step", "sys/fs/cgroup/job/cpuset.cpus.effective"),
+        {"5:cpuset:/job/step", "sys/fs/cgroup/cpuset/job/cpuset.effective_cpus"}}) {
+    write("proc/self/cgroup", listing);
+    write(file, "0-15,17,64-77,90");
+    EXPECT_EQ(cpus(32), 8U) << file;
+    EXPECT_EQ(cpus(6), 6U) << file;  // bound to cores of its own
+    write(file, "");
+    EXPECT_EQ(cpus(128), 32U) << file;
+  }
+}
+
+TEST_F(Allowances, TorchrunsRanksShareTheCpusThatItWasConfinedTo) {
+  setenv("LOCAL_WORLD_SIZE", "4", 1);
+  const CpuCounts confined{.online = 128, .own = 16, .parents = 16};
+  EXPECT_EQ(Allowance::detect(root, confined).cpus, 16U);  // the parent may be this rank's shell
+  setenv("TORCHELASTIC_RUN_ID", "none", 1);
+  EXPECT_EQ(Allowance::detect(root, confined).cpus, 4U);
+  EXPECT_EQ(Allowance::detect(root, {.online = 128, .own = 16}).cpus, 16U);
+}
+
+TEST_F(Allowances, AQuotaIsFoundWhicheverWayItsControllersAreListed) {
+  write("proc/self/cgroup", "3:cpuacct,cpu:/pod");
+  write("sys/fs/cgroup/cpu,cpuacct/pod/cpu.cfs_period_us", "100000");
+  write("sys/fs/cgroup/cpu,cpuacct/pod/cpu.cfs_quota_us", "1150000");
+  std::filesystem::create_symlink("cpu,cpuacct", root / "sys/fs/cgroup/cpuacct");
+  EXPECT_EQ(Allowance::detect(root, {.online = 128}).cpus, 12U);
 }
 
 TEST(Wait, AnInterruptRunsUnlockedAndLeavesTheLockHeld) {
