@@ -6,6 +6,7 @@
 #include "core/text.hpp"
 #include "core/wait.hpp"
 #include "device/driver.hpp"
+#include "device/exit_gate.hpp"
 #include "forebay/error.hpp"
 
 namespace forebay::detail {
@@ -24,15 +25,12 @@ CUstream handle(Stream stream) { return static_cast<CUstream>(stream); }
 
 }  // namespace
 
-// In the relaxed mode, our calls neither fail nor spoil a graph that another thread is capturing.
 Gpu::Scope::Scope(const Gpu& gpu) : gpu_(gpu), outer_(entered) {
   if (outer_ == &gpu_) return;
-  auto mode = CU_STREAM_CAPTURE_MODE_RELAXED;
-  gpu_.check(gpu_.driver_.swap_mode(&mode), "cuThreadExchangeStreamCaptureMode");
+  capture_mode_ = gpu_.enter_driver();
   const CUresult pushed = gpu_.driver_.push_context(gpu_.context_);
-  if (pushed != CUDA_SUCCESS) gpu_.driver_.swap_mode(&mode);
+  if (pushed != CUDA_SUCCESS) gpu_.leave_driver(capture_mode_);
   gpu_.check(pushed, "cuCtxPushCurrent");
-  capture_mode_ = mode;
   entered = &gpu_;
 }
 
@@ -41,15 +39,34 @@ Gpu::Scope::~Scope() {
   entered = outer_;
   CUcontext popped = nullptr;
   gpu_.driver_.pop_context(&popped);
-  auto mode = static_cast<CUstreamCaptureMode>(capture_mode_);
-  gpu_.driver_.swap_mode(&mode);
+  gpu_.leave_driver(capture_mode_);
 }
 
 Gpu::Gpu(const Driver& driver, int index)
     : driver_(driver), index_(index), name_(concat("cuda:", index)) {
   CUdevice device = 0;
   check(driver_.device(&device, index), "cuDeviceGet");
-  check(driver_.retain_context(&context_, device), "cuDevicePrimaryCtxRetain");
+  const int capture_mode = enter_driver();  // making a context allocates
+  const CUresult retained = driver_.retain_context(&context_, device);
+  leave_driver(capture_mode);
+  check(retained, "cuDevicePrimaryCtxRetain");
+  exit_gate::close_at_exit();
+}
+
+// In the relaxed mode, our calls neither fail nor spoil a graph that another thread is capturing.
+int Gpu::enter_driver() const {
+  if (!exit_gate::enter()) throw DeviceError(name_, "the process is exiting.");
+  auto mode = CU_STREAM_CAPTURE_MODE_RELAXED;
+  const CUresult swapped = driver_.swap_mode(&mode);
+  if (swapped != CUDA_SUCCESS) exit_gate::leave();
+  check(swapped, "cuThreadExchangeStreamCaptureMode");
+  return mode;
+}
+
+void Gpu::leave_driver(int capture_mode) const noexcept {
+  auto mode = static_cast<CUstreamCaptureMode>(capture_mode);
+  driver_.swap_mode(&mode);
+  exit_gate::leave();
 }
 
 void Gpu::check(int result, const char* call) const {

@@ -92,6 +92,8 @@ class Gpu {
   [[nodiscard]] DeviceAddress mapped_address(void* pinned);
 
  private:
+  [[nodiscard]] int enter_driver() const;  // gives the thread's capture mode, to be restored
+  void leave_driver(int capture_mode) const noexcept;
   void check(int result, const char* call) const;
   template <class Call>
   bool attempt(Call call) noexcept;

@@ -2,8 +2,10 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <atomic>
 #include <cstdio>
 #include <cstdlib>
+#include <thread>
 
 #include "device/driver.hpp"
 #include "support.hpp"
@@ -47,7 +49,43 @@ TEST(DriverLoading, TheOldestDriverLoadsTheGatherKernel) {
   unsetenv("STANDIN_DRIVER_VERSION");
 }
 
+// A thread is inside the driver when exit begins. The verdict is given by a handler that was
+// registered before the driver's, and so runs after it.
+[[noreturn]] void exit_during_a_call() {
+  static Gpu* gpu = nullptr;
+  static std::atomic<bool> inside = false;
+  static Clock::time_point began;
+  std::atexit([] {
+    const bool waited = !inside || Clock::now() - began >= std::chrono::seconds(1);
+    const std::string refusal = message_of<DeviceError>([] { (void)gpu->record(nullptr); });
+    _exit(waited && mentions(refusal, "the process is exiting") ? 0 : 1);
+  });
+  gpu = new Gpu(*new Driver("test"), 0);
+  std::thread([] {
+    const Gpu::Scope scope(*gpu);
+    inside = true;
+    std::this_thread::sleep_for(std::chrono::milliseconds(50));
+    inside = false;
+  }).detach();
+  std::ignore = eventually([] { return inside || standin_count("cuCtxPopCurrent") > 0; });
+  began = Clock::now();
+  std::exit(3);
+}
+
+TEST(DriverUnloading, ExitWaitsForCallsUnderWayAndAllowsNoMore) {
+  GTEST_FLAG_SET(death_test_style, "threadsafe");
+  EXPECT_EXIT(exit_during_a_call(), testing::ExitedWithCode(0), "");
+}
+
 using Gpus = WithRuntime;
+
+TEST_F(Gpus, StartingOneSpoilsNoCapture) {
+  auto* stream = static_cast<CUstream>(new_stream());
+  ASSERT_EQ(cuStreamBeginCapture(stream, CU_STREAM_CAPTURE_MODE_GLOBAL), CUDA_SUCCESS);
+  std::thread([&] { EXPECT_NO_THROW(std::ignore = runtime->uploader("test", 1)); }).join();
+  CUgraph graph = nullptr;
+  EXPECT_EQ(cuStreamEndCapture(stream, &graph), CUDA_SUCCESS);
+}
 
 TEST_F(Gpus, OneThatDoesNotExistIsAnError) {
   EXPECT_TRUE(mentions(message_of<DeviceError>([&] { open(2, 2); }), "sees 2 GPUs"));

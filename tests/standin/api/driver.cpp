@@ -141,6 +141,7 @@ CUresult cuDeviceTotalMem(size_t* bytes, CUdevice device) {
 
 CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice device) {
   return after_init(__func__, [&](Call& call) {
+    check_unsafe_call(call);
     out(context) = context_of(checked_device(call, device));
     ++call.machine.contexts[device].retains;
   });
