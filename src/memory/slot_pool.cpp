@@ -83,6 +83,7 @@ void SlotPool::take_back(std::unique_ptr<Slot> slot, const Draining& account) {
 void SlotPool::reclaim() {
   Lock lock(mutex_);
   auto dropped = std::exchange(draining_, {});
+  checking_ += dropped.size();
   lock.unlock();
   try {
     for (auto& [slot, account] : dropped) {
@@ -91,9 +92,11 @@ void SlotPool::reclaim() {
   } catch (...) {
     // These slots are never reused, which is the safe outcome. No lane may wait for them.
     for (const auto& entry : dropped) --*entry.account;
+    checking_ -= dropped.size();
     throw;
   }
   lock.lock();
+  checking_ -= dropped.size();
   for (auto& entry : dropped) {
     if (entry.slot->pending_.empty()) {
       const std::size_t size = entry.slot->size_;
@@ -121,7 +124,7 @@ void SlotPool::abandon_draining() {
 
 bool SlotPool::has_spare() const {
   const Lock lock(mutex_);
-  return idle_.bytes() > 0 || !draining_.empty();
+  return idle_.bytes() > 0 || !draining_.empty() || checking_ > 0;
 }
 
 }  // namespace forebay::detail

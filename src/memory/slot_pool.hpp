@@ -105,6 +105,7 @@ class SlotPool {
   std::function<void()> dropped_;
   mutable std::mutex mutex_;
   std::vector<Dropped> draining_;
+  std::atomic<std::size_t> checking_ = 0;  // draining too, but in the hands of a reclaim()
   Shelf<std::unique_ptr<Slot>> idle_;
 };
 

@@ -36,6 +36,7 @@ class Uploader::Channel {
   // The uploader's thread alone uses these.
   std::optional<Job> current;
   std::size_t largest = 0;
+  bool knows_fault = false;
 };
 
 Uploader::Uploader(const Driver& driver, int index, BlockPool& blocks)
@@ -152,6 +153,11 @@ Uploader::Step Uploader::visit(const std::shared_ptr<Channel>& channel) {
     std::erase(channels_, channel);
     lock.unlock();
     job.reset();
+    return Step::kAdvanced;
+  }
+  if (fault_ && !std::exchange(channel->knows_fault, true)) {  // even if it was opened afterwards
+    lock.unlock();
+    channel->client.faulted(fault_);
     return Step::kAdvanced;
   }
   if (channel->stalled) return Step::kIdle;
@@ -357,10 +363,6 @@ void Uploader::break_down(std::exception_ptr error) {
   for (const Piece& piece : std::exchange(in_flight_, {})) {
     if (piece.settles) piece.settles->client.answer(piece.ticket, fault_);
   }
-  Lock lock(mutex_);
-  const auto channels = channels_;
-  lock.unlock();
-  for (const auto& channel : channels) channel->client.faulted(fault_);
 }
 
 std::size_t Uploader::slot_demand() const {

@@ -44,7 +44,7 @@ class Uploader {
 
     // Called for each parcel, or each try, on the uploader's thread, with no lock held.
     std::function<void(std::uint64_t ticket, std::exception_ptr error)> answer;
-    // Called likewise when the driver fails, whether or not the lane has a parcel here.
+    // Called likewise once the driver has failed, whether or not the lane has a parcel here.
     std::function<void(std::exception_ptr error)> faulted;
   };
   class Channel;

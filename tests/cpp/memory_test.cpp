@@ -206,6 +206,7 @@ class Slots : public WithRuntime {
   }
 
   std::shared_ptr<Slot> acquire() { return pool_->acquire(kKiB, draining_); }
+  [[nodiscard]] bool has_spare() const { return pool_->has_spare(); }
 
   // The stand-in runs an event's work on the third query, if no gate is in the way.
   bool is_reclaimed() {
@@ -242,6 +243,18 @@ TEST_F(Slots, OneIsNotReusedUntilEveryStreamHasFinishedWithIt) {
   EXPECT_FALSE(is_reclaimed());
   standin_open(gate);
   EXPECT_TRUE(is_reclaimed());
+}
+
+// Or the uploader would refuse a batch on a full device, instead of waiting for that slot.
+TEST_F(Slots, OneStaysSpareWhileAnotherThreadAsksAfterIt) {
+  Stream slow = new_stream();
+  const auto gate = standin_gate(slow);
+  SlotUse("test", acquire(), slow).finish();
+  const std::jthread consumer([&](const std::stop_token& stop) {
+    while (!stop.stop_requested()) is_reclaimed();
+  });
+  EXPECT_TRUE(stays([&] { return has_spare(); }));
+  standin_open(gate);
 }
 
 TEST_F(Slots, AUseOnThePerThreadStreamMayEndOnAnotherThread) {

@@ -87,6 +87,17 @@ TEST_F(QueueTrouble, AFaultWhileAResidentUploadSettlesFailsEveryGet) {
   standin_reset();
 }
 
+TEST_F(QueueTrouble, APutNeverWaitsForRoomOnAGpuThatFailedBeforeTheQueueWasMade) {
+  const auto earlier = open(1, 0, true);
+  standin_fail("cuMemcpyHtoDAsync", CUDA_ERROR_UNKNOWN, 0, 1);
+  detail::put(*earlier, {noise(1, 8)});
+  EXPECT_THROW(take(*earlier), DeviceError);
+
+  make(1, kBig, {.device = Device::cuda(0), .batch_size = 1});
+  put(0, 1);
+  EXPECT_THROW(put(1, 1), DeviceError);
+}
+
 TEST_F(QueueTrouble, ACancelWakesAPutThatWaitsForUploads) {
   make(Queue::kUnbounded, kParcel, {.device = Device::cuda(0), .resident = true});
   standin_hold_uploads(1);
