@@ -142,11 +142,8 @@ std::optional<std::uintptr_t> dense_address(nb::handle capsule, int gpu) {
   if (managed == nullptr) throw nb::python_error();
   const DLTensor& tensor = managed->dl_tensor;
   if (tensor.device.device_type != kDLCUDA || tensor.device.device_id != gpu) return std::nullopt;
-  std::int64_t step = 1;
-  for (int axis = tensor.ndim; tensor.strides != nullptr && axis-- > 0;) {
-    if (tensor.shape[axis] != 1 && tensor.strides[axis] != step) return std::nullopt;
-    step *= tensor.shape[axis];
-  }
+  const auto rank = static_cast<std::size_t>(tensor.strides == nullptr ? 0 : tensor.ndim);
+  if (!detail::is_row_major({tensor.shape, rank}, {tensor.strides, rank}, 1)) return std::nullopt;
   return reinterpret_cast<std::uintptr_t>(tensor.data) + tensor.byte_offset;
 }
 

@@ -6,6 +6,7 @@
 #include <span>
 
 #include "arrays.hpp"
+#include "core/layout.hpp"
 #include "gil.hpp"
 #include "outlets.hpp"
 
@@ -69,15 +70,6 @@ void fetch_early(nb::handle sample, bool data) {
   } else {
     fetch_array(sample.ptr(), data);
   }
-}
-
-bool is_row_major(const detail::Stack::Row& row, std::size_t item) {
-  auto expected = static_cast<std::int64_t>(item);
-  for (std::size_t axis = row.strides.size(); axis-- > 0;) {
-    if (row.shape[axis] != 1 && row.strides[axis] != expected) return false;
-    expected *= row.shape[axis];
-  }
-  return true;
 }
 
 nb::tuple to_tuple(const Shape& shape) {
@@ -269,7 +261,7 @@ bool Stacker::take_tensor(Column& column, nb::handle tensor) {
 }
 
 bool Stacker::append(Column& column, detail::Stack::Row row) {
-  if (is_row_major(row, column.item)) row.strides = {};
+  if (detail::is_row_major(row.shape, row.strides, column.item)) row.strides = {};
   WithoutGil released(WithoutGil::kWhenSlow);
   return column.stack.add(outlet_, row, released.wait());
 }

@@ -39,13 +39,7 @@ std::size_t dense_bytes(std::string_view operation, const ArrayView& view) {
 }
 
 bool is_dense(const ArrayView& view) {
-  if (view.byte_swapped) return false;
-  auto expected = static_cast<std::int64_t>(view.dtype.bytes);
-  for (std::size_t axis = view.strides.size(); axis-- > 0;) {
-    if (view.shape[axis] != 1 && view.strides[axis] != expected) return false;
-    expected *= view.shape[axis];
-  }
-  return true;
+  return !view.byte_swapped && is_row_major(view.shape, view.strides, view.dtype.bytes);
 }
 
 }  // namespace forebay::detail

@@ -1,6 +1,8 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
+#include <span>
 #include <string_view>
 
 #include "forebay/array.hpp"
@@ -28,6 +30,17 @@ std::size_t dense_bytes(std::string_view operation, DType dtype, const Shape& sh
 
 // The same for a view, which must also describe readable memory.
 std::size_t dense_bytes(std::string_view operation, const ArrayView& view);
+
+// `strides` and `item` are in the same unit. No strides mean row-major.
+inline bool is_row_major(std::span<const std::int64_t> shape, std::span<const std::int64_t> strides,
+                         std::size_t item) {
+  auto expected = static_cast<std::int64_t>(item);
+  for (std::size_t axis = strides.size(); axis-- > 0;) {
+    if (shape[axis] != 1 && strides[axis] != expected) return false;
+    expected *= shape[axis];
+  }
+  return true;
+}
 
 // Whether the view's bytes already lie as Forebay delivers them.
 bool is_dense(const ArrayView& view);

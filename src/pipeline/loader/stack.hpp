@@ -31,7 +31,6 @@ class Stack {
   [[nodiscard]] bool add(Outlet& outlet, const Row& row, const Wait& wait);
 
   [[nodiscard]] std::size_t rows() const { return rows_; }
-  [[nodiscard]] const Shape& row_shape() const { return row_shape_; }  // as long as the longest
   [[nodiscard]] const std::vector<std::int64_t>& lengths() const { return lengths_; }
   [[nodiscard]] bool varies() const { return varies_; }
 
@@ -64,7 +63,7 @@ class Stack {
   bool varied_before_ = false;  // so that this batch is unlikely to stay where it is first put
   std::size_t expected_rows_ = 0;
   std::size_t rows_ = 0;
-  Shape row_shape_;
+  Shape row_shape_;                    // as long as the longest
   std::vector<std::int64_t> lengths_;  // of each row's first axis, if they may vary
   std::size_t used_ = 0;
   Storage storage_;
