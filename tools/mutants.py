@@ -191,6 +191,7 @@ def check_cpp(only: str) -> list[bool]:
         return []
     # These meet no event, and are slow when unoptimised.
     left_out = "CopyJob.*:Shuffles.*:Schedules.*:Stacks.*:Wires.*:*/Gather.*:*/Files.*"
+    left_out += ":ManyCores.*:*/LargeCrews.*"
     command = [str(build_cpp()), "--gtest_fail_fast", f"--gtest_filter=-{left_out}"]
     require_pass(*run(command, {}))
     caught = []

@@ -8,6 +8,7 @@
 
 #include "core/descriptor.hpp"
 #include "core/fork.hpp"
+#include "memory/shelf.hpp"
 
 namespace forebay::detail {
 
@@ -46,7 +47,8 @@ class Block {
   Gpu* pinner_ = nullptr;
 
   std::shared_ptr<const BlockId> id_;
-  std::shared_ptr<const Descriptor> file_;  // without it, only workers that have it mapped use it
+  std::shared_ptr<const Descriptor> file_;
+  Borrower kept_for_ = 0;  // without a file: the one worker that has it mapped
   std::optional<ForkWatch> delivery_;
   std::atomic<bool> abandoned_ = false;
 };

@@ -69,10 +69,14 @@ void BlockPool::check_size(std::string_view operation, std::size_t bytes) const 
 
 template <class Predicate>
 std::unique_ptr<Block> BlockPool::take_idle(bool shared, std::size_t size, Bound bound,
-                                            Predicate wanted) {
-  const std::size_t kind = shared ? 1 : 0;
-  auto idle = bound == Bound::kDevice ? pinned_[kind].take(size, wanted) : std::nullopt;
-  if (!idle) idle = pageable_[kind].take(size, wanted);
+                                            Predicate wanted, Borrower worker) {
+  const auto take_from = [&](Shelves& shelves) {
+    auto& shelf = shelves[shared ? 1 : 0];
+    auto own = worker != 0 ? shelf.take(size, wanted, worker) : std::nullopt;
+    return own ? std::move(own) : shelf.take(size, wanted);
+  };
+  auto idle = bound == Bound::kDevice ? take_from(pinned_) : std::nullopt;
+  if (!idle) idle = take_from(pageable_);
   return idle ? std::move(*idle) : nullptr;
 }
 
@@ -112,18 +116,33 @@ Lease BlockPool::acquire(std::string_view operation, std::size_t bytes, Bound bo
   return lend(std::move(block));
 }
 
-Lease BlockPool::reuse_shared(std::size_t bytes, Bound bound, const HasMapped& has_mapped) {
+Borrower BlockPool::enrol() {
+  const Lock lock(mutex_);
+  workers_.insert(++last_worker_);
+  return last_worker_;
+}
+
+void BlockPool::dismiss(Borrower worker) {
+  const Lock lock(mutex_);
+  if (workers_.erase(worker) == 0) return;
+  for (Shelves* shelves : {&pageable_, &pinned_}) (*shelves)[1].shed_all_for(worker, unwanted_);
+  if (!unwanted_.empty()) janitor_needed_.notify_one();
+}
+
+Lease BlockPool::reuse_shared(std::size_t bytes, Bound bound, const HasMapped& has_mapped,
+                              Borrower worker) {
+  const auto is_mapped = [&](const auto& idle) { return has_mapped(*idle->id_); };
   Lock lock(mutex_);
-  auto block = take_idle(true, block_size_for(bytes), bound,
-                         [&](const auto& idle) { return has_mapped(*idle->id_); });
+  auto block = take_idle(true, block_size_for(bytes), bound, is_mapped, worker);
   lock.unlock();
   return block ? lend(std::move(block)) : nullptr;
 }
 
 BlockPool::Grant BlockPool::acquire_shared(std::string_view operation, std::size_t bytes,
-                                           Bound bound, const HasMapped& has_mapped) {
+                                           Bound bound, const HasMapped& has_mapped,
+                                           Borrower worker) {
   check_size(operation, bytes);
-  if (Lease mapped = reuse_shared(bytes, bound, has_mapped)) return {std::move(mapped)};
+  if (Lease mapped = reuse_shared(bytes, bound, has_mapped, worker)) return {std::move(mapped)};
 
   const std::size_t size = block_size_for(bytes);
   Lock lock(mutex_);
@@ -153,6 +172,8 @@ BlockPool::Grant BlockPool::acquire_shared(std::string_view operation, std::size
   if (open_files_ < most_open_files()) {
     block->file_ = file;
     ++open_files_;
+  } else {
+    block->kept_for_ = worker;
   }
   lock.unlock();
   return {lend(std::move(block)), file, true};
@@ -274,13 +295,15 @@ void BlockPool::take_back(std::unique_ptr<Block> block) {
   if (!block->id_ || !block->delivery_ || !block->delivery_->forked()) block->delivery_.reset();
   const bool limit_changed =
       (state == kPinned && excess_pinned(0) > 0) || (state == kRing && size != ring_chunk_size());
-  if (limit_changed || block->delivery_ || block->abandoned_) {
+  const Borrower worker = block->kept_for_;
+  const bool orphaned = worker != 0 && !workers_.contains(worker);
+  if (limit_changed || orphaned || block->delivery_ || block->abandoned_) {
     unwanted_.push_back(std::move(block));
     janitor_needed_.notify_one();
     return;
   }
   auto& shelf = state == kRing ? ring_ : (state == kPinned ? pinned_ : pageable_)[kind];
-  shelf.put(std::move(block), size);
+  shelf.put(std::move(block), size, worker);
   wake_janitor();
 }
 

@@ -8,6 +8,7 @@
 #include <mutex>
 #include <string_view>
 #include <thread>
+#include <unordered_set>
 #include <vector>
 
 #include "core/fork.hpp"
@@ -41,11 +42,17 @@ class BlockPool {
   };
   using HasMapped = std::function<bool(BlockId)>;  // runs under the pool's lock
 
+  // A number for a worker process. Only so many blocks keep their descriptors; each of the others
+  // serves just the worker that it was made for, and is given up once that one is dismissed.
+  [[nodiscard]] Borrower enrol();
+  void dismiss(Borrower worker);
+
   // As acquire, preferring the blocks that the worker has mapped.
   [[nodiscard]] Grant acquire_shared(std::string_view operation, std::size_t bytes, Bound bound,
-                                     const HasMapped& has_mapped);
+                                     const HasMapped& has_mapped, Borrower worker = 0);
   // Null unless one of those is idle. Makes no system call.
-  [[nodiscard]] Lease reuse_shared(std::size_t bytes, Bound bound, const HasMapped& has_mapped);
+  [[nodiscard]] Lease reuse_shared(std::size_t bytes, Bound bound, const HasMapped& has_mapped,
+                                   Borrower worker = 0);
 
   // Each shared block is a mapping of its own, and a process may have only about 65,000. When this
   // is true, users who keep their batches must be given copies.
@@ -80,7 +87,8 @@ class BlockPool {
 
   [[noreturn]] void refuse(std::string_view operation, std::size_t bytes) const;
   template <class Predicate>
-  std::unique_ptr<Block> take_idle(bool shared, std::size_t size, Bound bound, Predicate wanted);
+  std::unique_ptr<Block> take_idle(bool shared, std::size_t size, Bound bound, Predicate wanted,
+                                   Borrower worker = 0);
   std::byte* map(std::size_t size, const std::function<std::byte*()>& how, Lock& lock);
   Lease lend(std::unique_ptr<Block> block);
   void take_back(std::unique_ptr<Block> block);
@@ -101,6 +109,8 @@ class BlockPool {
   BlockId last_id_ = 0;
   std::atomic<std::size_t> shared_blocks_ = 0;
   std::size_t open_files_ = 0;
+  Borrower last_worker_ = 0;
+  std::unordered_set<Borrower> workers_;
   Shelves pageable_;
   Shelves pinned_;
   Shelf<std::unique_ptr<Block>> ring_;

@@ -2,7 +2,9 @@
 
 #include <algorithm>
 #include <chrono>
+#include <compare>
 #include <cstddef>
+#include <cstdint>
 #include <list>
 #include <map>
 #include <optional>
@@ -54,21 +56,25 @@ class RecentDemand {
   Clock::time_point seen_;
 };
 
-// Idle buffers, found by size and given up by age. The owner does the locking.
+// Whom a buffer is kept for, if it is of no use to others. Zero is anybody.
+using Borrower = std::uint64_t;
+
+// Idle buffers, found by borrower and size, and given up by age. The owner does the locking.
 template <class Buffer>
 class Shelf {
  public:
-  void put(Buffer buffer, std::size_t size) {
+  void put(Buffer buffer, std::size_t size, Borrower borrower = 0) {
     by_age_.push_back({std::move(buffer), Clock::now(), {}});
-    by_age_.back().index = by_size_.emplace(size, std::prev(by_age_.end()));
+    by_age_.back().index = by_size_.emplace(Key{borrower, size}, std::prev(by_age_.end()));
     bytes_ += size;
   }
 
   // The smallest buffer that suits and is `wanted`. Among equals it is the newest, which may still
   // be in the cache.
   template <class Predicate>
-  std::optional<Buffer> take(std::size_t size, Predicate wanted) {
-    for (auto fit = by_size_.lower_bound(size); fit != by_size_.end() && suits(fit->first, size);) {
+  std::optional<Buffer> take(std::size_t size, Predicate wanted, Borrower borrower = 0) {
+    for (auto fit = by_size_.lower_bound({borrower, size});
+         is_for(borrower, fit) && suits(fit->first.size, size);) {
       const auto larger = by_size_.upper_bound(fit->first);
       for (auto equal = larger; equal != fit;) {
         if (wanted((--equal)->second->buffer)) return remove(equal->second);
@@ -88,21 +94,36 @@ class Shelf {
     while (bytes_ > keep && by_age_.front().since <= cutoff) out.push_back(remove(by_age_.begin()));
   }
 
+  void shed_all_for(Borrower borrower, std::vector<Buffer>& out) {
+    for (auto next = by_size_.lower_bound({borrower, 0}); is_for(borrower, next);) {
+      out.push_back(remove((next++)->second));
+    }
+  }
+
   [[nodiscard]] std::size_t bytes() const { return bytes_; }
 
  private:
+  struct Key {
+    Borrower borrower;
+    std::size_t size;
+    auto operator<=>(const Key&) const = default;
+  };
   struct Entry;
   using Place = typename std::list<Entry>::iterator;
-  using Index = std::multimap<std::size_t, Place>;
+  using Index = std::multimap<Key, Place>;
   struct Entry {
     Buffer buffer;
     Clock::time_point since;
     typename Index::iterator index;
   };
 
+  [[nodiscard]] bool is_for(Borrower borrower, typename Index::const_iterator index) const {
+    return index != by_size_.end() && index->first.borrower == borrower;
+  }
+
   Buffer remove(Place place) {
     Buffer buffer = std::move(place->buffer);
-    bytes_ -= place->index->first;
+    bytes_ -= place->index->first.size;
     by_size_.erase(place->index);
     by_age_.erase(place);
     return buffer;

@@ -21,6 +21,17 @@ bool is_refusal(const std::exception_ptr& error) {
   return false;
 }
 
+// Counts a waiter for one scope.
+class Counted {
+ public:
+  explicit Counted(std::size_t& count) : count_(++count) {}
+  Counted(const Counted&) = delete;
+  ~Counted() { --count_; }
+
+ private:
+  std::size_t& count_;
+};
+
 }  // namespace
 
 std::shared_ptr<Lane> Lane::open(Runtime& runtime, LaneOptions options) {
@@ -73,6 +84,7 @@ void Lane::check_open() const {
 Ticket Lane::claim(const Wait& wait) {
   Lock lock = enter();
   if (running_ && !has_room()) {
+    const Counted waiter(waiting_producers_);
     const Stopwatch::Interval waiting(counters().producer_wait);
     if (!wait.until(room_, lock, [&] { return !running_ || has_room(); })) {
       throw Timeout(options_.operation, "timed out waiting for the consumer to take a batch.");
@@ -191,10 +203,7 @@ std::optional<Lane::Front> Lane::front(const Wait& wait) {
   Lock lock = enter();
   if (!entries_.empty() && entries_.front().error) retry_refused();
   if (!front_is_known()) {
-    struct Waiter {
-      std::size_t& count;
-      ~Waiter() { --count; }
-    } const waiter{++waiting_consumers_};
+    const Counted waiter(waiting_consumers_);
     const Stopwatch::Interval waiting(counters().consumer_wait);
     if (options_.depth == 0) {
       const Unlocked unlocked(lock);
@@ -314,13 +323,20 @@ void Lane::set_depth(std::size_t depth) {
   const Lock lock = enter();
   options_.depth = std::min(depth, kMostDepth);
   announce_depth();
-  room_.notify_all();
+  offer_room();
 }
 
 void Lane::set_limit(Ticket limit) {
   const Lock lock = enter();
   limit_ = limit;
-  room_.notify_all();
+  offer_room();
+}
+
+// The limit may rise with every batch, so this wakes only the producers that have a ticket to take.
+void Lane::offer_room() {
+  for (std::size_t left = std::min(count_room(), waiting_producers_); left > 0; --left) {
+    room_.notify_one();
+  }
 }
 
 void Lane::expect(std::size_t bytes) {
@@ -346,8 +362,12 @@ Uploader& Lane::uploader(std::size_t shard) const {
 }
 
 void Lane::close() {
+  std::vector<std::shared_ptr<Parcel>> dropped;  // after the lock: ending a table may unpin it
   const Lock lock = enter();
   closed_ = true;
+  for (Entry& entry : entries_) {
+    if (entry.parcel) dropped.push_back(std::move(entry.parcel));
+  }
   shut_down();
   arrival_.notify_all();
 }

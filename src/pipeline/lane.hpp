@@ -136,6 +136,7 @@ class Lane : public std::enable_shared_from_this<Lane> {
   void retry_refused();
   void drop_front();
   void announce_depth();
+  void offer_room();
   void shut_down();
   [[nodiscard]] std::size_t count_room() const;
   [[nodiscard]] bool has_room() const { return count_room() > 0; }
@@ -155,6 +156,7 @@ class Lane : public std::enable_shared_from_this<Lane> {
   Ticket answered_ = 0;   // the parcels before this one are on the device
   std::optional<Ticket> end_;
   Ticket limit_ = UINT64_MAX;
+  std::size_t waiting_producers_ = 0;
   std::size_t waiting_consumers_ = 0;
   bool awaits_uploads_ = true;
   bool closed_ = false;

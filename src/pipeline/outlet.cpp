@@ -1,6 +1,7 @@
 #include "pipeline/outlet.hpp"
 
 #include <stdexcept>
+#include <unordered_map>
 #include <utility>
 
 #include "core/layout.hpp"
@@ -13,14 +14,15 @@ Lease Outlet::draft(std::size_t bytes) {
 }
 
 void Outlet::adopt_drafts(std::span<Input> inputs) {
-  for (std::size_t i = 0; i < drafts_.size(); ++i) {
-    for (Input& input : inputs) {
-      if (input.view.data != drafts_[i]->data() || !is_dense(input.view)) continue;
-      // One that was taken for the device may be pinned, and so must not reach the user.
-      if (input.to_device || bounds_[i] == Bound::kHost) input.block = drafts_[i];
-      bounds_[i] = input.to_device ? Bound::kDevice : Bound::kHost;
-      break;
-    }
+  if (drafts_.empty()) return;
+  std::unordered_map<const void*, std::size_t> unadopted;
+  for (std::size_t i = 0; i < drafts_.size(); ++i) unadopted.emplace(drafts_[i]->data(), i);
+  for (Input& input : inputs) {
+    if (!unadopted.contains(input.view.data) || !is_dense(input.view)) continue;
+    const std::size_t i = unadopted.extract(input.view.data).mapped();
+    // One that was taken for the device may be pinned, and so must not reach the user.
+    if (input.to_device || bounds_[i] == Bound::kHost) input.block = drafts_[i];
+    bounds_[i] = input.to_device ? Bound::kDevice : Bound::kHost;
   }
   // The others are still being read, but their arrays hold leases of their own.
   drop_drafts();

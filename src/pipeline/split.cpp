@@ -1,6 +1,7 @@
 #include "pipeline/split.hpp"
 
 #include <algorithm>
+#include <map>
 #include <memory>
 #include <optional>
 #include <stdexcept>
@@ -19,7 +20,10 @@ std::size_t start_of_shard(const Leaf& leaf, std::size_t index, std::size_t coun
   return (rows / count * index + std::min(index, rows % count)) * (leaf.bytes / rows);
 }
 
-std::shared_ptr<Parcel> make_shard(const Parcel& parcel, std::size_t index, std::size_t count) {
+using LeavesByOffset = std::map<std::size_t, std::size_t>;  // the numbers of those in the slot
+
+std::shared_ptr<Parcel> make_shard(const Parcel& parcel, const LeavesByOffset& leaves,
+                                   std::size_t index, std::size_t count) {
   auto shard = std::make_shared<Parcel>();
   shard->leaves.resize(parcel.leaves.size());
   const auto send = [&](Transfer part, std::size_t begin, std::size_t bytes) {
@@ -32,10 +36,11 @@ std::shared_ptr<Parcel> make_shard(const Parcel& parcel, std::size_t index, std:
   for (const Transfer& transfer : parcel.transfers) {
     const bool whole = transfer.bytes < kBigLeafBytes;
     const std::size_t base = whole ? send(transfer, 0, transfer.bytes) : 0;
-    for (std::size_t i = 0; i < parcel.leaves.size(); ++i) {
+    const auto end = leaves.lower_bound(transfer.offset + transfer.bytes);
+    for (auto next = leaves.lower_bound(transfer.offset); next != end; ++next) {
+      const std::size_t i = next->second;
       const Leaf& leaf = parcel.leaves[i];
-      const std::size_t within = leaf.offset - transfer.offset;  // huge if it lies before
-      if (!leaf.on_device || leaf.bytes == 0 || within >= transfer.bytes) continue;
+      const std::size_t within = leaf.offset - transfer.offset;
       Leaf& part = shard->leaves[i] = {.bytes = leaf.bytes, .on_device = true};
       if (!whole && !leaf.shape.empty()) {
         part.skipped = start_of_shard(leaf, index, count);
@@ -51,8 +56,13 @@ std::shared_ptr<Parcel> make_shard(const Parcel& parcel, std::size_t index, std:
 }  // namespace
 
 void split(Parcel& parcel, std::size_t count) {
+  LeavesByOffset leaves;
+  for (std::size_t i = 0; i < parcel.leaves.size(); ++i) {
+    const Leaf& leaf = parcel.leaves[i];
+    if (leaf.on_device && leaf.bytes > 0) leaves.emplace(leaf.offset, i);
+  }
   std::vector<std::shared_ptr<Parcel>> shards(count);
-  for (std::size_t i = 0; i < count; ++i) shards[i] = make_shard(parcel, i, count);
+  for (std::size_t i = 0; i < count; ++i) shards[i] = make_shard(parcel, leaves, i, count);
   parcel.shards = std::move(shards);
   parcel.transfers.clear();
 }

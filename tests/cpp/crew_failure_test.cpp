@@ -101,9 +101,11 @@ TEST_P(FailingCrews, AChildOfAWorkerCannotAnswerForIt) {
   EXPECT_EQ(next(), 0U);
 }
 
-TEST_P(FailingCrews, AClosedOneTakesNoMoreWork) {
+TEST_P(FailingCrews, AClosedOneTakesNoMoreWorkAndKeepsNoDescriptor) {
+  const std::size_t before = open_descriptors();
   hire(1, 2);
   crew->close();
+  EXPECT_EQ(open_descriptors(), before + 1);  // the worker's end
   crew->fill();
   crew->brief("ignored");
   EXPECT_THROW(crew->submit(0, 0, ""), Closed);

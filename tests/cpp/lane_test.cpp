@@ -47,6 +47,21 @@ TEST_F(Lanes, BatchesArriveInTicketOrderHoweverTheyAreCommitted) {
   EXPECT_EQ(lane->stats().bytes, 3 * sizeof(Ticket));
 }
 
+// A parcel may hold the last reference to a table, whose unpinning waits for the device.
+TEST_F(Lanes, ClosingEndsWhatABatchHoldsWithNoLockHeld) {
+  open(1);
+  std::jthread other;
+  std::atomic<bool> entered = false;
+  auto parcel = std::make_shared<Parcel>();
+  parcel->assemblies.emplace_back().holds.reset(this, [&](const void*) {
+    other = std::jthread([&] { entered = lane->has_front(); });
+    EXPECT_TRUE(eventually([&] { return entered.load(); }));
+  });
+  lane->commit(claim(), std::move(parcel));
+  lane->close();
+  other.join();
+}
+
 TEST_F(Lanes, AnErrorArrivesOnceAtItsPlace) {
   open(3);
   const Ticket tickets[] = {claim(), claim(), claim()};

@@ -110,6 +110,30 @@ TEST_F(SharedBlocks, TheyKeepAnEighthOfTheDescriptorsAtMostAndGiveThemBack) {
   }
 }
 
+TEST_F(SharedBlocks, ThoseWithNoDescriptorCostOtherWorkersNothingAndGoWithTheirOwn) {
+  const LoweredLimit limit(RLIMIT_NOFILE, 128);
+  const Borrower first = pool().enrol();
+  const Borrower second = pool().enrol();
+  std::vector<Lease> blocks(100);
+  for (Lease& block : blocks) {
+    block = pool().acquire_shared("test", 1, Bound::kHost, none, first).block;
+  }
+  const BlockId last = id_of(blocks.back());
+  const std::size_t size = blocks.back()->size();
+  blocks.clear();
+
+  std::size_t asked = 0;
+  const auto count = [&](BlockId) { return ++asked == 0; };
+  EXPECT_EQ(pool().reuse_shared(1, Bound::kHost, count, second), nullptr);
+  EXPECT_EQ(asked, 16U);
+  Lease held = pool().reuse_shared(1, Bound::kHost, [&](BlockId id) { return id == last; }, first);
+  ASSERT_NE(held, nullptr);
+  pool().dismiss(first);
+  EXPECT_TRUE(eventually([&] { return pool().stats().host_bytes == 17 * size; }));
+  held.reset();
+  EXPECT_TRUE(eventually([&] { return pool().stats().host_bytes == 16 * size; }));
+}
+
 TEST_F(SharedBlocks, ARefusalSaysWhyAndLeavesNothingBehind) {
   EXPECT_THROW(std::ignore = acquire(5 * kGiB), OutOfMemory);
   for (const auto& [resource, reason] :

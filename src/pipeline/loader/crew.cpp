@@ -1,12 +1,14 @@
 #include "pipeline/loader/crew.hpp"
 
-#include <poll.h>
+#include <sys/epoll.h>
 #include <sys/eventfd.h>
 
 #include <algorithm>
+#include <array>
 #include <cerrno>
 #include <exception>
 #include <limits>
+#include <span>
 #include <system_error>
 #include <utility>
 
@@ -55,11 +57,23 @@ void record_spans(const Report& report, trace::Subject subject, std::size_t work
 Crew::Crew(Runtime& runtime, std::string operation, std::vector<Descriptor> sockets)
     : runtime_(runtime),
       operation_(std::move(operation)),
-      bell_(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)) {
+      bell_(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)),
+      watched_(epoll_create1(EPOLL_CLOEXEC)) {
   if (sockets.empty()) throw InvalidArgument(operation_, "a crew needs at least one worker.");
-  if (!bell_) throw std::system_error(errno, std::generic_category(), operation_);
+  if (!bell_ || !watched_) throw std::system_error(errno, std::generic_category(), operation_);
   for (Descriptor& socket : sockets) workers_.emplace_back(workers_.size(), std::move(socket));
+  for (const Worker& worker : workers_) watch(EPOLL_CTL_ADD, worker.wire.socket(), worker.number);
+  watch(EPOLL_CTL_ADD, bell_.get(), workers_.size());
+  for (Worker& worker : workers_) worker.borrower = runtime_.blocks().enrol();
   thread_ = start_thread("forebay-crew", [this] { run(); });
+}
+
+// Only adding needs resources, and so can fail.
+void Crew::watch(int change, int descriptor, std::size_t number, bool for_room) const {
+  epoll_event event{.events = for_room ? EPOLLIN | EPOLLOUT : EPOLLIN, .data = {.u64 = number}};
+  if (epoll_ctl(watched_.get(), change, descriptor, &event) != 0 && change == EPOLL_CTL_ADD) {
+    throw std::system_error(errno, std::generic_category(), operation_);
+  }
 }
 
 void Crew::attach(std::shared_ptr<Lane> lane, bool in_order) {
@@ -110,7 +124,7 @@ void Crew::assign(Worker& worker, std::optional<Ticket> ticket, std::string text
   Message message{Message::Kind::kTask, {ticket.value_or(0)}, std::move(text)};
   const auto has_mapped = [&](BlockId id) { return worker.mapped.contains(id); };
   for (const auto& [size, bound] : usual_) {
-    if (Lease block = runtime_.blocks().reuse_shared(size, bound, has_mapped)) {
+    if (Lease block = runtime_.blocks().reuse_shared(size, bound, has_mapped, worker.borrower)) {
       message.words.insert(message.words.end(),
                            {*block->shared_id(), static_cast<std::uint64_t>(bound)});
       task.loans.push_back({std::move(block), bound});
@@ -121,10 +135,11 @@ void Crew::assign(Worker& worker, std::optional<Ticket> ticket, std::string text
 
 // What the socket has no room for is left to the thread.
 void Crew::flush(Worker& worker) {
-  if (!worker.wire.flush(false)) {
-    worker.wire.hang_up();  // which the thread sees as the worker's loss
-  } else if (worker.wire.has_unsent()) {
-    eventfd_write(bell_.get(), 1);
+  // The thread sees this as the worker's loss, after what it has sent already.
+  if (!worker.wire.flush(false)) worker.wire.hang_up();
+  const bool backed_up = worker.wire.has_unsent();
+  if (std::exchange(worker.backed_up, backed_up) != backed_up && !worker.gone) {
+    watch(EPOLL_CTL_MOD, worker.wire.socket(), worker.number, backed_up);
   }
 }
 
@@ -140,26 +155,24 @@ void Crew::close() {
     lane_.reset();
     eventfd_write(bell_.get(), 1);
   }
-  const Lock lock(join_mutex_);
-  if (thread_.joinable()) thread_.join();
+  if (const Lock joining(join_mutex_); thread_.joinable()) thread_.join();
+  const Lock lock(mutex_);
+  for (Worker& worker : workers_) worker.wire = Wire(Descriptor());
+  bell_ = Descriptor();
+  watched_ = Descriptor();
 }
 
 void Crew::run() {
-  std::vector<pollfd> watched(workers_.size() + 1, {bell_.get(), POLLIN, 0});
+  std::array<epoll_event, 64> events{};
   Lock lock(mutex_);
   while (!closed_) {
-    for (std::size_t i = 0; i < workers_.size(); ++i) {
-      const Wire& wire = workers_[i].wire;
-      watched[i] = {workers_[i].gone ? -1 : wire.socket(),
-                    static_cast<short>(wire.has_unsent() ? POLLIN | POLLOUT : POLLIN), 0};
-    }
-    {
+    const int count = [&] {
       const Unlocked unlocked(lock);
-      if (poll(watched.data(), watched.size(), -1) < 0) continue;
-      if (eventfd_t rings = 0; watched.back().revents != 0) eventfd_read(bell_.get(), &rings);
-    }
-    for (std::size_t i = 0; i < workers_.size(); ++i) {
-      if (watched[i].revents == 0) continue;
+      return epoll_wait(watched_.get(), events.data(), events.size(), -1);
+    }();
+    for (const epoll_event& event : std::span(events).first(std::max(count, 0))) {
+      const std::size_t i = event.data.u64;
+      if (i == workers_.size()) continue;
       try {
         serve(workers_[i], lock);
       } catch (...) {
@@ -188,7 +201,7 @@ void Crew::serve(Worker& worker, Lock& lock) {
       complete(worker, std::move(message), lock);
     }
   }
-  if (!worker.wire.flush(false)) worker.wire.hang_up();  // after what it has sent already
+  flush(worker);
 }
 
 // Only this thread changes `mapped` or removes tasks, so both hold while the lock is let go.
@@ -197,8 +210,9 @@ void Crew::lend(Worker& worker, const Message& need, Lock& lock) {
   BlockPool::Grant grant;
   try {
     const Unlocked unlocked(lock);
-    grant = runtime_.blocks().acquire_shared(
-        operation_, need.words[0], bound, [&](BlockId id) { return worker.mapped.contains(id); });
+    const auto has_mapped = [&](BlockId id) { return worker.mapped.contains(id); };
+    grant = runtime_.blocks().acquire_shared(operation_, need.words[0], bound, has_mapped,
+                                             worker.borrower);
   } catch (const OutOfMemory& refusal) {
     const std::string text = refusal.what();
     return worker.wire.post({Message::Kind::kRefusal, {}, text.substr(operation_.size() + 2)});
@@ -219,20 +233,20 @@ void Crew::lend(Worker& worker, const Message& need, Lock& lock) {
 }
 
 void Crew::complete(Worker& worker, Message done, Lock& lock) {
-  std::vector<const Loan*> used;
-  const auto& loans = worker.tasks.front().loans;
+  auto& loans = worker.tasks.front().loans;
+  std::ranges::sort(loans, {}, &Loan::id);
   Report report = Report::from_message(std::move(done), [&](BlockId id) {
-    const auto loan =
-        std::ranges::find(loans, id, [](const Loan& each) { return *each.block->shared_id(); });
-    if (loan == loans.end()) throw WorkerLost();
-    if (std::ranges::find(used, &*loan) == used.end()) used.push_back(&*loan);
+    const auto loan = std::ranges::lower_bound(loans, id, {}, &Loan::id);
+    if (loan == loans.end() || loan->id() != id) throw WorkerLost();
+    loan->used = true;
     return loan->block;
   });
   std::size_t bytes = 0;
-  if (!used.empty()) usual_.clear();
-  for (const Loan* loan : used) {
-    bytes += loan->block->size();
-    if (loan->block->size() <= kLargestOffer) usual_.emplace_back(loan->block->size(), loan->bound);
+  if (std::ranges::any_of(loans, &Loan::used)) usual_.clear();
+  for (const auto& [block, bound, used] : loans) {
+    if (!used) continue;
+    bytes += block->size();
+    if (block->size() <= kLargestOffer) usual_.emplace_back(block->size(), bound);
   }
   Task task = std::move(worker.tasks.front());
   worker.tasks.pop_front();
@@ -253,7 +267,9 @@ void Crew::complete(Worker& worker, Message done, Lock& lock) {
 
 // It may be alive, and in the middle of writing.
 void Crew::lose(Worker& worker, Lock& lock) {
-  worker.gone = true;
+  if (std::exchange(worker.gone, true)) return;
+  watch(EPOLL_CTL_DEL, worker.wire.socket(), worker.number);
+  runtime_.blocks().dismiss(worker.borrower);
   worker.wire.hang_up();
   const std::deque<Task> tasks = std::exchange(worker.tasks, {});
   const Unlocked unlocked(lock);

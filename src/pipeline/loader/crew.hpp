@@ -40,12 +40,15 @@ class Crew {
   [[nodiscard]] std::optional<std::size_t> lost() const;
   [[nodiscard]] std::size_t answers() const { return answers_; }  // from all workers, ever
 
-  void close();  // hangs up on the workers
+  void close();  // hangs up on the workers, and gives up every descriptor
 
  private:
   struct Loan {
     Lease block;
     Bound bound;
+    bool used = false;  // by the batch
+
+    [[nodiscard]] BlockId id() const { return *block->shared_id(); }
   };
 
   struct Task {
@@ -58,13 +61,16 @@ class Crew {
     Worker(std::size_t place, Descriptor socket) : number(place), wire(std::move(socket)) {}
 
     std::size_t number;
+    Borrower borrower = 0;
     Wire wire;               // only the crew's thread receives
     std::deque<Task> tasks;  // it answers them in order
     std::unordered_map<BlockId, std::weak_ptr<const BlockId>> mapped;
+    bool backed_up = false;  // the thread watches for room in its socket
     bool gone = false;
   };
 
   void assign(Worker& worker, std::optional<Ticket> ticket, std::string text);
+  void watch(int change, int descriptor, std::size_t number, bool for_room = false) const;
   void flush(Worker& worker);
   void run();
   void serve(Worker& worker, Lock& lock);
@@ -74,7 +80,8 @@ class Crew {
 
   Runtime& runtime_;
   const std::string operation_;
-  const Descriptor bell_;  // an eventfd that wakes the thread
+  Descriptor bell_;     // an eventfd that ends the thread's wait
+  Descriptor watched_;  // an epoll set, so that a batch costs the same among many workers
 
   mutable std::mutex mutex_;
   std::deque<Worker> workers_;

@@ -73,7 +73,8 @@ std::optional<Link::Task> Link::next_task(const Wait& wait) {
   for (std::size_t at = 1; at < message.words.size(); at += 2) {
     // A block that could not be mapped is missing.
     if (const auto found = mapped_.find(message.words[at]); found != mapped_.end()) {
-      offers_.push_back({found->second, static_cast<Bound>(message.words[at + 1])});
+      const auto bound = static_cast<Bound>(message.words[at + 1]);
+      offers_.emplace(std::pair(bound, found->second->size()), found->second);
     }
   }
   const auto now = Clock::now();
@@ -106,16 +107,10 @@ void Link::put(std::span<Input> inputs, std::string note) {
 
 Lease Link::acquire(std::size_t bytes, Bound bound) {
   birthplace_.check(operation_);
-  auto best = offers_.end();
-  for (auto offer = offers_.begin(); offer != offers_.end(); ++offer) {
-    const std::size_t size = offer->block->size();
-    if (offer->bound != bound || !suits(size, buffer_size_for(bytes))) continue;
-    if (best == offers_.end() || size < best->block->size()) best = offer;
-  }
-  if (best != offers_.end()) {
-    Lease block = std::move(best->block);
-    offers_.erase(best);
-    return block;
+  const std::size_t size = buffer_size_for(bytes);
+  if (const auto best = offers_.lower_bound({bound, size});
+      best != offers_.end() && best->first.first == bound && suits(best->second->size(), size)) {
+    return std::move(offers_.extract(best).mapped());
   }
 
   send({Message::Kind::kNeed, {bytes, static_cast<std::uint64_t>(bound)}});

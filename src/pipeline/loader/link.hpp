@@ -4,11 +4,12 @@
 
 #include <cstddef>
 #include <deque>
+#include <map>
 #include <optional>
 #include <span>
 #include <string>
 #include <unordered_map>
-#include <vector>
+#include <utility>
 
 #include "core/fork.hpp"
 #include "pipeline/loader/report.hpp"
@@ -41,11 +42,6 @@ class Link final : public Outlet, BlockSource {
   void begin_collation() override { collating_since_ = Clock::now(); }
 
  private:
-  struct Offer {
-    Lease block;
-    Bound bound;
-  };
-
   [[nodiscard]] std::string_view operation() const override { return operation_; }
   [[nodiscard]] Lease acquire(std::size_t bytes, Bound bound) override;
   [[nodiscard]] Lease accept(const Message& grant);
@@ -63,7 +59,7 @@ class Link final : public Outlet, BlockSource {
   std::optional<std::string> brief_;
   std::optional<Message> answer_;  // to a request for a block
 
-  std::vector<Offer> offers_;  // for the open task
+  std::multimap<std::pair<Bound, std::size_t>, Lease> offers_;  // for the open task, by size
   Report report_;
   Clock::time_point since_ = Clock::now();
   Clock::time_point collating_since_;

@@ -53,7 +53,7 @@ std::shared_ptr<Run> Store::admit(std::string_view operation, const Schema& sche
   open_.push_back(run);
   if (whole) {
     run->reserver = std::this_thread::get_id();
-    ++reservations_;
+    reservers_.push_back(run->reserver);
   }
   open_rows_ += count;
   writing_rows_ += count;
@@ -65,7 +65,8 @@ std::shared_ptr<Run> Store::admit(std::string_view operation, const Schema& sche
 void Store::end(Run& run, Run::State state) {
   run.state = state;
   writing_rows_ -= run.size();
-  if (run.reserver != std::thread::id()) --reservations_;
+  if (run.reserver != std::thread::id())
+    reservers_.erase(std::ranges::find(reservers_, run.reserver));
   if (state == Run::State::kAbandoned) {
     open_rows_ -= run.size();
     std::erase_if(open_, [&](const auto& open) { return open.get() == &run; });
@@ -156,11 +157,12 @@ void Store::set_demand(std::size_t bytes) {
 }
 
 std::optional<std::size_t> Store::rows_before_own_reservation() const {
-  if (reservations_ == 0) return std::nullopt;
+  // Every put asks, and any number of finished runs may wait behind another thread's reservation.
+  const auto self = std::this_thread::get_id();
+  if (std::ranges::find(reservers_, self) == reservers_.end()) return std::nullopt;
   std::size_t rows = ready_;
   for (const auto& run : open_) {
-    const bool own = run->reserver == std::this_thread::get_id();
-    if (own && run->state == Run::State::kWriting) return rows;
+    if (run->reserver == self && run->state == Run::State::kWriting) return rows;
     rows += run->size();
   }
   return std::nullopt;

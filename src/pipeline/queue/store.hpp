@@ -92,7 +92,7 @@ class Store {
   std::deque<std::shared_ptr<Run>> open_;  // from the first that is still being written
   std::size_t open_rows_ = 0;
   std::size_t writing_rows_ = 0;
-  std::size_t reservations_ = 0;
+  std::vector<std::thread::id> reservers_;  // one for each open reservation
 
   Run tail_;
   std::deque<Arrival> sealed_;  // one for each parcel in the lane, which they don't hold yet
