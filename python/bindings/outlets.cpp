@@ -89,8 +89,10 @@ void Producer::put(nb::handle arrays, const nb::list& modes, Borrowed* borrowed)
     for (auto& input : inputs.all) input.borrowed = token;
   }
   const bool starts_gpu = inputs.to_device && !std::exchange(gpu_started_, true);
-  const WithoutGil released(inputs.big() || starts_gpu);
-  outlet_.put(inputs.all);
+  WithoutGil released(inputs.big() || starts_gpu);
+  outlet_.put(inputs.all, [&] {
+    if (inputs.big()) released.poll();
+  });
 }
 
 void Producer::fail() {

@@ -53,10 +53,10 @@ void LaneOutlet::begin_collation() {
   turn_->making.emplace(lane_->counters().source, trace::Kind::kCollate);
 }
 
-void LaneOutlet::put(std::span<Input> inputs) {
+void LaneOutlet::put(std::span<Input> inputs, const std::function<void()>& poll) {
   turn().making.reset();
   adopt_drafts(inputs);
-  stage(*lane_, turn().ticket, inputs);
+  stage(*lane_, turn().ticket, inputs, poll);
   end_turn();
 }
 

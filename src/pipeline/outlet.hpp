@@ -51,7 +51,7 @@ class LaneOutlet final : public Outlet {
 
   // Waits for room, and gives the same ticket until one of the next three has ended it.
   Ticket claim(const Wait& wait);
-  void put(std::span<Input> inputs);
+  void put(std::span<Input> inputs, const std::function<void()>& poll = {});
   void fail(std::exception_ptr error);
   void finish();
 

@@ -98,7 +98,8 @@ Layout lay_out(BlockSource& blocks, std::span<const Input> inputs) {
   return layout;
 }
 
-void stage(Lane& lane, Ticket ticket, std::span<const Input> inputs) {
+void stage(Lane& lane, Ticket ticket, std::span<const Input> inputs,
+           const std::function<void()>& poll) {
   std::optional<Stopwatch::Interval> copying(lane.counters().copy);
   for (const Input& input : inputs) dense_bytes(lane.operation(), input.view);
   LaneBlocks blocks(lane);
@@ -121,7 +122,7 @@ void stage(Lane& lane, Ticket ticket, std::span<const Input> inputs) {
   first.run(lane.runtime().threads());
   if (layout.trailing_bytes == 0) {
     copying.reset();
-    return commit_with_rows(lane, ticket, std::move(layout.parcel));
+    return commit_with_rows(lane, ticket, std::move(layout.parcel), poll);
   }
 
   std::size_t total = 0;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <functional>
 #include <memory>
 #include <span>
 #include <string_view>
@@ -62,7 +63,9 @@ struct Layout {
 Layout lay_out(BlockSource& blocks, std::span<const Input> inputs);
 
 // Copies the inputs into pooled blocks and commits them. Afterwards, only borrowed memory is still
-// in use. If it throws, the ticket is still open.
-void stage(Lane& lane, Ticket ticket, std::span<const Input> inputs);
+// in use. If it throws, the ticket is still open. `poll` may throw, to end a gather of deferred
+// rows.
+void stage(Lane& lane, Ticket ticket, std::span<const Input> inputs,
+           const std::function<void()>& poll = {});
 
 }  // namespace forebay::detail

@@ -288,6 +288,38 @@ TEST_P(WorkersRows, TravelAsIdsAndAreGatheredByTheParent) {
   EXPECT_TRUE(mentions(message_of<Error>([&] { front_of(*lane); }), "FeatureTable that is closed"));
 }
 
+class HeldRows final : public Rows {
+ public:
+  HeldRows() : Rows("test", {}, {1, 1}) {}
+  void read(RowIds /*ids*/, std::byte* to, std::size_t /*total*/) const override {
+    *to = std::byte{eventually([&] { return released.load(); })};
+  }
+
+  std::atomic<bool> released = false;
+};
+
+TEST_P(WorkersRows, KeepNoWorkerWaitingWhileTheyAreGathered) {
+  const auto rows = std::make_shared<HeldRows>();
+  const auto table = Table::open(*runtime, rows, {"test"}, {});
+  hire(1, 2);
+  crew->fill();
+  const Ids ids{0};
+  std::vector<Input> inputs{deferred_rows(*table, ids, GetParam())};
+  for (int batch = 0; batch < 2; ++batch) {
+    std::ignore = task_for(0);
+    links[0]->put(inputs, "note");  // for which it must be lent a block
+  }
+  rows->released = true;
+  for (int batch = 0; batch < 2; ++batch) {
+    const Batch got = take(*lane);
+    if (GetParam()) {
+      step(nullptr, got, {Bytes{std::byte{1}}});
+    } else {
+      EXPECT_TRUE(holds(got[0], Bytes{std::byte{1}}));
+    }
+  }
+}
+
 INSTANTIATE_TEST_SUITE_P(, WorkersRows, testing::Bool(), place_name);
 
 using PublicTable = OnStandin;

@@ -2,6 +2,8 @@
 
 import functools
 import os
+import signal
+import threading
 
 import numpy as np
 import pytest
@@ -158,6 +160,30 @@ def test_rows_come_through_torchs_own_workers_to_prefetch(table):
     loader = torch.utils.data.DataLoader(Nodes(table), 4, num_workers=1)
     assert_epoch(fb.prefetch(loader, "cpu"), torch.Tensor)
     assert table.stats()["batches"] == 3
+
+
+@pytest.mark.parametrize("in_pipeline", [False, True])
+def test_ctrl_c_ends_a_long_gather_and_a_pipeline_tries_it_again(tmp_path, in_pipeline):
+    def interrupt():
+        eventually(lambda: table.stats()["gather_s"] > 0)  # the ids have been checked
+        os.kill(os.getpid(), signal.SIGINT)
+
+    np.lib.format.open_memmap(path := tmp_path / "x.npy", "w+", np.uint8, (1 << 30,))
+    table = fb.FeatureTable(fb.open_npy(path, page_cache=False), "cpu")
+    ids = np.arange(4_000_000) * 65_537 % len(table)  # as many reads
+    batches = iter(fb.prefetch([table.rows(ids)], "cpu", depth=0))
+    take = batches.__next__ if in_pipeline else lambda: table[ids]
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):  # noqa: PT012
+            threading.Thread(target=interrupt).start()
+            take()
+    finally:
+        signal.signal(signal.SIGINT, previous)
+    assert table.stats()["batches"] == 0
+    os.truncate(path, 128)
+    with pytest.raises(OSError, match=r"x\.npy"):
+        take()
 
 
 def test_a_queue_gathers_rows_as_they_are_put(table):

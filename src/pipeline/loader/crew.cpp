@@ -15,7 +15,6 @@
 #include "core/system.hpp"
 #include "forebay/error.hpp"
 #include "pipeline/loader/report.hpp"
-#include "pipeline/table/deferred.hpp"
 
 namespace forebay::detail {
 namespace {
@@ -27,15 +26,10 @@ constexpr std::size_t kLargestOffer = std::size_t{8} << 20U;
 struct WorkerLost : std::exception {};
 
 // A batch that came out of order takes the next ticket.
-void deliver(Lane& lane, std::optional<Ticket> ticket,
+void deliver(Committer& committer, const std::shared_ptr<Lane>& lane, std::optional<Ticket> ticket,
              std::shared_ptr<Parcel> parcel = std::make_shared<Parcel>()) {
-  if (!ticket) ticket = lane.try_claim();
-  if (!ticket) return;
-  try {
-    commit_with_rows(lane, *ticket, std::move(parcel));
-  } catch (...) {
-    lane.fail(*ticket, std::current_exception());
-  }
+  if (!ticket) ticket = lane->try_claim();
+  if (ticket) committer.commit(lane, *ticket, std::move(parcel));
 }
 
 void record_spans(const Report& report, trace::Subject subject, std::size_t worker) {
@@ -119,7 +113,7 @@ void Crew::submit(std::size_t number, std::size_t worker, std::string text) {
 }
 
 void Crew::assign(Worker& worker, std::optional<Ticket> ticket, std::string text) {
-  if (worker.gone) return deliver(*lane_, ticket);
+  if (worker.gone) return deliver(committer_, lane_, ticket);
   Task& task = worker.tasks.emplace_back(Task{lane_, ticket});
   Message message{Message::Kind::kTask, {ticket.value_or(0)}, std::move(text)};
   const auto has_mapped = [&](BlockId id) { return worker.mapped.contains(id); };
@@ -155,7 +149,9 @@ void Crew::close() {
     lane_.reset();
     eventfd_write(bell_.get(), 1);
   }
-  if (const Lock joining(join_mutex_); thread_.joinable()) thread_.join();
+  const Lock joining(join_mutex_);
+  if (thread_.joinable()) thread_.join();
+  committer_.finish();
   const Lock lock(mutex_);
   for (Worker& worker : workers_) worker.wire = Wire(Descriptor());
   bell_ = Descriptor();
@@ -262,7 +258,7 @@ void Crew::complete(Worker& worker, Message done, Lock& lock) {
   counters.copied_bytes += report.copied_bytes;
   if (trace::is_on()) record_spans(report, counters.subject, worker.number);
   task.lane->expect(bytes);
-  deliver(*task.lane, task.ticket, std::move(report.parcel));
+  deliver(committer_, task.lane, task.ticket, std::move(report.parcel));
 }
 
 // It may be alive, and in the middle of writing.
@@ -275,7 +271,7 @@ void Crew::lose(Worker& worker, Lock& lock) {
   const Unlocked unlocked(lock);
   for (const Task& task : tasks) {
     for (const Loan& loan : task.loans) loan.block->abandon();
-    deliver(*task.lane, task.ticket);
+    deliver(committer_, task.lane, task.ticket);
   }
 }
 

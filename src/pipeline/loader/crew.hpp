@@ -13,6 +13,7 @@
 
 #include "pipeline/lane.hpp"
 #include "pipeline/loader/wire.hpp"
+#include "pipeline/table/committer.hpp"
 
 namespace forebay::detail {
 
@@ -94,6 +95,7 @@ class Crew {
   std::atomic<std::size_t> lost_ = SIZE_MAX;
   std::atomic<std::size_t> answers_ = 0;
 
+  Committer committer_;
   std::mutex join_mutex_;
   std::thread thread_;
 };
