@@ -140,14 +140,16 @@ TEST_F(Tables, TheUploadFollowsTheGatherAndNeverOvertakesIt) {
 
 TEST_F(Tables, LargeCachesAndKernelsGoInPieces) {
   const Features features(150, 64 * kKiB);
-  std::atomic<int> pieces_begun = 0;
+  std::atomic<int> polls = 0;  // one before each piece, and more in a slow one
   standin_hold_uploads(1);
   auto opening = std::async(std::launch::async, [&] {
     return Table::open(*runtime, std::make_shared<MemoryRows>("test", features.view), {"test"},
-                       {kGpu, kStaged, 64 * kKiB * 140}, [&] { ++pieces_begun; });
+                       {kGpu, kStaged, 64 * kKiB * 140}, [&] { ++polls; });
   });
   EXPECT_TRUE(eventually([] { return standin_count("h2d_bytes") > 0; }));
-  EXPECT_TRUE(stays([&] { return pieces_begun == 1; }));  // they share a block
+  const int polled = polls;
+  const auto waits = [&] { return polls == polled && standin_count("cuMemcpyHtoDAsync") == 1; };
+  EXPECT_TRUE(stays(waits));  // the pieces share a block
   standin_hold_uploads(0);
   const auto table = opening.get();
   EXPECT_EQ(standin_count("cuMemcpyHtoDAsync"), 2U);

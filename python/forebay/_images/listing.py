@@ -129,7 +129,9 @@ def _list_paths(given: Iterable[Any]) -> Paths:
         paths.append(_absolute(os.fsdecode(path), here))
         if "\0" in paths[-1]:
             raise ValueError(f"{OPERATION}: path {place}, {path!r}, holds a NUL, as no name can.")
-    prefix = os.path.commonprefix(paths)  # noqa: RUF071 (it need not be a folder)
+    prefix, last = min(paths, default=""), max(paths, default="")
+    while not last.startswith(prefix):  # what these two share, all do; it need not be a folder
+        prefix = prefix[:-1]
     return Paths(prefix, (path[len(prefix) :] for path in paths))
 
 
