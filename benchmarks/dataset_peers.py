@@ -38,11 +38,11 @@ class Batches:
     def __init__(self, job: Job, inputs: Inputs) -> None:
         self.dataset, self.collate = job.dataset(inputs), job.collate
         self.size, self.shuffle = job.batch_size, job.shuffle
+        self._order = functools.lru_cache(2)(partial(_order, len(self.dataset)))
 
     def indices(self, number: int) -> Array:
-        length = len(self.dataset)
-        epoch, at = divmod(number, length // self.size)
-        return _order(length, epoch if self.shuffle else None)[at * self.size :][: self.size]
+        epoch, at = divmod(number, len(self.dataset) // self.size)
+        return self._order(epoch if self.shuffle else None)[at * self.size :][: self.size]
 
     def samples(self, number: int) -> list[Any]:
         return [self.dataset[index] for index in self.indices(number).tolist()]
@@ -62,7 +62,6 @@ class Batches:
         return 2 if self.nbytes >= LARGE_BYTES else 8
 
 
-@functools.lru_cache(2)
 def _order(length: int, seed: int | None) -> Array:
     return np.arange(length) if seed is None else np.random.default_rng(seed).permutation(length)
 
