@@ -4,6 +4,7 @@ import ast
 import importlib
 import inspect
 import re
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -74,8 +75,13 @@ def test_names_and_keywords_in_the_prose_exist(page):
 
 def test_every_environment_variable_is_listed(literals):
     section = prose(ROOT / "docs/python-reference.md").partition("## Environment variables")[2]
-    listed = set(re.findall(r"`([A-Z_]+)`", " ".join(re.findall(r"(?m)^\|[^|]*", section))))
-    assert {each for each in literals if re.fullmatch("FOREBAY_[A-Z_]+", each)} <= listed
+    listed = set(re.findall(r"`([A-Z0-9_]+)`", " ".join(re.findall(r"(?m)^\|[^|]*", section))))
+    read = {each for each in literals if re.fullmatch("FOREBAY_[A-Z_]+", each)}
+    for text in map(Path.read_text, ROOT.glob("src/**/*.cpp")):
+        read.update(re.findall(r'"([A-Z][A-Z0-9]*_[A-Z0-9_]+)"', text) if "getenv" in text else ())
+    for text in map(Path.read_text, ROOT.glob("python/forebay/**/*.py")):
+        read.update(re.findall(r'environ(?:\.get\(|\[)"(\w+)"', text))
+    assert read <= listed
     assert listed <= set(literals)
 
 
