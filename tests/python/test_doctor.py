@@ -109,9 +109,10 @@ def test_what_would_slow_a_gpu_down_comes_with_advice(machine, monkeypatch, caps
 
 
 def test_a_limit_is_reported_only_if_it_is_in_the_way(monkeypatch):
-    monkeypatch.setattr(survey.resource, "getrlimit", lambda _: (-1, -1))
+    none = survey.resource.RLIM_INFINITY
+    monkeypatch.setattr(survey.resource, "getrlimit", lambda _: (none, none))
     assert list(survey.limit_lines()) == []
-    monkeypatch.setattr(survey.resource, "getrlimit", lambda _: (1 << 30, -1))
+    monkeypatch.setattr(survey.resource, "getrlimit", lambda _: (1 << 30, none))
     assert [each.name for each in survey.limit_lines()] == ["address space", "file size"]
 
 

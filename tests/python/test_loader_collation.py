@@ -176,7 +176,7 @@ def test_a_key_that_the_first_sample_lacks_is_left_out_with_one_warning(way):
     with pytest.warns(UserWarning, match='"b" is left out') as caught:
         batches = list(load([{"a": 1}, {"b": 0, "a": 2}] * 6, 2, way))
     assert [{key: leaf.tolist() for key, leaf in b.items()} for b in batches] == [{"a": [1, 2]}] * 6
-    assert len(caught) == 1
+    assert sum(each.category is UserWarning for each in caught) == 1
 
 
 def test_the_warning_about_a_key_is_not_lost_with_a_batch_that_was_read_ahead():

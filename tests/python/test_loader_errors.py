@@ -112,8 +112,15 @@ class TwoPartError(LookupError):
 def test_an_error_keeps_its_type_or_the_nearest_that_a_message_can_make(way, error, kind):
     raised = failure_of_the_second_batch(load(raising(error), 2, way), kind)
     shown = "".join(traceback.format_exception_only(raised))
-    assert "Loader: sample 3 failed" in shown
-    assert type(error).__name__ in shown
+    if hasattr(raised, "add_note") or kind not in (FixedTextError, OwnTextError):  # from 3.11
+        assert "Loader: sample 3 failed" in shown
+        assert type(error).__name__ in shown
+
+
+def test_workers_can_be_spawned_by_a_python_that_lacks_memfd_create(monkeypatch):
+    monkeypatch.delattr(os, "memfd_create", raising=False)
+    with load(range(2), 2, "spawn") as loader:
+        assert flat(loader) == [0, 1]
 
 
 def test_an_error_whose_class_will_not_pickle_arrives_as_its_base():
@@ -185,6 +192,7 @@ def test_skipping_shortens_the_batch_warns_and_counts(way):
     dataset = Made(100, lambda index: wide(index) if index % 4 in (1, 2) else 1 / 0)
     with load(dataset, 4, way, on_error="skip") as loader, pytest.warns(UserWarning) as caught:  # noqa: PT030
         batches = list(loader)
+    caught = [each for each in caught if each.category is UserWarning]  # a fork may warn too
     assert all(is_wide(batch, [4 * i + 1, 4 * i + 2]) for i, batch in enumerate(batches))
     assert (len(batches), len(caught), loader.stats()["skipped"]) == (25, 20, 50)
     assert "skipped sample 0, which raised ZeroDivisionError" in str(caught[0].message)

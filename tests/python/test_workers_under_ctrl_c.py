@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 import forebay as fb
+from forebay._workers import child
 from forebay._workers.processes import Processes
 from support import eventually
 
@@ -29,7 +30,7 @@ def held():
         ("process", socket.socket, "detach"),
         ("process", threading, "Thread"),
         ("process", Processes, "__init__"),
-        ("spawn", os, "memfd_create"),
+        ("spawn", child, "_anonymous_file"),
     ],
 )
 def test_ctrl_c_leaves_no_worker_and_no_descriptor(mode, owner, name, monkeypatch):

@@ -7,6 +7,7 @@ import pickle
 import signal
 import socket
 import sys
+import tempfile
 from collections.abc import Callable
 from multiprocessing import reduction
 from typing import Any, Protocol
@@ -40,7 +41,7 @@ class Luggage:
 
     def __reduce__(self) -> Any:
         # Only now, while a process is being started, do multiprocessing's own objects pickle.
-        self._descriptor = os.memfd_create("forebay-job")
+        self._descriptor = _anonymous_file()
         with open(self._descriptor, "wb", closefd=False) as file:
             reduction.dump(self._job, file, pickle.HIGHEST_PROTOCOL)
         check_pickled()
@@ -62,6 +63,13 @@ class Luggage:
         with open(self._file.detach(), "rb") as file:
             file.seek(0)
             return pickle.load(file)  # type: ignore[no-any-return]
+
+
+def _anonymous_file() -> int:
+    if hasattr(os, "memfd_create"):  # conda's Python is built without it
+        return os.memfd_create("forebay-job")
+    with tempfile.TemporaryFile() as file:
+        return os.dup(file.fileno())
 
 
 def main(
