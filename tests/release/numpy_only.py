@@ -7,12 +7,15 @@ for want of one is skipped. Forebay gets none, so it sees the environment as it 
 import builtins
 import importlib.util
 import re
+import sys
 from pathlib import Path
 
 import pytest
 
-OPTIONAL = "jax ml_dtypes sklearn torch torch_geometric torchdata torchvision transformers"
+OPTIONAL = "accelerate jax sklearn torch torch_geometric torchdata torchvision transformers"
 MISSING = [name for name in OPTIONAL.split() if importlib.util.find_spec(name) is None]
+ADAPTERS = {"forebay.pyg": "torch_geometric", "forebay.torch": "torch"}
+LEFT_OUT = ("test_profile_page.py", "test_pyg.py")  # all of each needs a browser, or PyG
 WANTED = re.compile(r"No module named \W*(\w+)")
 TESTS = str(Path(__file__).parents[1])
 real_import = builtins.__import__
@@ -52,7 +55,7 @@ class Placeholder:
 
 
 def import_or_placeholder(name, globals=None, locals=None, fromlist=(), level=0):
-    package = name.partition(".")[0]
+    package = ADAPTERS.get(name, name.partition(".")[0])
     if package in MISSING and not level and str((globals or {}).get("__file__")).startswith(TESTS):
         return Placeholder(package)
     return real_import(name, globals, locals, fromlist, level)
@@ -64,12 +67,17 @@ def wanted_package(text):
 
 @pytest.hookimpl(wrapper=True)
 def pytest_collection():
+    sys.path.remove(TESTS)  # or `import torch` would find tests/torch
     builtins.__import__ = import_or_placeholder
     try:
         return (yield)
     finally:
         builtins.__import__ = real_import
         Placeholder.collecting = False
+
+
+def pytest_ignore_collect(collection_path):
+    return collection_path.name in LEFT_OUT or None
 
 
 def pytest_runtest_setup(item):
