@@ -11,11 +11,16 @@ import sys
 from pathlib import Path
 
 import pytest
+from hypothesis import Phase, settings
 
 OPTIONAL = "accelerate jax sklearn torch torch_geometric torchdata torchvision transformers"
 MISSING = [name for name in OPTIONAL.split() if importlib.util.find_spec(name) is None]
 ADAPTERS = {"forebay.pyg": "torch_geometric", "forebay.torch": "torch"}
 LEFT_OUT = ("test_profile_page.py", "test_pyg.py")  # all of each needs a browser, or PyG
+READ_TORCHS_METADATA = (
+    "test_without_a_gpu_it_says_so_and_only_a_check_fails",
+    "test_what_would_slow_a_gpu_down_comes_with_advice",
+)
 WANTED = re.compile(r"No module named \W*(\w+)")
 TESTS = str(Path(__file__).parents[1])
 real_import = builtins.__import__
@@ -67,6 +72,9 @@ def wanted_package(text):
 
 @pytest.hookimpl(wrapper=True)
 def pytest_collection():
+    # Shrinking a case that only lacks a package would take minutes.
+    settings.register_profile("unshrunk", settings(), phases=[Phase.explicit, Phase.generate])
+    settings.load_profile("unshrunk")
     sys.path.remove(TESTS)  # or `import torch` would find tests/torch
     builtins.__import__ = import_or_placeholder
     try:
@@ -81,6 +89,8 @@ def pytest_ignore_collect(collection_path):
 
 
 def pytest_runtest_setup(item):
+    if item.name in READ_TORCHS_METADATA and "torch" in MISSING:
+        pytest.skip("needs torch")
     if hasattr(item, "callspec") and (package := wanted_package(repr(item.callspec.params))):
         pytest.skip(f"needs {package}")
 
