@@ -17,7 +17,8 @@ OPTIONAL = "accelerate jax sklearn torch torch_geometric torchdata torchvision t
 MISSING = [name for name in OPTIONAL.split() if importlib.util.find_spec(name) is None]
 ADAPTERS = {"forebay.pyg": "torch_geometric", "forebay.torch": "torch"}
 LEFT_OUT = ("test_profile_page.py", "test_pyg.py")  # all of each needs a browser, or PyG
-READ_TORCHS_METADATA = (
+NEED_TORCH_UNIMPORTED = (
+    "test_no_two_batches_epochs_ranks_seeds_or_generators_draw_the_same",
     "test_without_a_gpu_it_says_so_and_only_a_check_fails",
     "test_what_would_slow_a_gpu_down_comes_with_advice",
 )
@@ -89,7 +90,9 @@ def pytest_ignore_collect(collection_path):
 
 
 def pytest_runtest_setup(item):
-    if item.name in READ_TORCHS_METADATA and "torch" in MISSING:
+    if sys.version_info < (3, 11) and "take_under_interrupts" in item.function.__code__.co_names:
+        item.add_marker(pytest.mark.xfail(reason="3.10 can raise Ctrl-C as a function returns"))
+    if item.name in NEED_TORCH_UNIMPORTED and "torch" in MISSING:
         pytest.skip("needs torch")
     if hasattr(item, "callspec") and (package := wanted_package(repr(item.callspec.params))):
         pytest.skip(f"needs {package}")
