@@ -11,11 +11,13 @@ from forebay._profile.profiling import Profile
 ROWS = list(np.zeros((4, 2)))
 
 
-def filled_queue():
+def from_a_queue():
     queue = fb.Queue(4, "cpu")
     queue.put_many(np.array(ROWS))
     queue.close()
-    return queue.batches(1)
+    yield queue.get()
+    yield queue.get_many(1)
+    yield from queue.batches(1)
 
 
 PIPELINES = {
@@ -26,7 +28,7 @@ PIPELINES = {
     ),
     "forebay.torch.DataLoader(list, 4 samples, 0 workers)": lambda: forebay.torch.DataLoader(ROWS),
     "DataLoader(list, 4 samples, 0 workers)": lambda: torch.utils.data.DataLoader(ROWS),
-    "Queue(cpu)": filled_queue,
+    "Queue(cpu)": from_a_queue,
     "watch(list)": lambda: fb.watch(ROWS),
 }
 
