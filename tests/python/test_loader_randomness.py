@@ -73,7 +73,7 @@ def test_a_generator_that_the_dataset_holds_is_named_once(make):
     with pytest.warns(UserWarning, match=r"dataset\.steps\[0\]\.rng is a random gen") as caught:  # noqa: PT031
         loader = load(dataset, 2, persistent=False)
         list(loader), list(loader)
-    assert [each.filename for each in caught] == [__file__]
+    assert [each.filename for each in caught if each.category is UserWarning] == [__file__]
 
 
 def test_such_a_generator_is_not_reseeded():
