@@ -1,14 +1,12 @@
 """The thread that runs a user's source."""
 
-import contextlib
 import contextvars
 import ctypes
-import sys
 import threading
 from collections.abc import Callable
 from typing import Any
 
-from ._frameworks import load
+from ._frameworks import thread_state
 
 
 class Reader:
@@ -16,8 +14,7 @@ class Reader:
 
     def __init__(self, name: str) -> None:
         self._name = name
-        torch: Any = load("torch") if sys.modules.get("torch") else None
-        self._settings = torch.thread_state() if torch else contextlib.nullcontext
+        self._settings = thread_state()
         self._context = contextvars.copy_context()
         self._once = threading.Lock()
         self._finished = threading.Event()

@@ -35,6 +35,9 @@ class Device:
     def __exit__(self, *exception):
         self._scopes.pop().__exit__(*exception)
 
+    def use(self):
+        torch.cuda.set_device(self.id)
+
 
 class Event:
     def __init__(self, block=False, disable_timing=False):
@@ -47,6 +50,9 @@ class Event:
 class Stream:
     def __init__(self, inner):
         self.inner, self.ptr, self.synchronize = inner, inner.cuda_stream, inner.synchronize
+
+    def use(self):
+        torch.cuda.set_stream(self.inner)
 
     def record(self, event):
         event.inner.record(self.inner)
@@ -63,6 +69,7 @@ class ndarray:  # noqa: N801
     def __init__(self, raw, shape, dtype):
         self.raw, self.shape, self.dtype = raw, tuple(shape), np.dtype(dtype)
         self.nbytes, self.ndim, self.device = raw.nbytes, len(shape), Device(raw.device.index)
+        self.strides = (self.dtype.itemsize,)
         self.flags = types.SimpleNamespace(c_contiguous=True)
         self.data = types.SimpleNamespace(
             ptr=raw.data_ptr(),
@@ -71,8 +78,14 @@ class ndarray:  # noqa: N801
             ),
         )
 
-    def __dlpack__(self, **_options):
-        raise NotImplementedError
+    def __dlpack__(self, **options):
+        """Like CuPy's, it orders the importer only after the current GPU's stream."""
+        assert self.device.id == torch.cuda.current_device()
+        assert self.strides[0] > 0, "torch refuses negative strides"
+        return self.raw.__dlpack__(**options)
+
+    def __dlpack_device__(self):
+        return self.raw.__dlpack_device__()
 
     def __getitem__(self, rows):
         if rows is ...:
@@ -118,6 +131,7 @@ cuda = types.SimpleNamespace(
     Device=Device,
     Event=Event,
     get_current_stream=lambda: Stream(torch.cuda.current_stream()),
+    driver=types.SimpleNamespace(ctxGetCurrent=torch.cuda.is_initialized),
     runtime=types.SimpleNamespace(
         is_hip=False, getDeviceCount=torch.cuda.device_count, getDevice=torch.cuda.current_device
     ),
