@@ -369,3 +369,9 @@ def test_importing_forebay_imports_no_torch_until_the_drop_in_is_asked_for():
         assert "torch" not in sys.modules
         print(fb.torch.DataLoader.__mro__[1].__module__, fb.hf.enable.__name__)"""
     assert run_script(script) == "torch.utils.data.dataloader enable"
+
+
+def test_only_the_first_batch_must_have_what_is_kept_on_the_host():
+    samples = [{"x": 0, "extra": 1}, {"x": 1}]
+    loader = DataLoader(samples, num_workers=2, device="cpu", keep_on_host=["extra"])
+    assert list(map(sorted, loader)) == [["extra", "x"], ["x"]]

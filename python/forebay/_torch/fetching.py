@@ -231,6 +231,7 @@ class _Worker:
         entropy = [number, job.base_seed & 0xFFFFFFFF, job.base_seed >> 32, 0]
         np.random.seed(np.random.SeedSequence(entropy).generate_state(4))
         torch_private.set_worker_info(number, job.count, seed, job.recipe.dataset)
+        job.keep.insists = number == 0  # which makes the first batch; later ones may lack a leaf
         self._fetcher = Fetcher(job.recipe, link, Shipper(OPERATION, job.routing, job.keep))
         self._epoch: int | None = None
         self._failure: bytes | None = None
