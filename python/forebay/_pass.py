@@ -75,6 +75,9 @@ class Pass(Receiver):
                     self._batches = _raise(error)
                 while self._produce(BaseException):
                     pass
+        except BaseException:  # such as no memory to report an error: nobody must wait for more
+            self._lane.close()
+            raise
         finally:
             self._lane.stop_clocks()
             self._let_source_go()  # a generator's clean-up runs on its own thread

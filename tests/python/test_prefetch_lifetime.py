@@ -93,6 +93,26 @@ def test_a_signal_handlers_error_just_after_the_copy_loses_nothing(make, monkeyp
     assert [batch.item() for batch in batches] == [0, 1, 2]
 
 
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")
+@pytest.mark.parametrize("threaded_loader", [False, True], ids=["prefetch", "Loader"])
+def test_a_thread_that_cannot_even_report_an_error_leaves_nobody_waiting(
+    threaded_loader, monkeypatch
+):
+    def refuse(*_):
+        raise MemoryError
+
+    for name in ("Lane.put", "Lane.fail", "Producer.put"):
+        monkeypatch.setattr(f"forebay._native.{name}", refuse)
+    if threaded_loader:
+        pipeline = fb.Loader(range(3), 1, workers=1, mode="thread", device="cpu")
+    else:
+        pipeline = fb.prefetch([np.ones(1)], "cpu")
+    before = set(threading.enumerate())
+    with pipeline, pytest.raises(fb.Closed):
+        list(pipeline)
+    eventually(lambda: set(threading.enumerate()) <= before)
+
+
 def test_closing_wakes_a_waiting_consumer_though_the_source_is_stuck(gate):
     pipeline = fb.prefetch(behind(gate), "cpu")
     threading.Timer(0.1, pipeline.close).start()

@@ -58,12 +58,16 @@ class ThreadFeed(Feed):
         return producer, self._equip(producer)
 
     def _read(self, settings: contextlib.AbstractContextManager[None]) -> None:
-        producer, maker = self._tools(False)
-        with contextlib.ExitStack() as stack, contextlib.suppress(_native.Closed):
-            with contextlib.suppress(Exception):  # a failed GPU, which the upload will report
-                stack.enter_context(settings)
-            while True:
-                self._produce(producer, maker, BaseException)
+        try:
+            producer, maker = self._tools(False)
+            with contextlib.ExitStack() as stack, contextlib.suppress(_native.Closed):
+                with contextlib.suppress(Exception):  # a failed GPU, which the upload will report
+                    stack.enter_context(settings)
+                while True:
+                    self._produce(producer, maker, BaseException)
+        except BaseException:  # such as no memory to report an error: nobody must wait for more
+            self.stop()
+            raise
 
     def _produce(
         self, producer: _native.Producer, maker: Making, catching: type[BaseException]
