@@ -306,3 +306,11 @@ def test_a_table_pickles_without_its_rows():
     assert orphan.rows([1]).shape == (1, 1000)
     with pytest.raises(RuntimeError, match="never pickled"):
         orphan[[1]]
+
+
+def test_a_dataset_in_another_kind_of_file_is_not_read_whole(tmp_path):
+    h5py = pytest.importorskip("h5py")
+    with h5py.File(tmp_path / "rows.h5", "w") as file:
+        rows = file.create_dataset("rows", (1 << 40, 4), "f4", chunks=(8, 4))
+        with pytest.raises(TypeError, match=r"would be read whole.*\.npy"):
+            fb.FeatureTable(rows, "cpu")

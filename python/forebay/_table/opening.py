@@ -11,6 +11,8 @@ from .._frameworks import Unsupported, foreign, is_array, kind_of, load, owner_o
 from .._loading.npy import NpyFile
 from . import OPERATION
 
+_LAZY_LIBRARIES = ("dask", "h5py", "zarr")
+
 
 class Contents(NamedTuple):
     shape: tuple[int, ...]
@@ -60,6 +62,11 @@ def _as_array(given: Any) -> Any:
             raise Unsupported(f"is on {given.device}. Call .cpu() on it, or index it there.")
         if isinstance(given, np.ma.MaskedArray):
             raise Unsupported("has a mask. Fill it first.")
+        if type(given).__module__.partition(".")[0] in _LAZY_LIBRARIES:
+            raise Unsupported(
+                "is not in memory, and would be read whole. Save it as a .npy file and give the "
+                "path, or call np.asarray() on it if it fits."
+            )
         array = given
         if owner == "dlpack" and is_array(type(given)):
             array = foreign.import_array(given, "numpy")
