@@ -40,7 +40,7 @@ class Placeholder:
             return self
         raise ModuleNotFoundError(repr(self))
 
-    __getitem__ = __call__
+    __getitem__ = __add__ = __sub__ = __mul__ = __truediv__ = __call__
 
     def __getattr__(self, name):
         if name.startswith("_") or name == "pytestmark":
