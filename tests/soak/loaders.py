@@ -1,0 +1,159 @@
+"""Scenarios for `Loader` and the torch drop-in."""
+
+import data
+import numpy as np
+import sources
+
+import forebay as fb
+
+FEW_INTERRUPTS = 4  # where each one may start the workers again
+
+
+def _epochs(this, dataset, size, expected, **options):
+    """`expected` gives the batch for some indices."""
+    order = this.choose(shuffle=[False, True, True], seed=range(1000))
+    options = (
+        this.choose(persistent=[True, False], depth=sources.DEPTHS, workers=[1, 2, 3]) | options
+    )
+    if options.get("mode") in ("process", "spawn"):
+        this.interrupts_left = FEW_INTERRUPTS
+    place = options.pop("place", None) or this.place()
+    if this.choose(beneath=[False, False, True])["beneath"]:
+        loader = fb.prefetch(fb.Loader(dataset, size, device="cpu", **order, **options), **place)
+    else:
+        loader = fb.Loader(dataset, size, **place, **order, **options)
+
+    def start(epoch):
+        loader.set_epoch(epoch)
+        return iter(loader)
+
+    with this.owning(loader):
+        for epoch in range(2):
+            batches = this.call(start, epoch)
+            for indices in data.cut(_order(len(dataset), epoch, order), size):
+                this.check(_take(this, batches), expected(indices))
+            assert this.call(next, batches, None) is None, "a batch too many"
+
+
+def _take(this, batches):
+    """After a worker's death, asking again gives the same batch."""
+    while True:
+        try:
+            return this.take(next, batches)
+        except RuntimeError as error:
+            if not this.is_a_killing(error):
+                raise
+
+
+def _order(length, epoch, options):
+    """As an undisturbed loader has it."""
+    with fb.Loader(np.arange(length), length, workers=0, device="cpu", **options) as loader:
+        loader.set_epoch(epoch)
+        [order] = loader
+    assert sorted(order) == list(range(length))
+    return order.tolist()
+
+
+def _collate(samples):
+    return {key: np.stack([sample[key] for sample in samples]) for key in samples[0]}
+
+
+def _any_mode(this):
+    return this.choose(mode=["thread", "process"] if this.stage.torch else ["thread"])
+
+
+def of_samples(this, mode):
+    rows, size = data.draw(this.rng)
+    options = this.choose(keep_on_host=[(), (), ["x"]])
+    if mode == "spawn":  # as cheaply as can be: each start imports NumPy
+        options |= {"workers": 1, "persistent": True}
+        options["place"] = {"device": "cpu", "framework": "numpy"}
+    else:
+        counts = [0, 1, 2, 3] if mode == "thread" else [1, 2, 3]
+        options |= this.choose(collate=[None, None, _collate], workers=counts)
+    _epochs(this, rows, size, rows.batch, mode=mode, **options)
+
+
+def of_ragged_samples(this):
+    rows, size = data.draw(this.rng, ragged=True)
+    _epochs(this, rows, size, rows.batch, pad={"x": data.PAD}, **_any_mode(this))
+
+
+def of_arrays(this, in_file=False):
+    rows, size = data.draw(this.rng)
+    arrays = rows.whole()
+    if in_file:
+        arrays["x"] = sources.save(this, arrays["x"])
+    _epochs(this, fb.Arrays(**arrays), size, rows.batch)
+
+
+def of_images(this):
+    options = this.choose(size=[24, 128], mean=[None, 0.5])
+    labels = np.arange(len(this.stage.pictures), dtype=np.int32)
+    images = fb.Images(this.stage.pictures, labels=labels, std=options["mean"], **options)
+    pixels = np.stack([images[index][0] for index in range(len(images))])
+    _epochs(this, images, this.rng.choice([1, 3, 7]), lambda ids: {0: pixels[ids], 1: labels[ids]})
+
+
+class Deferred:
+    def __init__(self, table):
+        self.table = table
+
+    def __len__(self):
+        return len(self.table)
+
+    def __getitem__(self, index):
+        return {"index": np.int32(index), "x": self.table.rows(index)}
+
+    def batch(self, indices):
+        return {"index": np.array(indices, np.int32), "x": self.table.rows(list(indices))}
+
+
+def of_deferred_rows(this):
+    rows, size = data.draw(this.rng)
+    place = this.place()
+    dataset = Deferred(sources.make_table(this, rows, place))
+    if this.rng.random() < 0.5:
+        _epochs(this, dataset, size, rows.batch, place=place, **_any_mode(this))
+        return
+    parts = data.cut(this.rng.sample(range(len(rows)), len(rows)), size)
+    options = place | this.choose(depth=sources.DEPTHS)
+    with this.owning(fb.prefetch(sources.Batches(dataset.batch, parts), **options)) as pipeline:
+        sources.drain(this, pipeline, map(rows.batch, parts))
+
+
+def drop_in(this):
+    torch = this.stage.torch
+    rows, size = data.draw(this.rng)
+    dataset, expected = rows, rows.batch
+    options = this.choose(num_workers=[0, 1, 2, 2])
+    if this.choose(tensors=[False, False, False, True])["tensors"]:
+        dataset = torch.utils.data.TensorDataset(*map(torch.from_numpy, rows.whole().values()))
+        expected = lambda indices: dict(enumerate(rows.batch(indices).values()))  # noqa: E731
+    else:
+        options |= this.choose(collate_fn=[None, None, _collate])
+    if options["num_workers"]:
+        options |= this.choose(persistent_workers=[False, True], prefetch_factor=[1, 2, 4])
+    if this.stage.on_gpu:
+        options |= this.choose(device=["cuda:0", "cuda:1", None], pin_memory=[False, True])
+    generator = torch.Generator()
+    sampler = torch.utils.data.RandomSampler(dataset, generator=generator)
+    loader = fb.torch.DataLoader(dataset, size, sampler=sampler, **options)
+
+    def start(epoch):
+        generator.manual_seed(epoch)
+        return iter(loader)
+
+    with this.owning(loader):
+        epoch = 0
+        while epoch < 2:
+            order = torch.randperm(len(rows), generator=torch.Generator().manual_seed(epoch))
+            try:
+                batches = this.call(start, epoch)
+                for indices in data.cut(order.tolist(), size):
+                    this.check(this.take(next, batches), expected(indices))
+                assert this.call(next, batches, None) is None, "a batch too many"
+                epoch += 1
+            except RuntimeError as error:  # as with torch's, a death ends the iterator
+                if not this.is_a_killing(error):
+                    raise
