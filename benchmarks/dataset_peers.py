@@ -30,6 +30,7 @@ class Job:
     batch_size: int
     collate: Callable[[Sequence[Any]], Batch] | None = stack  # None: it takes an array of indices
     shuffle: bool = True
+    is_heavy: bool = False  # even a small batch takes long, so nothing is gained by making several
 
 
 class Batches:
@@ -37,7 +38,7 @@ class Batches:
 
     def __init__(self, job: Job, inputs: Inputs) -> None:
         self.dataset, self.collate = job.dataset(inputs), job.collate
-        self.size, self.shuffle = job.batch_size, job.shuffle
+        self.size, self.shuffle, self._is_heavy = job.batch_size, job.shuffle, job.is_heavy
         self._order = functools.lru_cache(2)(partial(_order, len(self.dataset)))
 
     def indices(self, number: int) -> Array:
@@ -57,9 +58,13 @@ class Batches:
         return sum(leaf.nbytes for leaf in self(0))
 
     @property
+    def are_light(self) -> bool:
+        return not self._is_heavy and self.nbytes < LARGE_BYTES
+
+    @property
     def depth(self) -> int:
-        """For each worker, and as Forebay's: more for small batches."""
-        return 2 if self.nbytes >= LARGE_BYTES else 8
+        """For each worker, and as Forebay's: more for light batches."""
+        return 8 if self.are_light else 2
 
 
 def _order(length: int, seed: int | None) -> Array:
@@ -86,7 +91,7 @@ def torchdata(job: Job, workers: int, method: str = "thread") -> Contender:
             workers,
             method=method,
             multiprocessing_context="fork",
-            prebatch=None if batches.nbytes >= LARGE_BYTES else batches.depth,
+            prebatch=batches.depth if batches.are_light else None,
             snapshot_frequency=0,
         )
         yield from nodes.Loader(mapped)

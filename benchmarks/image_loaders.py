@@ -194,7 +194,7 @@ def contenders(batch_size: int, all_jpeg: bool = True) -> list[Contender]:
 
     # A peer that makes a batch on each CPU delivers them in bursts, so is timed over several.
     slow = max(0.25, cpus() / 8)
-    job = dataset_peers.Job(WithPillowAlone, batch_size)
+    job = dataset_peers.Job(WithPillowAlone, batch_size, is_heavy=True)
     for_any = [
         one(FOREBAY, forebay),
         one(f"{TORCHVISION}, Pillow", partial(torchvision, True), "torchvision", share=slow),
