@@ -3,6 +3,7 @@
 Each takes a `Source`, which makes the generator, and returns a contender.
 """
 
+import importlib
 import queue
 import threading
 from collections.abc import Callable, Iterator
@@ -15,7 +16,7 @@ import numpy as np
 import forebay as fb
 
 from .dataset_peers import through_an_arena
-from .model import FOREBAY, Array, Contender, Inputs, cpus
+from .model import DROP_IN, FOREBAY, Array, Contender, Inputs, cpus
 
 Source = Callable[[Inputs, int], Iterator[Array]]
 
@@ -51,19 +52,21 @@ def bare_thread(source: Source, depth: int, name: str = BARE_THREAD) -> Contende
     return Contender(name, deliver)
 
 
-def data_loader(source: Source, depth: int, workers: int) -> Contender:
+def data_loader(source: Source, depth: int, workers: int, drop_in: bool = False) -> Contender:
     """A generator cannot be shared out, so `workers` is 0 or 1."""
+    name, module = (DROP_IN, "forebay.torch") if drop_in else ("DataLoader", "torch.utils.data")
 
     def deliver(inputs: Inputs, count: int) -> Any:
-        from torch.utils.data import DataLoader, IterableDataset
+        from torch.utils.data import IterableDataset
 
         class Batches(IterableDataset[Array]):
             def __iter__(self) -> Iterator[Array]:
                 return source(inputs, count)
 
+        kind = importlib.import_module(module).DataLoader
         if not workers:
-            return DataLoader(Batches(), None)
-        return DataLoader(
+            return kind(Batches(), None)
+        return kind(
             Batches(),
             None,
             num_workers=workers,
@@ -71,7 +74,7 @@ def data_loader(source: Source, depth: int, workers: int) -> Contender:
             multiprocessing_context="fork",
         )
 
-    return Contender(f"DataLoader, num_workers={workers}", deliver, ("torch",))
+    return Contender(f"{name}, num_workers={workers}", deliver, ("torch", module))
 
 
 def tf_data(source: Source, depth: int) -> Contender:

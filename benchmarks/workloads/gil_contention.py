@@ -37,7 +37,8 @@ def step(batch: Array) -> None:
 def case(pairs: int, size: int, target: Target) -> Case:
     source = partial(transformed, pairs)
     contenders = [Contender(INLINE, source), peers.forebay(source), peers.bare_thread(source, 2)]
-    contenders += [peers.data_loader(source, 2, 1).over(0.5), peers.spdl_arena(source, 2).over(0.5)]
+    in_a_worker = [peers.data_loader(source, 2, 1, drop_in) for drop_in in (True, False)]
+    contenders += [each.over(0.5) for each in (*in_a_worker, peers.spdl_arena(source, 2))]
     return Case(
         f"500 tiny torch operations, fed by {2 * pairs} NumPy calls on {size} elements",
         partial(make_inputs, size),
