@@ -28,8 +28,8 @@ _Place = tuple[str | None, bool, str]
 _AS_IT_IS: _Place = None, True, ""
 # Its place, then its shape, its dtype, whether it was sent to the GPU, and if channels come last
 _Leaf = tuple[str, bool, str, tuple[int, ...], str, bool, bool]
-_SMALL_NOTE = 2048
-_MOST_KNOWN = 1024
+_LARGEST_KNOWN = 32 << 10  # a longer note is mostly the batch's own data, and will not come again
+_KNOWN_BYTES = 256 << 10
 
 
 class Unpicklable(Exception):  # noqa: N818
@@ -197,10 +197,11 @@ class Dock:
     def __init__(self, placement: Placement) -> None:
         self._placement = placement
         self._known: dict[bytes, Note] = {}
+        self._known_bytes = 0
 
     def read(self, lane: _native.Lane) -> Note | Signal:
         data = lane.note()
-        if len(data) <= _SMALL_NOTE and (note := self._known.get(data)):
+        if len(data) <= _LARGEST_KNOWN and (note := self._known.get(data)):
             return note
         kind, *parts = pickle.loads(data) if data else ("lost",)
         if kind != "batch":
@@ -218,11 +219,16 @@ class Dock:
             return Signal("error", note.explain(refusal, len(leaves)))
         except (RuntimeError, ValueError) as error:  # the framework cannot use the device
             return Signal("error", error)
-        if len(data) <= _SMALL_NOTE:
-            if len(self._known) >= _MOST_KNOWN:
-                self._known.clear()
-            self._known[data] = note
+        if len(data) <= _LARGEST_KNOWN:
+            self._remember(data, note)
         return note
+
+    def _remember(self, data: bytes, note: Note) -> None:
+        if self._known_bytes + len(data) > _KNOWN_BYTES:
+            self._known.clear()
+            self._known_bytes = 0
+        self._known_bytes += len(data)
+        self._known[data] = note
 
     def _expect(self, route: Route, leaf: _Leaf) -> None:
         target, kept, path, shape, dtype, uploaded, channels_last = leaf
