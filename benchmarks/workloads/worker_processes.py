@@ -3,6 +3,7 @@
 import multiprocessing
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from itertools import repeat
 from typing import Any
@@ -160,6 +161,10 @@ CASES = [
             datasets.forebay(ROWS, 8, f"{FOREBAY}, 0 workers", workers=0),
             datasets.forebay(ROWS, 8, f"{FOREBAY}, 0 workers, NumPy", workers=0, framework="numpy"),
             datasets.data_loader(ROWS, 8, 2, name=DROP_IN),
+            replace(  # named so that the target does not count it
+                datasets.data_loader(ROWS, 8, 2, name=DROP_IN, prefetch_factor=8),
+                name=f"{DROP_IN}, prefetch_factor=8, 2 workers",
+            ),
             datasets.data_loader(ROWS, 8, 0, name=DROP_IN),
             datasets.data_loader(ROWS, 8, 2).over(0.1),
             datasets.data_loader(ROWS, 8, 0),
