@@ -1,10 +1,11 @@
 """Makes a `Loader`'s batches from a Python dataset, in whichever thread or process."""
 
 import copy
+import operator
 import pickle
 import random
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -51,7 +52,7 @@ class Maker:
         dataset, collate = self._recipe.dataset, self._recipe.collate
         samples: Any = self._fetch(indices, remarks)
         if type(dataset) in (list, tuple) and max(indices) < len(dataset):
-            samples = list(map(dataset.__getitem__, indices))  # they exist, so none is refilled
+            samples = _pick(dataset, indices)  # they exist, so none is refilled
         try:
             if collate is None:
                 packed = self._collator.collate(samples, len(indices), indices, remarks)
@@ -90,6 +91,12 @@ class Maker:
                 remarks.append(skipped(index, error))
             else:
                 yield sample
+
+
+def _pick(samples: Sequence[Any], indices: list[int]) -> list[Any]:
+    """In one tight loop, whose cache misses overlap."""
+    picked = operator.itemgetter(*indices)(samples)
+    return list(picked) if len(indices) > 1 else [picked]
 
 
 def sample_failed(index: int, error: BaseException) -> BaseException:
