@@ -3,16 +3,19 @@
 import atexit
 import functools
 import os
+import sys
 import threading
 import time
 import weakref
 from collections.abc import Callable, Iterable
-from typing import Protocol
+from typing import ParamSpec, Protocol
 
 from . import _native
 
 # At exit, a source gets this long to finish its batch, and then this long to heed an interrupt.
 EXIT_PATIENCE_S = 0.3, 1.5
+
+_Arguments = ParamSpec("_Arguments")
 
 
 class Running(Protocol):
@@ -58,6 +61,18 @@ def join_all(joins: Iterable[Callable[[float], bool]], timeout: float) -> bool:
     """Waits for each, and for no longer than `timeout` in all."""
     deadline = time.monotonic() + timeout
     return all(join(max(0.0, deadline - time.monotonic())) for join in joins)
+
+
+def unless_finalizing(close: Callable[_Arguments, None]) -> Callable[_Arguments, None]:
+    """An unfinished generator leaves its `with` block last of all, when modules may be empty."""
+    is_finalizing = sys.is_finalizing
+
+    @functools.wraps(close)
+    def guarded(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> None:
+        if not is_finalizing():
+            close(*args, **kwargs)
+
+    return guarded
 
 
 def _stop_all() -> None:

@@ -120,6 +120,7 @@ class Prefetcher:
         stats["gil_contention"] = pacer is not None and pacer.contended
         return stats
 
+    @_lifetime.unless_finalizing
     def close(self) -> None:
         """Drops what was read ahead and ends the thread. Further use raises `Closed`."""
         self._closed = True
@@ -253,6 +254,7 @@ class _Iterator:
             placement.issue_warning(2)
         return batch
 
+    @_lifetime.unless_finalizing
     def close(self) -> None:
         _end(self._pass)
 

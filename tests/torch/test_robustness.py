@@ -18,7 +18,7 @@ from torch.utils.data import TensorDataset
 
 import forebay as fb
 from forebay.torch import DataLoader
-from support import eventually
+from support import eventually, run_script
 from twins import Made, Stream, outcomes
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
@@ -256,3 +256,28 @@ def test_ctrl_c_during_the_shuffle_leaves_the_order_as_the_seed_has_it(own, monk
     with pytest.raises(KeyboardInterrupt):
         next(iterator)
     assert next(iterator).tolist() == expected
+
+
+def test_blocks_that_unfinished_generators_leave_at_exit_end_in_silence():
+    run_script("""
+        import ctypes, sys
+        import numpy as np
+        import forebay as fb
+        from forebay.torch import DataLoader
+
+        def inside(block):
+            with block:
+                yield
+
+        def started(pipeline):
+            next(iter(pipeline))
+            return pipeline
+
+        rows = [np.ones(3)] * 100
+        pipelines = [fb.Loader(rows, 2, workers=1), DataLoader(rows, 2), fb.prefetch(rows)]
+        blocks = [*map(started, pipelines), fb.FeatureTable(rows[0]), fb.Queue(4), fb.profile()]
+        generators = list(map(inside, blocks))
+        list(map(next, generators))
+        for module in list(sys.modules.values()):  # so Python empties each, the script's last
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(module))
+    """)

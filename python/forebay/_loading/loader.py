@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Literal, TypeVar
 
-from .. import _native
+from .. import _lifetime, _native
 from .._collate.padding import Padding
 from .._delivery import Delivery, Underlay
 from .._images.images import image_source
@@ -147,6 +147,7 @@ class Loader:
         """Totals over all epochs so far. The manual explains each."""
         return self._epochs.delivery.stats()
 
+    @_lifetime.unless_finalizing
     def close(self) -> None:
         """Drops what was read ahead and ends the workers. Further iteration raises `Closed`."""
         self._epochs.close(wait=True)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TypeVar
 
-from .. import _native
+from .. import _lifetime, _native
 from . import chrome, page, sites
 from .hooks import Hooks
 from .report import Report, judge
@@ -60,6 +60,7 @@ class Profile:
             recording.start()
         return self
 
+    @_lifetime.unless_finalizing
     def __exit__(self, kind: type[BaseException] | None = None, *_rest: object) -> None:
         if self._live is None:
             return

@@ -10,7 +10,7 @@ from typing import Any, Literal, TypeVar
 
 import numpy as np
 
-from .. import _native
+from .. import _lifetime, _native
 from .._batch import Packer, Unpacker
 from .._delivery import Delivery
 from .._frameworks import Unsupported, kind_of
@@ -163,6 +163,7 @@ class FeatureTable:
         stats["elapsed_s"] = time.monotonic() - self._born
         return stats
 
+    @_lifetime.unless_finalizing
     def close(self) -> None:
         """Gives back the cache, and lets go of the array. Further use raises `Closed`."""
         if not self._source.closed:

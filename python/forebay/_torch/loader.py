@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 import torch.utils.data
 
+from .. import _lifetime
 from .._delivery import Delivery, Underlay
 from .._frameworks import torch_private
 from .._keep import KeepOnHost
@@ -169,6 +170,7 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         """Totals over all epochs so far. The manual explains each."""
         return self._books().stats()
 
+    @_lifetime.unless_finalizing
     def close(self) -> None:
         """Ends every iterator and its workers. Further iteration raises `forebay.Closed`."""
         self._books().close()
@@ -176,6 +178,7 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
     def __enter__(self: _Self) -> _Self:
         return self
 
+    @_lifetime.unless_finalizing
     def __exit__(self, *_exception: object) -> None:
         DataLoader.close(self)
 
