@@ -190,6 +190,11 @@ class Case:
     # For a case that reads files: gives their folder. It is entered once, for all contenders.
     files: Callable[[], AbstractContextManager[str]] | None = None
 
+    @property
+    def has_short_rounds(self) -> bool:
+        """Then a shared machine's changes of speed tend to meet all contenders of a round alike."""
+        return self.is_paired or self.runs > 1
+
 
 @dataclass(frozen=True)
 class Workload:

@@ -91,7 +91,7 @@ def measure(
             if case.is_alike and (difference := _difference(seen, reference[1])):
                 failures[index] = f"{difference} of {reference[0]}"
             else:
-                results[index] = Result(seen["passes_references"], is_paired=case.is_paired)
+                results[index] = Result(seen["passes_references"], is_paired=case.has_short_rounds)
 
         rounds = repeats * case.runs * case.turns
         for number in range(rounds):

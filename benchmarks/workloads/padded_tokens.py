@@ -70,8 +70,9 @@ CASES = [
             dataset_peers.grain(JOB, 2).over(0.2),
             dataset_peers.dali(JOB).over(0.3),
         ],
-        batches=1500,
+        batches=800,
         warm_up=100,
+        runs=3,
         targets=[faster(4, datasets.DATA_LOADER)],
         is_genuine=is_genuine,
     )

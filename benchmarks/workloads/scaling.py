@@ -146,11 +146,14 @@ CASES = [
         f"{USUAL.leaves} leaves of float32 [{USUAL.batch}, {WIDTH}], in steady state",
         {"batch size": Size(batch=10 * USUAL.batch), "leaves": WIDE},
         warm_up=20,
-        runs=2,
+        runs=4,
     ),
     # A cost that follows the length would lie in the start.
     growth(
-        f"the same, over one epoch of {EPOCH} batches with its start", {"length": LONG}, warm_up=0
+        f"the same, over one epoch of {EPOCH} batches with its start",
+        {"length": LONG},
+        warm_up=0,
+        runs=4,
     ),
     crowd("Loader", "workers", partial(loaded, LONG)),
     crowd("Loader", "threads", partial(loaded, LONG, mode="thread"), shows_serial=False),
