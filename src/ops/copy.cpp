@@ -1,6 +1,7 @@
 #include "ops/copy.hpp"
 
 #include <algorithm>
+#include <cstdint>
 #include <cstdlib>
 #include <cstring>
 
@@ -16,10 +17,25 @@ constexpr std::size_t kLongRowBytes = 2048;
 constexpr std::size_t kTasksPerReport = 64;
 constexpr std::size_t kTransposedColumns = 128;  // the source's lines in use stay in the L1 cache
 
+// glibc copies long runs with `rep movsb`. On Zen 4 that falls from 20 GB/s to 2 when, within their
+// pages, the destination lies just past the source: for every batch, if the source reuses a buffer.
+bool stalls_memcpy(const std::byte* to, const std::byte* from) {
+  const auto lead = reinterpret_cast<std::uintptr_t>(to) - reinterpret_cast<std::uintptr_t>(from);
+  return lead % 4096 > 0 && lead % 4096 < 32;
+}
+
 }  // namespace
 
 bool copies_past_cache(std::size_t bytes, std::size_t total) {
   return total >= kPastCacheFrom && bytes >= kLongRowBytes;
+}
+
+void copy_run(std::byte* to, const std::byte* from, std::size_t bytes, std::size_t total,
+              const Kernels& kernels) {
+  if (copies_past_cache(bytes, total)) return kernels.copy_past_cache(to, from, bytes);
+  if (bytes >= kLongRowBytes && stalls_memcpy(to, from))
+    return kernels.copy_looped(to, from, bytes);
+  std::memcpy(to, from, bytes);
 }
 
 void CopyJob::add(std::byte* to, const std::byte* from, std::size_t bytes) {
@@ -165,10 +181,8 @@ void CopyJob::run_tile(const Plane& tile, std::size_t swap_unit) const {
     const std::byte* from = strided ? to : tile.from + row * tile.from_row_step;
     if (swap_unit > 1) {
       kernels_.copy_swapped(to, from, row_bytes, swap_unit);
-    } else if (copies_past_cache(row_bytes, std::max(bytes_, total_))) {
-      kernels_.copy_past_cache(to, from, row_bytes);
     } else {
-      std::memcpy(to, from, row_bytes);
+      copy_run(to, from, row_bytes, std::max(bytes_, total_), kernels_);
     }
   }
 }

@@ -13,6 +13,10 @@ namespace forebay::detail {
 // Whether runs of `bytes` that come to `total` are best copied by Kernels::copy_past_cache.
 bool copies_past_cache(std::size_t bytes, std::size_t total);
 
+// memcpy on this thread, for one of the runs that come to `total` bytes.
+void copy_run(std::byte* to, const std::byte* from, std::size_t bytes, std::size_t total,
+              const Kernels& kernels = best_kernels());
+
 // Copies arrays of any strides and byte order into row-major memory, in tiles that threads share.
 class CopyJob {
  public:

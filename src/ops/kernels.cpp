@@ -176,8 +176,8 @@ void copy_strided(const Plane& plane) { copy_any_plane(plane); }
 
 #ifdef __x86_64__
 template <bool kStreaming>
-[[gnu::target("avx2,prfchw")]] void copy_past_cache_avx2(std::byte* to, const std::byte* from,
-                                                         std::size_t bytes) {
+[[gnu::target("avx2,prfchw")]] void copy_avx2(std::byte* to, const std::byte* from,
+                                              std::size_t bytes) {
   constexpr std::size_t kLine = 64;
   constexpr std::size_t kAhead = 2048;
   std::size_t at = std::min(bytes, -reinterpret_cast<std::uintptr_t>(to) % kLine);
@@ -223,16 +223,16 @@ template <bool kStreaming>
 }  // namespace
 
 const Kernels* kernels_for(Processor processor) {
-  static constexpr Kernels kPortable{"portable",   copy_plain,           copy_swapped,
+  static constexpr Kernels kPortable{"portable",   copy_plain,           copy_plain, copy_swapped,
                                      copy_strided, gather_rows_portable, nullptr};
   if (processor == Processor::kAny) return &kPortable;
 #ifdef __x86_64__
   static constexpr Kernels kCached{
-      "avx2", copy_past_cache_avx2<false>, copy_swapped_avx2, copy_strided_avx2, gather_rows_avx2,
-      nullptr};
-  static constexpr Kernels kStreaming{"avx2, streaming", copy_past_cache_avx2<true>,
-                                      copy_swapped_avx2, copy_strided_avx2,
-                                      gather_rows_avx2,  stream_rows_avx2};
+      "avx2",           copy_avx2<false>, copy_avx2<false>, copy_swapped_avx2, copy_strided_avx2,
+      gather_rows_avx2, nullptr};
+  static constexpr Kernels kStreaming{"avx2, streaming", copy_avx2<true>,   copy_avx2<false>,
+                                      copy_swapped_avx2, copy_strided_avx2, gather_rows_avx2,
+                                      stream_rows_avx2};
   if (__builtin_cpu_supports("avx2")) return processor == Processor::kAvx2 ? &kCached : &kStreaming;
 #endif
   return nullptr;

@@ -26,6 +26,9 @@ struct Kernels {
   // memcpy for a part of a copy that is too large for the cache.
   void (*copy_past_cache)(std::byte* to, const std::byte* from, std::size_t bytes);
 
+  // memcpy by a loop of ordinary stores.
+  void (*copy_looped)(std::byte* to, const std::byte* from, std::size_t bytes);
+
   // Copies while reversing each `unit` bytes. `to` may equal `from`.
   void (*copy_swapped)(std::byte* to, const std::byte* from, std::size_t bytes, std::size_t unit);
 

@@ -173,5 +173,17 @@ TEST(CopyJob, AViewWithoutStridesIsRowMajor) {
   EXPECT_TRUE(to == from);
 }
 
+TEST(CopyJob, ARunArrivesWholeAtAnyDistanceWithinAPage) {
+  constexpr std::size_t kApart = 8192;
+  constexpr std::size_t kBytes = 5003;
+  for (std::size_t distance = kApart - 40; distance < kApart + 40; ++distance) {
+    Bytes memory = noise(distance, 2 * kApart);
+    Bytes expected = memory;
+    std::copy_n(expected.data(), kBytes, &expected[distance]);
+    copy_run(&memory[distance], memory.data(), kBytes, kBytes);
+    ASSERT_EQ(memory, expected) << distance;
+  }
+}
+
 }  // namespace
 }  // namespace forebay::detail

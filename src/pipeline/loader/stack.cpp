@@ -79,12 +79,7 @@ void Stack::write(Outlet& outlet, const Row& row, std::size_t bytes) {
   std::byte* to = storage_.data + used_;
   outlet.count_copy(bytes);
   if (row.strides.empty() && !byte_swapped_ && bytes < kSharedRowFrom) {
-    if (storage_.block && copies_past_cache(bytes, storage_.size)) {
-      best_kernels().copy_past_cache(to, row.data, bytes);
-    } else {
-      std::memcpy(to, row.data, bytes);
-    }
-    return;
+    return copy_run(to, row.data, bytes, storage_.block ? storage_.size : 0);
   }
   CopyJob job;
   job.expect(storage_.block ? storage_.size : 0);
