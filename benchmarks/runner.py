@@ -28,6 +28,7 @@ ENVIRONMENT = {
     "JAX_PLATFORMS": "cpu",
     "NO_GCE_CHECK": "true",
     "TF_CPP_MIN_LOG_LEVEL": "2",
+    "TF_ENABLE_ONEDNN_OPTS": "1",  # with it, TensorFlow reuses the memory of large tensors
     "TPU_SKIP_MDS_QUERY": "1",
 }
 PATIENCE_S = 300  # for one answer
