@@ -17,7 +17,7 @@ constexpr std::size_t kLongRowBytes = 2048;
 constexpr std::size_t kTasksPerReport = 64;
 constexpr std::size_t kTransposedColumns = 128;  // the source's lines in use stay in the L1 cache
 
-// glibc copies long runs with `rep movsb`. On Zen 4 that falls from 20 GB/s to 2 when, within their
+// glibc copies long runs with `rep movsb`. On Zen 3 that falls from 20 GB/s to 2 when, within their
 // pages, the destination lies just past the source: for every batch, if the source reuses a buffer.
 bool stalls_memcpy(const std::byte* to, const std::byte* from) {
   const auto lead = reinterpret_cast<std::uintptr_t>(to) - reinterpret_cast<std::uintptr_t>(from);
