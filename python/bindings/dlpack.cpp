@@ -157,6 +157,28 @@ nb::object export_capsule(const Exported& self, std::optional<std::intptr_t> str
              : capsule_of<DLManagedTensor>(std::move(array), copies);
 }
 
+// A capsule for a consumer that, when it fails, may call the deleter and yet leave the capsule
+// unclaimed, as TensorFlow does. The remedy is a destructor's, since Ctrl-C can skip any Python.
+class Offer {
+ public:
+  explicit Offer(Exported array) {
+    // A count of this capsule alone, which still adds one to the export's.
+    array.copies = {array.copies.get(), [all = array.copies](char*) mutable { all.reset(); }};
+    undeleted_ = array.copies;
+    capsule_ = export_capsule(array, {}, {}, {}, {});
+  }
+  Offer(const Offer&) = delete;
+  ~Offer() {
+    if (undeleted_.expired()) PyCapsule_SetDestructor(capsule_.ptr(), nullptr);
+  }
+
+  [[nodiscard]] nb::object capsule() const { return capsule_; }
+
+ private:
+  std::weak_ptr<char> undeleted_;
+  nb::object capsule_;
+};
+
 DLDataType dlpack_dtype(IntPair code_and_bits) {
   return {static_cast<std::uint8_t>(code_and_bits.first),
           static_cast<std::uint8_t>(code_and_bits.second), 1};
@@ -196,9 +218,9 @@ void bind_dlpack(nb::module_& module) {
         return IntPair(self.device.device_type, self.device.device_id);
       });
 
-  module.def("disown", [](const nb::capsule& capsule) {
-    if (PyCapsule_SetDestructor(capsule.ptr(), nullptr) != 0) throw nb::python_error();
-  });
+  nb::class_<Offer>(module, "Offer")
+      .def(nb::init<const Exported&>())
+      .def_prop_ro("capsule", &Offer::capsule);
 
   module.def("new_stream", [](const std::string& operation, int gpu) {
     const WithoutGil released;

@@ -1,5 +1,6 @@
 """Eager loops, tf.function steps, tf.data as the source, and strings."""
 
+import contextlib
 import threading
 import types
 
@@ -138,3 +139,15 @@ def test_the_end_of_a_copy_is_a_synchronisation_begun_after_the_last_capsule_wen
     monkeypatch.setattr(tensorflow_adapter, "time", clock)
     fence()
     assert lent == [True, False]
+
+
+def test_ctrl_c_just_before_an_import_leaves_no_block_lent(monkeypatch):
+    def interrupt(_capsule):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(tf.experimental.dlpack, "from_dlpack", interrupt)
+    export = _native.Export(_native.pooled_memory("test", 400), (100,), (2, 32))
+    with contextlib.suppress(KeyboardInterrupt):
+        tensorflow_adapter.copy_from_slots([export], "/device:CPU:0")
+        pytest.fail("the interrupt was swallowed")
+    assert not export.is_lent()

@@ -154,10 +154,8 @@ def _transfer(array: Any, device: str) -> Any:
 
 
 def _import(export: _native.Export) -> Any:
-    capsule = export.__dlpack__()
-    # When it fails, TensorFlow may call the deleter and yet leave the capsule unclaimed.
-    _native.disown(capsule)
-    return tf.experimental.dlpack.from_dlpack(capsule)
+    offer = _native.Offer(export)
+    return tf.experimental.dlpack.from_dlpack(offer.capsule)
 
 
 def copy_from_slots(exports: Sequence[Any], device: Any) -> tuple[list[Any], Callable[[], object]]:
