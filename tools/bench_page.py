@@ -20,7 +20,7 @@ PAGE = Path(__file__).parents[1] / "docs" / "benchmarks.md"
 START, END = "<!-- results: written by tools/bench_page.py -->", "<!-- end of results -->"
 
 FEWEST_PEERS = 4  # of a case in the chart
-WIDTH, TOP, ROW, LEFT, RIGHT = 960, 84, 36, 350, 705
+WIDTH, TOP, ROW, LEFT, RIGHT = 990, 84, 36, 350, 705
 LEAST, MOST = 0.25, 128
 GREY, BLUE, ORANGE = "#737d8c", "#2f81f7", "#d9660f"  # each can be read on white and on black
 
