@@ -122,10 +122,10 @@ CASES = [
         "bound by compute: a convolutional network on all CPUs, 32 of the same",
         make_inputs,
         contenders(convolutional, 32, is_input_bound=False),
-        batches=3,
+        batches=16,  # some loaders make up to 8 at a time, which a shorter turn could miss
         warm_up=1,
         is_paired=True,
-        turns=8,
+        turns=4,
         targets=[within(1.05, DATA_LOADER), within(1.05, DATA_LOADER, DROP_IN)],
     ),
 ]
