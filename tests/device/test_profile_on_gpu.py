@@ -13,6 +13,7 @@ from steps import current_stream, noise, saw, step
 import forebay as fb
 import standin
 from pace import at_any_pace, nap
+from support import eventually
 
 pytestmark = pytest.mark.standin
 
@@ -86,13 +87,16 @@ def test_the_pageable_fallback_is_named():
     assert (report.bottleneck, report.causes[0]) == ("transfer", "pageable")
 
 
-def test_a_queue_on_a_slow_link_blames_the_transfer():
+def test_a_queue_on_a_slow_link_blames_the_transfer_with_uploads_from_before_the_first_get():
     standin.set_upload_rate(PIXELS.nbytes / 400)
     with fb.Queue(64, "cuda", framework="torch", batch_size=4) as queue, fb.profile() as profile:
+        copies = standin.count("cuMemcpyHtoDAsync")
         queue.put_many(np.tile(PIXELS, (12, 1, 1, 1)))
+        eventually(lambda: standin.count("cuMemcpyHtoDAsync") > copies)
         for _ in itertools.islice(queue.batches(), 12):
             standin.busy(current_stream(), 100)
     assert profile.report().bottleneck == "transfer"
+    assert "upload 400 s" in text(profile.report())
 
 
 def test_a_loop_that_uploads_for_itself_is_timed_on_the_gpu_that_it_uses():

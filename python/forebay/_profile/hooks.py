@@ -83,7 +83,7 @@ class Hooks:
                 setattr(owner, site.method, timed)
 
     def _locator(self, site: sites.Site) -> Callable[..., tuple[_native.Probe, int, int] | None]:
-        key_of, by_key = site.key, self._by_key
+        key_of, by_key, feeds = site.key, self._by_key, site.feeds
 
         def locate(*arguments: Any) -> tuple[_native.Probe, int, int] | None:
             try:
@@ -91,6 +91,8 @@ class Hooks:
                 if key is None:
                     return None
                 found = by_key.get(id(key)) or self._meet(key, site.describe(*arguments))
+                if feeds:
+                    return None
                 gpu = self._gpu
                 return found[0], gpu, 0 if gpu < 0 else self._stream_of(gpu)
             except Exception:  # the call itself will say, if anything is wrong

@@ -25,6 +25,7 @@ class Site(NamedTuple):
     key: Callable[..., Any]  # an object that lives as long as the pipeline; None to pass over it
     describe: Callable[..., Pipeline]
     opens: bool = False  # it starts an epoch, and gives no batch
+    feeds: bool = False  # it is not timed, but starts work whose spans need the pipeline's number
 
 
 def _name_of(source: Any) -> str:
@@ -132,6 +133,10 @@ OWN = [
         lambda self: self.delivery,
         lambda self: _drop_in(self._recipe.dataset, self._count, self._persistent, self.delivery),
     ),
+    Site("forebay._queue", "Queue", "put", lambda self, *_: self, _queue, feeds=True),
+    # Inside `put_many`, which must tell even Ctrl-C how many it has stored.
+    Site("forebay._queue", "Queue", "_put", lambda self, *_: self, _queue, feeds=True),
+    Site("forebay._queue", "Queue", "reserve", lambda self, *_: self, _queue, feeds=True),
     # Not the `_take` that they share: Ctrl-C could come between its return and theirs.
     Site("forebay._queue", "Queue", "get", lambda self, *_: self, _queue),
     Site("forebay._queue", "Queue", "get_many", lambda self, *_: self, _queue),
