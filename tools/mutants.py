@@ -129,7 +129,8 @@ def copy_cpp() -> list[Site]:
     """Bring the C++ copy up to date. Unchanged files keep their times, so are not rebuilt."""
     sites: list[Site] = []
     folders = ("cmake", "include", "src", "tests/cpp", "tests/fuzz", "tests/standin")
-    files = [ROOT / "CMakeLists.txt", *(f for name in folders for f in (ROOT / name).rglob("*"))]
+    files = [ROOT / "CMakeLists.txt", ROOT / "python/forebay/__init__.py"]  # it has the version
+    files += (f for name in folders for f in (ROOT / name).rglob("*"))
     for file in sorted(f for f in files if f.is_file()):
         path = file.relative_to(ROOT)
         content = file.read_bytes()
