@@ -3,6 +3,7 @@
 import contextlib
 import reprlib
 import threading
+import weakref
 from collections.abc import Iterable, Iterator
 from numbers import Integral, Real
 from typing import Any, TypeVar
@@ -21,6 +22,9 @@ from ._splitting import cut, shares_of
 MOST_SAMPLES = 1 << 40
 
 _Self = TypeVar("_Self", bound="Queue")
+
+# For a profile that starts later. Unlike a WeakSet, it can be copied while other threads add to it.
+alive: "set[weakref.ref[Queue]]" = set()
 
 
 class Queue:
@@ -73,6 +77,7 @@ class Queue:
         self._defining = threading.RLock()
         self._error: BaseException | None = None
         self._objects = Objects()
+        alive.add(weakref.ref(self, alive.discard))
         if example is not None:
             self._define("Queue", example, False)
         self._placement.issue_warning(2)

@@ -87,11 +87,24 @@ def test_the_pageable_fallback_is_named():
     assert (report.bottleneck, report.causes[0]) == ("transfer", "pageable")
 
 
-def test_a_queue_on_a_slow_link_blames_the_transfer_with_uploads_from_before_the_first_get():
+@pytest.mark.parametrize("is_older", [False, True], ids=["new", "older than the profile"])
+@pytest.mark.parametrize("singly", [False, True], ids=["put_many", "put"])
+def test_a_queue_on_a_slow_link_blames_the_transfer_with_uploads_from_before_the_first_get(
+    is_older, singly
+):
+    def make():
+        return fb.Queue(64, "cuda", framework="torch", batch_size=4, example=PIXELS[0])
+
     standin.set_upload_rate(PIXELS.nbytes / 400)
-    with fb.Queue(64, "cuda", framework="torch", batch_size=4) as queue, fb.profile() as profile:
+    older = make() if is_older else None
+    with fb.profile() as profile, older or make() as queue:
         copies = standin.count("cuMemcpyHtoDAsync")
-        queue.put_many(np.tile(PIXELS, (12, 1, 1, 1)))
+        samples = np.tile(PIXELS, (12, 1, 1, 1))
+        if singly:
+            for sample in samples:
+                queue.put(sample)
+        else:
+            queue.put_many(samples)
         eventually(lambda: standin.count("cuMemcpyHtoDAsync") > copies)
         for _ in itertools.islice(queue.batches(), 12):
             standin.busy(current_stream(), 100)

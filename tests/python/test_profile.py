@@ -231,6 +231,12 @@ def test_watch_is_the_iterable_in_all_else():
         assert [next(once), *once, *once] == list("abc")
 
 
+def test_an_idle_queue_is_not_in_the_trace(tmp_path):
+    with fb.Queue(4, "cpu"):
+        trace, _ = chrome_trace(run(fb.prefetch([ROWS] * 3, "cpu")), tmp_path)
+    assert list(trace["otherData"]["bytes_by_leaf"]) == ["prefetch(list)"]
+
+
 def test_endless_kinds_of_pipeline_are_lumped_together(tmp_path):
     with fb.profile() as profile:
         for number in range(200):

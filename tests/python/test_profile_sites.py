@@ -13,10 +13,7 @@ ROWS = list(np.zeros((4, 2)))
 
 def from_a_queue():
     queue = fb.Queue(4, "cpu")
-    queue.put_many(np.array(ROWS[:2]))
-    queue.put(ROWS[2])
-    with queue.reserve(1) as rows:
-        rows[0] = ROWS[3]
+    queue.put_many(np.array(ROWS))
     queue.close()
     yield queue.get()
     yield queue.get_many(1)

@@ -6,6 +6,7 @@ import dataclasses
 import functools
 import itertools
 import weakref
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any
@@ -34,6 +35,7 @@ class _Known:
 class Hooks:
     def __init__(self) -> None:
         self.meter = _native.StepMeter()
+        self._subject_of: dict[str, int] = defaultdict(_subjects.__next__)  # by name
         self._by_name: dict[str, _Known] = {}
         self._by_subject: dict[int, _Known] = {}
         self._by_key: dict[int, tuple[_native.Probe, object]] = {}  # by id, with a weak reference
@@ -49,6 +51,9 @@ class Hooks:
             modules = {site.module for site in wanted}
             replace = functools.partial(self._replace, wanted)
             self._watches[id(wanted)] = ImportWatch(modules, replace)
+            for queue, pipeline in sites.queues():  # not met yet, since they may stay idle
+                with contextlib.suppress(Exception):  # it is a parent process's
+                    sites.label_spans(queue, self._subject_of[printable(pipeline.name)])
 
     def remove(self) -> None:
         while self._watches:
@@ -104,7 +109,7 @@ class Hooks:
         pipeline.name = printable(pipeline.name)
         if pipeline.name not in self._by_name and len(self._by_name) >= MOST_PIPELINES:
             pipeline.name = f"further pipelines ({pipeline.kind})"
-        subject = next(_subjects)
+        subject = self._subject_of[pipeline.name]
         known = self._by_name.setdefault(
             pipeline.name, _Known(subject, pipeline, _native.Probe(subject))
         )

@@ -9,7 +9,7 @@ from types import FunctionType, GeneratorType, MethodType
 from typing import Any, NamedTuple
 
 from .._delivery import Delivery
-from .._queue import Queue
+from .._queue import Queue, alive
 from .trace import Pipeline
 from .words import count
 
@@ -133,10 +133,8 @@ OWN = [
         lambda self: self.delivery,
         lambda self: _drop_in(self._recipe.dataset, self._count, self._persistent, self.delivery),
     ),
-    Site("forebay._queue", "Queue", "put", lambda self, *_: self, _queue, feeds=True),
-    # Inside `put_many`, which must tell even Ctrl-C how many it has stored.
-    Site("forebay._queue", "Queue", "_put", lambda self, *_: self, _queue, feeds=True),
-    Site("forebay._queue", "Queue", "reserve", lambda self, *_: self, _queue, feeds=True),
+    # Called once, before a queue's first upload. Replacing `put` would slow every sample.
+    Site("forebay._queue", "Queue", "_define", lambda self, *_: self, _queue, feeds=True),
     # Not the `_take` that they share: Ctrl-C could come between its return and theirs.
     Site("forebay._queue", "Queue", "get", lambda self, *_: self, _queue),
     Site("forebay._queue", "Queue", "get_many", lambda self, *_: self, _queue),
@@ -164,6 +162,11 @@ STOCK = [
         lambda self: _stock(self._dataset, self._num_workers, self._persistent_workers),
     ),
 ]
+
+
+def queues() -> list[tuple[Queue, Pipeline]]:
+    """Those that exist. Their producers may start uploads before any timed method is called."""
+    return [(queue, _queue(queue)) for each in alive.copy() if (queue := each()) is not None]
 
 
 def label_spans(key: Any, subject: int) -> None:
