@@ -17,9 +17,10 @@ from .._receiver import closed_error
 from .._workers import generators
 from .._workers.processes import Processes
 from .arrays import native_source
-from .making import Job, Recipe
+from .making import Recipe
 from .order import OPERATION, Order, Position
 from .runs import Run
+from .worker import Job
 
 PATIENCE_S = 0.5  # for a worker to finish the batch that it is making. It may never.
 _KILLING_S = 1.5  # for a process to go, once it has been killed
