@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from ._frameworks import thread_state
+from ._frameworks.thread_settings import thread_state
 
 
 class Reader:

@@ -1,6 +1,5 @@
 """Sources that compute with CuPy."""
 
-import contextlib
 from concurrent.futures import ThreadPoolExecutor
 
 import fake_cupy as cupy
@@ -10,12 +9,12 @@ import torch
 from steps import saw, step
 
 import forebay as fb
-from forebay._frameworks import torch_adapter
+from forebay._frameworks import thread_settings
 
 
 def test_a_sources_thread_starts_on_the_callers_stream(monkeypatch):
     # The fake's streams are torch's, which would be passed on as such.
-    monkeypatch.setattr(torch_adapter, "thread_state", lambda: contextlib.nullcontext)
+    monkeypatch.delitem(thread_settings._FRAMEWORKS, "torch")
 
     def source():
         yield cupy.cuda.get_current_stream().ptr

@@ -112,20 +112,6 @@ def jax_has_started() -> bool:
     return bool(getattr(bridge, "backends_are_initialized", bool)())
 
 
-def thread_state() -> Callable[[], contextlib.AbstractContextManager[None]]:
-    """Notes this thread's modes, devices and streams. The result gives them to another."""
-    states = [adapter.thread_state() for adapter in map(imported, ("torch", "cupy")) if adapter]
-
-    @contextlib.contextmanager
-    def restore() -> Iterator[None]:
-        with contextlib.ExitStack() as stack:
-            for state in states:
-                stack.enter_context(state())
-            yield
-
-    return restore
-
-
 def _kind_of(kind: type) -> str:
     """The framework that a type of array belongs to, or "dlpack" for one that Forebay lacks."""
     if issubclass(kind, np.ndarray | DeferredRows):

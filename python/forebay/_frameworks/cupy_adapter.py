@@ -38,29 +38,6 @@ def current_gpu() -> int:
     return int(cupy.cuda.runtime.getDevice()) if gpu_count() else 0
 
 
-def _cuda_has_started() -> bool:
-    """On this thread. Asking for its device would start the driver, which a fork cannot survive."""
-    try:
-        return bool(cupy.cuda.driver.ctxGetCurrent())
-    except RuntimeError:
-        return False
-
-
-def thread_state() -> Callable[[], contextlib.AbstractContextManager[None]]:
-    """Notes this thread's device and stream. The result gives them to another."""
-    if not _cuda_has_started():
-        return contextlib.nullcontext
-    device, stream = cupy.cuda.Device(current_gpu()), cupy.cuda.get_current_stream()
-
-    @contextlib.contextmanager
-    def restore() -> Iterator[None]:
-        device.use()  # leaving a `with` would select GPU 0 again, and so make a context on it
-        stream.use()
-        yield
-
-    return restore
-
-
 def holds_numbers(array: Any) -> bool:
     return True
 

@@ -1,9 +1,8 @@
 """PyTorch, on the CPU and on CUDA."""
 
-import contextlib
 import functools
 import pickle
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -269,29 +268,3 @@ def _cuda_has_started() -> bool:
 
 def current_gpu() -> int:
     return torch.cuda.current_device() if _cuda_has_started() else 0
-
-
-def thread_state() -> Callable[[], contextlib.AbstractContextManager[None]]:
-    """Notes this thread's modes, device and stream. The result gives them to another."""
-    grad, inference = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
-    casts = [
-        (kind, torch.get_autocast_dtype(kind))
-        for kind in ("cpu", "cuda")
-        if hasattr(torch, "get_autocast_dtype") and torch.is_autocast_enabled(kind)
-    ]
-    stream = torch.cuda.current_stream() if _cuda_has_started() else None
-
-    @contextlib.contextmanager
-    def restore() -> Iterator[None]:
-        # Selecting a device makes a context on it, so leave the defaults alone.
-        if stream is not None and (stream.device.index != 0 or stream.cuda_stream != 0):
-            torch.cuda.set_device(stream.device)
-            torch.cuda.set_stream(stream)
-        with contextlib.ExitStack() as modes:
-            modes.enter_context(torch.inference_mode(inference))
-            modes.enter_context(torch.set_grad_enabled(grad))
-            for kind, dtype in casts:  # with no cache of weights, which would last the whole pass
-                modes.enter_context(torch.autocast(kind, dtype, cache_enabled=False))
-            yield
-
-    return restore
