@@ -4,11 +4,10 @@ A lane delivers a leaf through a `Carrier`. NumPy, torch and CuPy are carriers t
 TensorFlow, and torch on other accelerators, are `Sender`s: they take it on from the host.
 """
 
-import contextlib
 import functools
 import importlib
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
