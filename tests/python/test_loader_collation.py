@@ -152,7 +152,7 @@ class Record:
 
 @ways
 @pytest.mark.parametrize(
-    "leaf", [None, Record(1), np.array(["a"]), np.ma.ones(2), object()], ids=lambda x: type(x)
+    "leaf", [None, Record(1), np.array([None]), np.ma.ones(2), object()], ids=lambda x: type(x)
 )
 def test_what_cannot_be_stacked_is_refused_by_leaf(way, leaf):
     with pytest.raises(TypeError, match=r'leaf "a.1" of sample 0 is .*pass collate='):

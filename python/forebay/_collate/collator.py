@@ -189,7 +189,7 @@ class Collator:
         """The dataset may refill it for its next sample."""
         if type(value) is list and value and type(value[0]) is list:
             return list(map(self._capture, value))
-        if isinstance(value, np.ndarray) or type(value) is list:
+        if isinstance(value, np.ndarray | np.void) or type(value) is list:
             return value.copy()
         return value.clone() if owner_of(type(value)) == "torch" else value
 

@@ -1,7 +1,7 @@
 """`Loader`'s default collation: torch's rules, without torch, and a tuple stays a tuple."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from numbers import Number
 from typing import Any
 
@@ -19,6 +19,7 @@ from .padding import Padding
 from .stacked import Stacked
 
 _RANKS = {"b": 0, "i": 1, "u": 1, "c": 3}  # floats, and ml_dtypes' kinds of them, are 2
+_BARE_ARRAYS = (np.ndarray, np.memmap, np.recarray)  # with no mask or unit to lose
 
 
 class LoaderCollator(Collator):
@@ -68,6 +69,8 @@ class LoaderRules:
             values = [value.numpy() for value in values]
         if isinstance(values[0], str | bytes):
             return tuple(values) if column.in_sequence else values
+        if _are_records_text_or_dates(values):
+            return self._stack_on_host(column, values, names)
         if any(isinstance(value, DeferredRows) for value in values):
             rows = stack_rows(values)
             if rows is not None and not (column.may_vary and rows.ids.ndim > 1):
@@ -96,6 +99,19 @@ class LoaderRules:
             refused = stacker.add(array)
             assert refused is None
         return Stacked(stacker, 0, joined)
+
+    def _stack_on_host(self, column: Column, values: list[Any], names: Sequence[Any]) -> Any:
+        shapes = [value.shape for value in values]
+        check_shapes(self.operation, column, shapes, names, can_pad=False)
+        dtypes = {value.dtype for value in values}
+        try:
+            dtype = np.result_type(*dtypes) if len(dtypes) > 1 else values[0].dtype
+        except TypeError:
+            raise TypeError(f"{self.operation}: {column.name} {_no_common(dtypes)}") from None
+        stacked = np.empty((len(values), *shapes[0]), dtype)
+        for row, value in enumerate(values):
+            stacked[row, ...] = value
+        return stacked
 
     def _as_array(self, column: Column, position: int, value: Any, names: Sequence[Any]) -> Any:
         if owner_of(type(value)) == "torch":
@@ -136,6 +152,18 @@ def check_shapes(
             )
 
 
+def _are_records_text_or_dates(values: list[Any]) -> bool:
+    """Whether all are NumPy's, and of one such kind. No framework has these dtypes."""
+    kinds = set()
+    for value in values:
+        if not (isinstance(value, np.generic) or type(value) in _BARE_ARRAYS):
+            return False
+        if value.dtype.type.__module__ == "ml_dtypes":  # numbers, though of the kind "V"
+            return False
+        kinds.add(value.dtype.kind)
+    return len(kinds) == 1 and kinds.pop() in "VSUTMm"
+
+
 def _holds_numbers(items: Any) -> bool:
     for _ in range(MOST_LEVELS):
         if not items or type(items[0]) is not list:
@@ -154,6 +182,10 @@ def _promote(arrays: list[Any], values: list[Any]) -> list[Any]:
     except TypeError:
         common = None
     if common is None or _RANKS.get(common.kind, 2) != top:
-        listing = " and ".join(sorted(map(str, decisive)))
-        raise Unsupported(f"is {listing} in one batch, and no dtype holds both. Convert it.")
+        raise Unsupported(_no_common(decisive))
     return [array.astype(common, copy=False) for array in arrays]
+
+
+def _no_common(dtypes: Iterable[Any]) -> str:
+    listing = " and ".join(sorted(map(str, dtypes)))
+    return f"is {listing} in one batch, and no dtype holds both. Convert it."
