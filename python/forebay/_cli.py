@@ -67,13 +67,19 @@ def _define_demo(parser: argparse.ArgumentParser) -> None:
 
 
 def _define_doctor(parser: argparse.ArgumentParser) -> None:
+    groups = list(dict.fromkeys(check.group for check in _doctor.checks.CHECKS))
     parser.add_argument(
         "--check",
-        action="store_true",
-        help="also try each GPU: right bytes, overlap, bandwidth, and each framework",
+        nargs="*",
+        choices=groups,
+        metavar="NAME",
+        help="also try each GPU: right bytes, overlap, bandwidth, and each framework; or only "
+        f"those named, of {', '.join(groups)}",
     )
     parser.add_argument("--json", action="store_true", help="print the report as JSON")
-    parser.set_defaults(run=lambda given: _doctor.run(given.check, given.json))
+    parser.set_defaults(
+        run=lambda given: _doctor.run(given.check is not None, given.json, given.check or ())
+    )
 
 
 def _define_profile(parser: argparse.ArgumentParser) -> None:

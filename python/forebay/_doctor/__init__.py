@@ -1,7 +1,7 @@
 """`forebay doctor`: what this machine offers Forebay, and whether its GPU path works."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from .. import __version__
 from . import checks, survey
@@ -10,10 +10,10 @@ from .findings import Finding, print_finding, summarise
 JSON_VERSION = 1
 
 
-def run(check: bool, as_json: bool) -> bool:
+def run(check: bool, as_json: bool, groups: Collection[str] = ()) -> bool:
     """Prints the report. False only if a check failed, or there was no GPU to check."""
     findings: list[Finding] = []
-    for finding in _examine(check):
+    for finding in _examine(check, groups):
         findings.append(finding)
         if not as_json:
             print_finding(finding)
@@ -27,9 +27,9 @@ def run(check: bool, as_json: bool) -> bool:
     return passed
 
 
-def _examine(check: bool) -> Iterator[Finding]:
+def _examine(check: bool, groups: Collection[str]) -> Iterator[Finding]:
     survey.driver.cache_clear()
     for lines in survey.LINES:
         yield from lines()
     if check:
-        yield from checks.run_all(len(survey.driver().gpus))
+        yield from checks.run_all(len(survey.driver().gpus), groups)

@@ -3,7 +3,7 @@
 To add one, write a function that takes a GPU's index and yields findings, and list it in `CHECKS`.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from .._frameworks.slots_adapter import SLOT_SWITCH, uses_slots
@@ -22,6 +22,11 @@ class Check(NamedTuple):
     on_every_gpu: bool = False  # or on the first
     through_slots: bool = False
 
+    @property
+    def group(self) -> str:
+        """The name by which the command line chooses it."""
+        return self.needs or self.name
+
 
 CHECKS = [
     Check("transfers", transfers.check, on_every_gpu=True),
@@ -33,11 +38,14 @@ CHECKS = [
 ]
 
 
-def run_all(gpus: int) -> Iterator[Finding]:
+def run_all(gpus: int, groups: Collection[str] = ()) -> Iterator[Finding]:
+    """With `groups`, only the checks in those."""
     if not gpus:
         yield Finding("checks", "failed", "none can run without a GPU", "See the driver's line.")
         return
     for check in CHECKS:
+        if groups and check.group not in groups:
+            continue
         if check.needs and not is_installed(check.needs):
             yield Finding(f"{check.name} check", "skipped", f"{check.needs} is not installed")
             continue

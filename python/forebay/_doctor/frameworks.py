@@ -13,7 +13,7 @@ from .._frameworks import imported
 from .._frameworks.slots_adapter import uses_slots
 from . import tables
 from .findings import Finding
-from .transfers import DELAY_S, WRONG_BYTES, launches_for
+from .transfers import DELAY_S, WRONG_BYTES
 
 BATCHES = 24
 RUN = 6  # of batches that are read at once, and then of batches that are delayed
@@ -44,7 +44,7 @@ class _OnStreams:
 
     def __init__(self, module: Any, gpu: int, side: int) -> None:
         self._module, self._rig = module, _gpus.rig(gpu)
-        self._launches = launches_for(self._rig, DELAY_S)
+        self._launches = _gpus.launches_for(self._rig, DELAY_S)
 
 
 class _Torch(_OnStreams):

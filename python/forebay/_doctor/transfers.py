@@ -1,6 +1,5 @@
 """Checks one GPU through the C++ library alone: right bytes, overlap and bandwidth."""
 
-import math
 from collections.abc import Iterator
 
 from .. import _gpus, _native, memory_stats
@@ -9,7 +8,6 @@ from .findings import Finding, size
 BATCHES = 36
 DELAY_S = 0.01
 LONG_STEP_S = 0.08
-MOST_LAUNCHES = 500  # a longer queue would make the host wait
 OVERLAP_TRIES = 3  # a busy host can miss one step
 SLOW_LINK = 4e9  # bytes a second; a third of PCIe 3
 
@@ -26,13 +24,9 @@ def check(gpu: int) -> Iterator[Finding]:
     yield from _bandwidth(rig)
 
 
-def launches_for(rig: _native.Rig, seconds: float) -> int:
-    return min(_gpus.sized(MOST_LAUNCHES, 2), math.ceil(seconds * 10 / rig.time_step(10)))
-
-
 def _bytes(rig: _native.Rig) -> Finding:
     each = _gpus.sized(9 << 20, 256 << 10)  # more than one piece
-    wrong = rig.count_wrong(BATCHES, each, launches_for(rig, DELAY_S))
+    wrong = rig.count_wrong(BATCHES, each, _gpus.launches_for(rig, DELAY_S))
     facts = {"batches": BATCHES, "wrong": wrong}
     if wrong:
         return Finding("bytes", "failed", f"{wrong} of {BATCHES} were wrong", WRONG_BYTES, facts)
@@ -41,7 +35,7 @@ def _bytes(rig: _native.Rig) -> Finding:
 
 
 def _overlap(rig: _native.Rig) -> Finding:
-    each, launches = _gpus.sized(8 << 20, 256 << 10), launches_for(rig, LONG_STEP_S)
+    each, launches = _gpus.sized(8 << 20, 256 << 10), _gpus.launches_for(rig, LONG_STEP_S)
     tries = [rig.overlaps(each, launches) for _ in range(OVERLAP_TRIES)]
     facts = dict(zip(("upload", "readback"), map(any, zip(*tries, strict=True)), strict=True))
     if late := [name for name, overlapped in facts.items() if not overlapped]:
