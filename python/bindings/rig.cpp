@@ -1,5 +1,6 @@
 #include "rig.hpp"
 
+#include <nanobind/ndarray.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
@@ -25,6 +26,9 @@ namespace nb = nanobind;
 using detail::DeviceAddress;
 
 constexpr std::string_view kDoctor = "doctor";
+constexpr std::string_view kCheck = "GPU check";
+
+using ByteRows = nb::ndarray<std::uint8_t, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
 
 nb::dict describe_driver() {
   const auto driver = [] {
@@ -57,7 +61,7 @@ class Rig {
  public:
   Rig(int index, std::size_t rows)
       : device_(Device::cuda(index)),
-        gpu_(detail::Runtime::get().uploader(kDoctor, index).gpu()),
+        gpu_(detail::Runtime::get().uploader(kCheck, index).gpu()),
         stream_(gpu_.create_stream()),
         rows_(rows),
         zeros_(allocate(rows * sizeof(Word))) {
@@ -181,6 +185,56 @@ class Rig {
     return {up, within_step([&] { return result.get(); })};
   }
 
+  // The time of one step in a training loop that takes the rows of `batches` in turn. Without
+  // `prefetch`, each is copied as a framework's `to(device)` does it: on the step's stream, and
+  // waited for. Step i copies its batch on the GPU, and that ends in row i % len(seen) of `seen`.
+  [[nodiscard]] double time_loop(const ByteRows& batches, const ByteRows& seen, bool prefetch,
+                                 std::size_t warm_up, std::size_t steps, std::size_t launches) {
+    const std::size_t bytes = batches.shape(1);
+    if (batches.size() == 0 || seen.size() == 0 || seen.shape(1) != bytes ||
+        seen.shape(0) > steps) {
+      throw InvalidArgument(kCheck, "`seen` needs from 1 to `steps` rows as long as a batch.");
+    }
+    const DeviceAddress input = buffer(bytes + seen.size());
+    const DeviceAddress copies = input + bytes;
+    std::size_t made = 0;
+    const auto source = [&] { return batches.data() + made++ % batches.shape(0) * bytes; };
+
+    std::optional<Prefetcher> ahead;
+    if (prefetch) {
+      ahead.emplace(
+          [&] {
+            return std::vector{ArrayView{.data = source(),
+                                         .dtype = dtype_of<std::uint8_t>(),
+                                         .shape = {static_cast<std::int64_t>(bytes)}}};
+          },
+          PrefetchOptions{.device = device_});
+    }
+    std::size_t taken = 0;
+    const auto train_on = [&](DeviceAddress batch) {
+      gpu_.copy_on_device(copies + taken++ % seen.shape(0) * bytes, batch, bytes, stream_);
+      step(stream_, launches);
+    };
+    const auto run = [&](std::size_t count) {
+      for (std::size_t i = 0; i < count; ++i) {
+        if (ahead) {
+          const Batch batch = next_of(*ahead);
+          train_on(reinterpret_cast<DeviceAddress>(batch[0].data));
+        } else {
+          gpu_.copy_to_device(input, source(), bytes, stream_);
+          gpu_.drain(stream_);
+          train_on(input);
+        }
+      }
+    };
+    run(warm_up);
+    const double seconds = time_on_host([&] { run(steps); });
+    ahead.reset();
+    gpu_.copy_to_host(seen.data(), copies, seen.size(), stream_);
+    finish();
+    return seconds / static_cast<double>(steps);
+  }
+
  private:
   using Word = std::uint32_t;
   using Words = std::vector<Word>;
@@ -196,7 +250,7 @@ class Rig {
   DeviceAddress allocate(std::size_t bytes) {
     const DeviceAddress address = gpu_.allocate(bytes);
     if (address != 0) return address;
-    throw OutOfMemory(kDoctor,
+    throw OutOfMemory(kCheck,
                       detail::concat(gpu_.name(), " has no room for ", detail::format_size(bytes),
                                      ". Stop what is using it, or choose another GPU "
                                      "with CUDA_VISIBLE_DEVICES."));
@@ -210,7 +264,7 @@ class Rig {
 
   [[nodiscard]] Batch next_of(Prefetcher& endless) const {
     auto batch = endless.next({.stream = stream_});
-    if (!batch) throw Closed(kDoctor, "the batches ended early.");
+    if (!batch) throw Closed(kCheck, "the batches ended early.");
     return std::move(*batch);
   }
 
@@ -267,7 +321,10 @@ void bind_rig(nb::module_& module) {
       .def("time_copies", &Rig::time_copies, released)
       .def("time_library", &Rig::time_library, released)
       .def("count_wrong", &Rig::count_wrong, released)
-      .def("overlaps", &Rig::overlaps, released);
+      .def("overlaps", &Rig::overlaps, released)
+      .def("time_loop", &Rig::time_loop, nb::arg("batches"), nb::arg("seen").noconvert(),
+           nb::arg("prefetch"), nb::arg("warm_up"), nb::arg("steps"), nb::arg("launches"),
+           released);
 }
 
 }  // namespace forebay::python

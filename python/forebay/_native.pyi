@@ -460,6 +460,10 @@ class Rig:
     def time_library(self, size: int, /) -> tuple[float, float]: ...
     def count_wrong(self, batches: int, size: int, launches: int, /) -> int: ...
     def overlaps(self, size: int, launches: int, /) -> tuple[bool, bool]: ...
+    def time_loop(
+        self, batches: Any, seen: Any, prefetch: bool, warm_up: int, steps: int, launches: int
+    ) -> float:
+        """One step's time. Both arrays are rows of uint8; `seen` gets what the last steps read."""
 
 def describe_driver() -> dict[str, Any]:
     """Its version and GPUs. Raises RuntimeError with the reason why it does not start."""

@@ -1,21 +1,26 @@
-"""What is meant for a real GPU runs over the stand-in too: doctor, benchmarks and test suite."""
+"""What is meant for a real GPU runs over the stand-in too: demo, doctor, benchmarks and tests."""
 
 import json
 import os
+import re
 import subprocess
 import sys
 from concurrent.futures import Future
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pytest
+from steps import noise
 
 import forebay as fb
 import standin
-from forebay import _benchmarks, _gpus
+from forebay import _benchmarks, _gpus, _native
 from forebay._benchmarks import model, report, worker
 from forebay._cli import main
-from forebay._doctor import checks, frameworks, tables, transfers
+from forebay._demo import loading, reading_ahead, uploading
+from forebay._doctor import frameworks, tables, transfers
+from support import run_script
 
 pytestmark = pytest.mark.standin
 
@@ -28,10 +33,76 @@ def statuses(findings):
     return {finding.name: finding.status for finding in findings}
 
 
-def test_the_doctor_checks_each_gpu_and_labels_simulated_times(monkeypatch, capsys):
-    monkeypatch.setattr(checks, "CHECKS", checks.CHECKS[:1])
-    assert main(["doctor", "--check", "--json"]) == 0
+@pytest.fixture
+def only_uploads(monkeypatch):
+    monkeypatch.setattr(reading_ahead, "run", lambda: None)
+    monkeypatch.setattr(loading, "run", lambda: None)
+    monkeypatch.setattr(uploading, "STEP_SECONDS", [0.001])
+
+
+def test_the_demo_uses_a_gpu_with_no_framework_and_shows_no_simulated_time():
+    printed = run_script("""
+        import sys
+        from forebay import _cli, _demo
+        sys.modules.update(dict.fromkeys(["torch", "jax", "tensorflow", "cupy"]))
+        _demo.reading_ahead.run = _demo.loading.run = lambda: None
+        sys.exit(_cli.main(["demo"]))
+    """)
+    assert _gpus.SIMULATED in printed
+    assert "byte for byte" in printed
+    assert not re.search(r"\bms\b|\dx\b|%", printed)
+
+
+@pytest.mark.parametrize("seed", [None, 1])
+@pytest.mark.parametrize("prefetch", [False, True])
+def test_the_demos_loops_upload_every_batch_with_no_race(prefetch, seed):
+    if seed:
+        standin.schedule_random(seed)
+    rig, batches = _gpus.rig(0), noise(0, (5, 200_000))
+    seen, before = np.zeros((3, 200_000), np.uint8), standin.count("h2d_bytes")
+    rig.time_loop(batches, seen, prefetch, 2, 7, 1)
+    assert np.array_equal(seen, batches[[1, 2, 3]])
+    assert standin.count("h2d_bytes") - before >= 9 * 200_000
+    assert standin.count("cuStreamWaitEvent") >= 9 * prefetch
+    assert (standin.count("cuStreamSynchronize") >= 9) != prefetch
+
+
+@pytest.mark.usefixtures("only_uploads")
+def test_the_demo_shows_times_for_a_driver_that_is_not_simulated(monkeypatch, capsys):
+    monkeypatch.setattr(_gpus, "are_simulated", lambda: False)
+    monkeypatch.setattr(_gpus, "sized", lambda _real, simulated: simulated)
+    assert main(["demo"]) == 0
+    assert re.search(r"(?m)^( +[\d.]+){4}x( +\d+%){2}$", capsys.readouterr().out)
+
+
+@pytest.mark.usefixtures("only_uploads")
+def test_the_demo_fails_if_a_step_reads_one_wrong_byte(monkeypatch, capsys):
+    time_loop = _native.Rig.time_loop
+
+    def spoiling(rig, batches, seen, prefetch, *counts):
+        seconds = time_loop(rig, batches, seen, prefetch, *counts)
+        seen[3, -1] ^= prefetch
+        return seconds
+
+    monkeypatch.setattr(_native.Rig, "time_loop", spoiling)
+    assert main(["demo"]) == 1
+    printed = capsys.readouterr()
+    assert "of Forebay read different data" in printed.err
+    assert "were right" not in printed.out
+
+
+@pytest.mark.usefixtures("only_uploads")
+def test_the_demo_explains_a_gpu_that_fails(capsys):
+    _gpus.rig(0)
+    standin.fail("cuLaunchKernel", 1)
+    assert main(["demo"]) == 1
+    assert re.match("forebay demo: .*cuLaunchKernel", capsys.readouterr().err)
+
+
+def test_the_doctor_checks_each_gpu_and_labels_simulated_times(capsys):
+    assert main(["doctor", "--check", "transfers", "--json"]) == 0
     found = {each["name"]: each for each in json.loads(capsys.readouterr().out)["findings"]}
+    assert "torch delivery" not in found
     assert found["driver"]["facts"]["gpus"] == 2
     for gpu in ("cuda:0", "cuda:1"):
         assert found[f"{gpu} bytes"]["status"] == found[f"{gpu} overlap"]["status"] == "ok"

@@ -92,6 +92,7 @@ def test_no_command_prints_the_help(capsys):
     ("arguments", "complaint"),
     [
         (["nonsense"], "invalid choice"),
+        (["doctor", "--check", "nonsense"], "transfers"),
         (["bench", "nonsense"], "tiny-batches"),
         (["bench", "images", "nonsense"], "is no folder"),
         (["bench", "--repeats", "0"], "1 or more"),

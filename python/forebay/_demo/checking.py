@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 
-class DifferentDataError(Exception):
+class DifferentDataError(RuntimeError):
     pass
 
 
