@@ -5,6 +5,7 @@
 #include <cstdio>
 #include <cstdlib>
 #include <random>
+#include <span>
 #include <vector>
 
 #include "ops/image/decoder.hpp"
@@ -44,6 +45,28 @@ inline Treatment random_treatment(std::mt19937_64& random) {
 
 #ifdef FOREBAY_HAS_JPEG
 
+// Half of the time one that cameras use, and otherwise any that libjpeg can write.
+inline void draw_sampling(std::mt19937_64& random, jpeg_compress_struct& info) {
+  const std::span components(info.comp_info, static_cast<std::size_t>(info.num_components));
+  const bool is_common = random() % 2 == 0;
+  const auto factor = [&](int most) { return static_cast<int>(draw_from(random, 1, most)); };
+  const auto divisor = [&](int of) {
+    const int drawn = is_common ? 1 : factor(of);
+    return of % drawn == 0 ? drawn : 1;
+  };
+  for (int blocks = C_MAX_BLOCKS_IN_MCU + 1; blocks > C_MAX_BLOCKS_IN_MCU;) {
+    const int across = factor(is_common ? 2 : 4);
+    const int down = factor(is_common ? 2 : 4);
+    const std::size_t finest = is_common || random() % 4 != 0 ? 0 : components.size() - 1;
+    blocks = 0;
+    for (std::size_t i = 0; i < components.size(); ++i) {
+      components[i].h_samp_factor = i == finest ? across : divisor(across);
+      components[i].v_samp_factor = i == finest ? down : divisor(down);
+      blocks += components[i].h_samp_factor * components[i].v_samp_factor;
+    }
+  }
+}
+
 // Of any colour space, subsampling, coding and EXIF orientation.
 inline ImageBytes random_jpeg(std::mt19937_64& random) {
   jpeg_compress_struct info{};
@@ -61,9 +84,7 @@ inline ImageBytes random_jpeg(std::mt19937_64& random) {
   info.in_color_space = kind == 0 ? JCS_GRAYSCALE : kind <= 2 ? JCS_CMYK : JCS_RGB;
   jpeg_set_defaults(&info);
   if (kind == 2 || kind == 3) jpeg_set_colorspace(&info, kind == 2 ? JCS_YCCK : JCS_RGB);
-  const bool is_wide = kind != 2 && random() % 8 == 0;
-  info.comp_info[0].h_samp_factor = static_cast<int>(draw_from(random, 1, is_wide ? 4 : 2));
-  info.comp_info[0].v_samp_factor = static_cast<int>(draw_from(random, 1, is_wide ? 1 : 2));
+  draw_sampling(random, info);
   jpeg_set_quality(&info, static_cast<int>(draw_from(random, 5, 120)), TRUE);
   if (random() % 4 == 0) jpeg_simple_progression(&info);
   if (random() % 4 == 0) info.restart_interval = static_cast<unsigned>(draw_from(random, 1, 9));

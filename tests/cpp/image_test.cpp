@@ -59,7 +59,7 @@ TEST(Jpeg, APartHasThePixelsThatLibjpegAloneGivesTheWholeImageThere) {
   JpegDecoder libjpeg(SIZE_MAX);
   JpegDecoder ours(0);
   std::size_t sequential = 0;
-  for (std::uint64_t seed = 0; seed < 600; ++seed) {
+  for (std::uint64_t seed = 0; seed < 2000; ++seed) {
     std::mt19937_64 random(seed);
     const ImageBytes file = random_jpeg(random);
     JpegPart part{.reduction = static_cast<int>(1U << seed % 4), .columns = {}, .rows = {}};
@@ -82,7 +82,7 @@ TEST(Jpeg, APartHasThePixelsThatLibjpegAloneGivesTheWholeImageThere) {
     }
     sequential += std::ranges::search(file, ImageBytes{0xff, 0xc0, 0}).empty() ? 0 : 1;
   }
-  EXPECT_GT(sequential, 300);
+  EXPECT_GT(sequential, 1000);
   EXPECT_EQ(ours.own_scans(), sequential);
 }
 

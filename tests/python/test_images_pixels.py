@@ -64,6 +64,27 @@ def test_photographs_are_decoded_to_exactly_pillows_bytes():
         assert np.array_equal(part, whole[:, 100:-100, 150:-150])
 
 
+def grey_jpeg(side, across, down):
+    """With that many blocks of brightness to one of each colour. Pillow can write only a few."""
+    file = encoded(Image.new("RGB", (side, side)))
+    header = bytearray(file[: file.index(b"\xff\xda") + 14])
+    header[header.index(b"\xff\xc0") + 11] = across << 4 | down
+    unit = "001010" * across * down + "0000" * 2  # the standard tables' codes for empty blocks
+    bits = unit * -(-side // (8 * across)) * -(-side // (8 * down))
+    bits += "1" * (-len(bits) % 8)
+    return header + int(bits, 2).to_bytes(len(bits) // 8, "big") + b"\xff\xd9"
+
+
+@pytest.mark.parametrize("sampling", [(4, 2), (2, 4), (4, 1), (1, 4), (3, 2), (1, 2)], ids=str)
+def test_no_sampling_leaves_a_part_of_the_previous_photo(tmp_path, sampling):
+    colourful = write(tmp_path / "a.jpg", encoded(picture(0, 256, 256)))
+    grey = write(tmp_path / "b.jpg", grey_jpeg(256, *sampling))
+    for size in (100, 50, 25, 12):
+        for crop in ("center", "random_resized"):
+            images, _ = epoch_of(fb.Images([colourful, grey] * 4, size, crop=crop), workers=1)
+            assert (images[1::2] == 128).all(), (size, crop)
+
+
 def test_any_shape_is_framed_as_by_torchvision(tmp_path):
     """Noise shows a shift of a fraction of a pixel. A crop larger than the image is padded."""
     random = np.random.default_rng(0)

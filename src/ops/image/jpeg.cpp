@@ -114,6 +114,18 @@ void cmyk_to_rgb(std::uint8_t* row, std::size_t width) {
   }
 }
 
+// libjpeg-turbo's cropping and skipping are relied on only for 4:4:4, 4:2:2, 4:4:0 and 4:2:0.
+// Before 3.0, cropping a reduced 4x2 or 2x4 file left half of each row unwritten.
+bool has_common_sampling(const jpeg_decompress_struct& info) {
+  const std::span components(info.comp_info, static_cast<std::size_t>(info.num_components));
+  return info.max_h_samp_factor <= 2 && info.max_v_samp_factor <= 2 &&
+         std::ranges::all_of(components.subspan(1), [&](const jpeg_component_info& each) {
+           return each.h_samp_factor * each.v_samp_factor == 1 ||
+                  (each.h_samp_factor == components[0].h_samp_factor &&
+                   each.v_samp_factor == components[0].v_samp_factor);
+         });
+}
+
 // Colour is interpolated as though the image ended where the crop does, so that is kept away.
 JDIMENSION crop_columns(jpeg_decompress_struct& info, PixelRange columns) {
   const std::int64_t margin = std::int64_t{2} * info.max_h_samp_factor;
@@ -225,13 +237,15 @@ std::optional<Pixels> JpegDecoder::attempt(std::span<const std::uint8_t> file, c
   const JpegPart part = choose({info.image_width, info.image_height, outline.orientation});
   outline.check();
 
-  Pixels pixels{.top = part.rows.begin};
+  const bool can_crop = has_common_sampling(info);
+  const PixelRange rows{can_crop ? part.rows.begin : 0, part.rows.end};
+  Pixels pixels{.top = rows.begin};
   const auto start = [&] {
     info.out_color_space = info.num_components == 4 ? JCS_CMYK : JCS_EXT_RGB;
     info.scale_num = 1;
     info.scale_denom = static_cast<unsigned>(part.reduction);
     jpeg_start_decompress(&info);
-    pixels.left = crop_columns(info, part.columns);
+    if (can_crop) pixels.left = crop_columns(info, part.columns);
   };
   if (!jpeg.run(start)) return std::nullopt;
   if (info.output_width < part.columns.end - pixels.left || info.output_height < part.rows.end ||
@@ -240,9 +254,9 @@ std::optional<Pixels> JpegDecoder::attempt(std::span<const std::uint8_t> file, c
   }
   if (entropy && entropy->start(info, part.reduction, pixels.left)) jpeg.read_with(entropy->scan);
   pixels.stride = std::int64_t{info.output_width} * info.output_components;
-  std::uint8_t* to = buffer_.resize(static_cast<std::size_t>(pixels.stride * part.rows.size()));
+  std::uint8_t* to = buffer_.resize(static_cast<std::size_t>(pixels.stride * rows.size()));
   pixels.data = to;
-  if (!jpeg.run([&] { read_scanlines(info, part.rows, to, pixels.stride); })) return std::nullopt;
+  if (!jpeg.run([&] { read_scanlines(info, rows, to, pixels.stride); })) return std::nullopt;
   own_scans_ += jpeg.reads_own_scan() ? 1 : 0;
   return pixels;
 }
