@@ -7,7 +7,10 @@ pass begins. A stream cannot serve that without dropping or repeating batches.
 import itertools
 import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator
+import warnings
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sized
+from dataclasses import dataclass
 from typing import Any
 
 import keras
@@ -18,7 +21,8 @@ from keras.src.trainers.data_adapters.data_adapter import DataAdapter
 from ._collate.padding import Padding
 from ._loading.loader import Loader
 from ._nest import array_paths, flatten, unflatten
-from ._prefetch import Prefetcher, is_one_shot, prefetch
+from ._prefetch import prefetch
+from ._queue import _Batches
 
 OPERATION = "keras.dataset"
 # How many batches Keras may read to build a model, besides those of one execution. Under a
@@ -32,14 +36,7 @@ def dataset(source: Iterable[Any] | Callable[[], Iterable[Any]]) -> Any:
     `source` is a `Loader`, or anything else that `prefetch` takes. A batch is `x`, `(x,)`,
     `(x, y)` or `(x, y, sample_weight)`.
     """
-    backend = keras.backend.backend()
-    if backend in ("torch", "jax") and keras.distribution.distribution() is None:
-        batches = prefetch(source, framework=backend)
-    else:  # tf.data, or the distribution, takes each batch from the host
-        batches = prefetch(source, "cpu", framework="numpy")
-    if is_one_shot(source):  # Keras knows how to peek at a generator
-        return (_as_tuple(batch) for batch in batches)
-    return _Adapter(batches, source._padding if isinstance(source, Loader) else None)
+    return _Adapter(_Source(source), source._padding if isinstance(source, Loader) else None)
 
 
 def _as_tuple(batch: Any) -> tuple[Any, ...]:
@@ -65,6 +62,103 @@ def _padded_further(batches: list[Any], paths: frozenset[str]) -> Any:
     return unflatten(spec, iter(arrays))
 
 
+def _is_iterable(source: object) -> bool:
+    return isinstance(source, Iterable) or hasattr(type(source), "__getitem__")
+
+
+class _Pausable:
+    """An iterator that seems to have ended while it is paused."""
+
+    def __init__(self, iterator: Iterator[Any]) -> None:
+        self.iterator, self.paused = iterator, False
+
+    def __iter__(self) -> "_Pausable":
+        return self
+
+    def __next__(self) -> Any:
+        if self.paused:
+            raise StopIteration
+        return next(self.iterator)
+
+
+class _Opener:
+    """Opens each pass over a source as a `_Pausable`, or goes on with one that was paused."""
+
+    def __init__(self, source: Any) -> None:
+        self._source = source
+        self.current: _Pausable | None = None
+        self.resumed: _Pausable | None = None
+
+    def __call__(self) -> Iterator[Any]:
+        current, self.resumed = self.resumed, None
+        if current is None:
+            iterator = iter(self._source if _is_iterable(self._source) else self._source())
+            if isinstance(iterator, _Batches):  # a queue's, to which nothing must be lost
+                self.current = None
+                return iterator
+            is_same = self.current and self.current.iterator is iterator
+            current = self.current if self.current and is_same else _Pausable(iterator)
+        self.current, current.paused = current, False
+        return current
+
+
+class _Source:
+    """A prefetched source, in which a pass can be set aside while another one runs.
+
+    Validation may use the dataset that training is in the middle of. A prefetcher has one pass at
+    a time, and two prefetchers would have two threads in the source at once.
+    """
+
+    def __init__(self, source: Any) -> None:
+        self._source = source
+        self._has_state = hasattr(source, "state_dict") and hasattr(source, "load_state_dict")
+        self._opener = None
+        can_open = _is_iterable(source) or callable(source)  # prefetch refuses anything else
+        if can_open and not (self._has_state or isinstance(source, Iterator)):
+            source = self._opener = _Opener(source)
+        backend = keras.backend.backend()
+        if backend in ("torch", "jax") and keras.distribution.distribution() is None:
+            self.batches = prefetch(source, framework=backend)
+        else:  # tf.data, or the distribution, takes each batch from the host
+            self.batches = prefetch(source, "cpu", framework="numpy")
+
+    def length(self) -> int | None:
+        try:
+            return len(self._source) if isinstance(self._source, Sized) else None
+        except TypeError:
+            return None
+
+    def set_aside(self, rest: Iterator[Any]) -> Callable[[], Iterator[Any]]:
+        """Interrupts the current pass. The result gives what was left of it."""
+        batches, opener = self.batches, self._opener
+        if self._has_state:
+            state = batches.state_dict()
+
+            def restore() -> Iterator[Any]:
+                batches.load_state_dict(state)
+                return iter(batches)
+
+            return restore
+        if opener is None or opener.current is None:
+            return lambda: rest  # passes over an iterator share it, or raise if it has rewound
+        paused = opener.current
+        paused.paused = True
+        read_ahead = list(rest)
+
+        def resume() -> Iterator[Any]:
+            opener.resumed = paused
+            return itertools.chain(read_ahead, iter(batches))
+
+        return resume
+
+
+@dataclass
+class _Reader:
+    """Stands for one of Keras's iterators, for as long as Keras holds that."""
+
+    resume: Callable[[], Iterator[Any]] | None = None  # while its pass is set aside
+
+
 class _Passes:
     """Passes over a source, of which the newest can be rewound while it is near its start.
 
@@ -72,18 +166,19 @@ class _Passes:
     an epoch, or the position that it was restored to.
     """
 
-    def __init__(self, batches: Prefetcher) -> None:
-        self._batches = batches
+    def __init__(self, source: _Source) -> None:
+        self._source = source
         self._lock = threading.Lock()  # tf.data reads on threads of its own
         self._rest: Iterator[Any] = iter(())
         self._peeked: list[Any] | None = None  # all of this pass so far, while that is little
         self.most_peeked = 0
         self._rewound = False
-        self._reader = object()
+        self._reader: Callable[[], _Reader | None] = lambda: None  # whose pass `_rest` is
 
     def rewind(self) -> None:
         with self._lock:
-            self._rewound, self._reader = self._peeked is not None, object()
+            if self._peeked is not None:
+                self._rewound, self._reader = True, lambda: None
 
     def forget(self) -> None:
         with self._lock:
@@ -91,20 +186,40 @@ class _Passes:
 
     def read(self) -> Iterator[Any]:
         """Begins at its first `next()`, since Keras makes iterators that it never uses."""
+        reader = _Reader()
         with self._lock:
-            reader = self._reader = object()
+            self._turn_to(reader)
             if not self._rewound:
-                self._peeked, self._rest = [], map(_as_tuple, self._batches)
+                self._peeked, self._rest = [], iter(self._source.batches)
             self._rewound = False
             again = list(self._peeked or ())
+        is_empty = not again
         while again:
             yield again.pop(0)
         while (batch := self._next(reader)) is not None:
+            is_empty = False
             yield batch
+        if is_empty and reader is self._reader():
+            warnings.warn(
+                f"{OPERATION}: a pass over the source had no batches. An iterator lasts for one "
+                "pass: for more, give a function that makes one.",
+                stacklevel=1,
+            )
 
-    def _next(self, reader: object) -> Any:
+    def _turn_to(self, reader: _Reader) -> None:
+        if interrupted := self._reader():
+            interrupted.resume = self._source.set_aside(self._rest)
+        self._reader = weakref.ref(reader)
+
+    def _next(self, reader: _Reader) -> Any:
         with self._lock:
-            batch = next(self._rest, None) if reader is self._reader else None
+            if reader.resume:
+                self._turn_to(reader)
+                self._rest, reader.resume = reader.resume(), None
+                self._peeked, self._rewound = None, False
+            if reader is not self._reader():
+                return None
+            batch = next(map(_as_tuple, self._rest), None)
             if batch is not None and self._peeked is not None:
                 is_little = len(self._peeked) < self.most_peeked
                 self._peeked = [*self._peeked, batch] if is_little else None
@@ -112,15 +227,18 @@ class _Passes:
 
 
 class _Adapter(DataAdapter):  # type: ignore[misc]
-    def __init__(self, batches: Prefetcher, padding: Padding | None) -> None:
-        self._batches, self._passes, self._padding = batches, _Passes(batches), padding
+    def __init__(self, source: _Source, padding: Padding | None) -> None:
+        self._source, self._passes, self._padding = source, _Passes(source), padding
         self._signature: Any = None
         self._may_be_reset = False
-        self.stats, self.close = batches.stats, batches.close
+        self.stats, self.close = source.batches.stats, source.batches.close
 
     @property
     def num_batches(self) -> int | None:
-        """Keras asks when it takes the dataset, and just before the end of an epoch it gives up."""
+        """Keras asks when it takes the dataset, and just before the end of an epoch it gives up.
+
+        Keras gives an adapter none of `fit`'s arguments, so only its frame has those that it drops.
+        """
         given = sys._getframe(1).f_locals
         for name in ("y", "sample_weight", "class_weight") if given.get("x") is self else ():
             if given.get(name) is not None:  # it would drop them in silence
@@ -131,10 +249,7 @@ class _Adapter(DataAdapter):  # type: ignore[misc]
         if given.get("x") is self:
             self._passes.most_peeked = MOST_PEEKED + given.get("steps_per_execution", 1)
         self._may_be_reset = True
-        try:
-            return len(self._batches)
-        except TypeError:
-            return None
+        return self._source.length()
 
     @property
     def batch_size(self) -> None:

@@ -1,6 +1,7 @@
 """What `forebay.keras.dataset` promises on every back end. See test_keras.py."""
 
 import contextlib
+import itertools
 import runpy
 from pathlib import Path
 
@@ -93,6 +94,72 @@ def test_short_epochs_go_on_where_the_last_one_stopped():
         expected.train_on_batch(x, y)
     model.fit(dataset(batches_of(10)), epochs=4, steps_per_epoch=1, verbose=0)
     np.testing.assert_allclose(model.get_weights()[0], expected.get_weights()[0], rtol=1e-5)
+
+
+def shuffled_anew():
+    passes = itertools.count()
+
+    def source():
+        order = np.random.default_rng(next(passes)).permutation(10)
+        return (batches_of(5)[index] for index in order)
+
+    return source
+
+
+@pytest.mark.parametrize("validation_steps", [None, 2])
+@pytest.mark.parametrize(
+    "source",
+    [lambda: fb.Loader(fb.Arrays(X, Y), 5, shuffle=True), lambda: batches_of(5), shuffled_anew],
+    ids=["loader", "list", "generator function"],
+)
+def test_validating_on_the_training_dataset_leaves_training_where_it_was(source, validation_steps):
+    expected, model, both = new_model(), new_model(), dataset(source())
+    for x, y in itertools.islice(fb.prefetch(source(), framework="numpy"), 9):
+        expected.train_on_batch(x, y)
+    options = {"validation_data": both, "validation_steps": validation_steps}
+    history = model.fit(both, epochs=3, steps_per_epoch=3, verbose=0, **options).history
+    np.testing.assert_allclose(model.get_weights()[0], expected.get_weights()[0], rtol=1e-5)
+    if validation_steps is None:
+        assert history["val_loss"][-1] == pytest.approx(model.evaluate(X, Y, verbose=0), rel=1e-4)
+
+
+def test_a_generator_serves_training_and_validation_in_turn():
+    both = dataset(batch for batch in itertools.cycle(batches_of(5)))
+    options = {"validation_data": both, "validation_steps": 2}
+    model = new_model()
+    model.fit(both, epochs=3, steps_per_epoch=3, verbose=0, **options)
+    assert int(model.optimizer.iterations.numpy()) == 9
+
+
+def test_an_iterator_that_rewinds_gives_every_epoch_and_one_that_cannot_says_so(plain):
+    class Rewinding:
+        def __iter__(self):
+            self.rest = iter(batches_of(16))
+            return self
+
+        def __next__(self):
+            return next(self.rest)
+
+    history = new_model().fit(dataset(Rewinding()), epochs=3, verbose=0).history
+    assert history["loss"] == plain[0]["loss"]
+    with pytest.warns(UserWarning, match="had no batches"):
+        new_model().fit(dataset(iter(batches_of(16))), epochs=2, verbose=0)
+
+
+def test_the_source_has_the_callers_settings_and_random_stream():
+    def source():
+        yield keras.config.dtype_policy().name, float(keras.random.uniform(()))
+
+    def passes(batches):
+        keras.utils.set_random_seed(3)
+        return [list(batches()) for _ in range(2)]
+
+    keras.config.set_dtype_policy("mixed_bfloat16")
+    try:
+        prefetched = fb.prefetch(source)
+        assert passes(lambda: prefetched) == passes(source)
+    finally:
+        keras.config.set_dtype_policy("float32")
 
 
 def test_several_steps_in_one_execution(plain):
