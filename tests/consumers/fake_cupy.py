@@ -5,8 +5,10 @@ torch's tensors and streams. Like CuPy's pool, torch's reuses freed memory at on
 that allocated it, and nothing here calls `record_stream`.
 """
 
+import contextlib
 import ctypes
 import math
+import threading
 import types
 
 import numpy as np
@@ -127,7 +129,23 @@ def ascontiguousarray(array):
     return array
 
 
+_local = threading.local()
+
+
+def get_allocator():
+    return getattr(_local, "allocator", empty)
+
+
+@contextlib.contextmanager
+def using_allocator(allocator):
+    before, _local.allocator = get_allocator(), allocator
+    yield
+    _local.allocator = before
+
+
 cuda = types.SimpleNamespace(
+    get_allocator=get_allocator,
+    using_allocator=using_allocator,
     Device=Device,
     Event=Event,
     get_current_stream=lambda: Stream(torch.cuda.current_stream()),

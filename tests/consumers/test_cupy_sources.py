@@ -14,7 +14,7 @@ from forebay._frameworks import thread_settings
 
 def test_a_sources_thread_starts_on_the_callers_stream(monkeypatch):
     # The fake's streams are torch's, which would be passed on as such.
-    monkeypatch.delitem(thread_settings._FRAMEWORKS, "torch")
+    monkeypatch.delitem(thread_settings._NOTES, "torch")
 
     def source():
         yield cupy.cuda.get_current_stream().ptr
@@ -23,9 +23,18 @@ def test_a_sources_thread_starts_on_the_callers_stream(monkeypatch):
         stream.use()
         return list(fb.prefetch(source, "cpu"))
 
+    torch.cuda.init()
     stream = cupy.Stream(torch.cuda.Stream())
     with ThreadPoolExecutor(1) as thread:
         assert thread.submit(loop).result() == [stream.ptr]
+
+
+def test_a_source_has_the_callers_allocator():
+    def source():
+        yield cupy.cuda.get_allocator()
+
+    with cupy.cuda.using_allocator(bytearray):
+        assert list(fb.prefetch(source, "cpu")) == [bytearray]
 
 
 @pytest.mark.parametrize(("gpu", "stride"), [(1, 1), (0, -1)])
