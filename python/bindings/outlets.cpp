@@ -7,6 +7,7 @@
 
 #include "arrays.hpp"
 #include "core/layout.hpp"
+#include "forebay/error.hpp"
 #include "gil.hpp"
 #include "lane.hpp"
 #include "pipeline/loader/link.hpp"
@@ -75,6 +76,19 @@ void put_to_link(Link& link, nb::handle arrays, const nb::list& modes, const nb:
   link.put(inputs.all, std::move(text));
 }
 
+// False after `timeout`. It raises no TimeoutError, so any that it lets through is a signal
+// handler's. For lanes whose Python producers never call fail().
+bool wait_for_front(nb::handle lane, double timeout) {
+  detail::Lane& awaited = *lane_of(lane);
+  try {
+    WithoutGil released(WithoutGil::kWhenSlow);
+    std::ignore = awaited.front(released.wait(timeout));
+    return true;
+  } catch (const Timeout&) {
+    return false;
+  }
+}
+
 }  // namespace
 
 detail::Ticket Producer::claim() {
@@ -125,6 +139,7 @@ void bind_outlets(nb::module_& module) {
 
   module.def("expect_device", [](nb::handle outlet) { outlet_of(outlet).expect_device(); });
   module.def("begin_collation", [](nb::handle outlet) { outlet_of(outlet).begin_collation(); });
+  module.def("wait_for_front", &wait_for_front);
   module.def("die_with", &detail::die_with);
 }
 

@@ -1,6 +1,5 @@
 """Batches made by worker processes, which may outlast the feed."""
 
-import contextlib
 import time
 from typing import Any
 
@@ -14,10 +13,14 @@ from . import Ended, Feed
 CHECK_PERIOD_S = 0.25  # a death usually shows at once, unless something else holds the socket
 
 
+class WorkerTimeout(TimeoutError):  # noqa: N818
+    """No worker answered in time. Any other TimeoutError is a signal handler's."""
+
+
 class ProcessFeed(Feed):
     """A worker's death gives the Signal "lost", for no ticket in particular.
 
-    With `timeout`, it raises TimeoutError once no worker has answered for that long.
+    With `timeout`, it raises WorkerTimeout once no worker has answered for that long.
     """
 
     def __init__(
@@ -51,14 +54,14 @@ class ProcessFeed(Feed):
             return lane.front()
         answers, since = crew.answers(), time.monotonic()
         while crew.lost() is None:
-            with contextlib.suppress(TimeoutError):
-                return lane.front(min(CHECK_PERIOD_S, timeout or CHECK_PERIOD_S))
+            if _native.wait_for_front(lane, min(CHECK_PERIOD_S, timeout or CHECK_PERIOD_S)):
+                return lane.front()
             if self.processes.dismissed or self.processes.death():
                 break
             if answers != crew.answers():
                 answers, since = crew.answers(), time.monotonic()
             elif timeout and time.monotonic() - since >= timeout:
-                raise TimeoutError
+                raise WorkerTimeout
         return None
 
     def mourn(self) -> Signal:
