@@ -6,7 +6,6 @@
 #include <algorithm>
 #include <array>
 #include <cerrno>
-#include <cstring>
 #include <ctime>
 #include <numeric>
 #include <system_error>
@@ -46,7 +45,8 @@ FileRows::FileRows(Descriptor file, Options options)
     : Rows(options.operation, options.layout.dtype, options.layout.shape),
       options_(std::move(options)),
       size_(options_.header.size() + dense_bytes(options_.operation, dtype(), shape())),
-      file_(std::move(file), size_, unmapped(options_.method)) {
+      file_(std::move(file), size_, unmapped(options_.method)),
+      modified_ns_(to_nanoseconds(status().st_mtim)) {
   if (options_.method != Method::kMapped) return;
   void* mapped = mmap(nullptr, size_, PROT_READ, MAP_SHARED, file_.descriptor(), 0);
   uses_mapping_ = mapped != MAP_FAILED;
@@ -60,27 +60,15 @@ FileRows::~FileRows() {
 void FileRows::read(RowIds ids, std::byte* to, std::size_t /*total*/) const {
   const std::size_t bytes = ids.size() * row_bytes();
   if (bytes == 0) return;
-  // The mapped page at a cut reads as zeros, and the file may be whole again a moment later, so
-  // only a look at it afterwards shows a read to be good. One that met a change is repeated without
-  // the mapping, until two agree or the rows prove to be changing all the time.
-  constexpr int kAttempts = 5;
-  if (stamp_ < 0) std::ignore = is_unchanged();
-  std::vector<std::byte> last;
-  for (int attempt = 0; attempt < kAttempts; ++attempt) {
-    const std::int64_t before = stamp_;
-    const bool mapped = attempt == 0 && uses_mapping_;
-    options_.fortran_order ? read_column_major(ids, to, mapped) : read_row_major(ids, to, mapped);
-    if (is_unchanged() && stamp_ == before) break;
-    if (!last.empty() && std::memcmp(last.data(), to, bytes) == 0) break;
-    last.assign(to, to + bytes);
-  }
+  options_.fortran_order ? read_column_major(ids, to) : read_row_major(ids, to);
+  check_unchanged();  // afterwards, since a write sets the file's time before it changes a byte
   if (options_.layout.byte_swapped) {
     const bool complex = dtype().kind == DType::Kind::kComplex;
     best_kernels().copy_swapped(to, to, bytes, dtype().bytes / (complex ? 2 : 1));
   }
 }
 
-void FileRows::read_row_major(RowIds ids, std::byte* to, bool mapped) const {
+void FileRows::read_row_major(RowIds ids, std::byte* to) const {
   const std::size_t width = row_bytes();
   std::vector<Extent> extents;
   extents.reserve(ids.size());
@@ -92,14 +80,14 @@ void FileRows::read_row_major(RowIds ids, std::byte* to, bool mapped) const {
       extents.push_back({offset, width});
     }
   }
-  read_extents(extents, to, mapped);
+  read_extents(extents, to);
 }
 
 // Each element of a row lies in a column of its own. Reads a column's share of the rows at a time,
 // with those that lie close together in one piece, then transposes.
-void FileRows::read_column_major(RowIds ids, std::byte* to, bool mapped) const {
+void FileRows::read_column_major(RowIds ids, std::byte* to) const {
   const std::size_t item = dtype().bytes;
-  const std::size_t gap = mapped ? 256 : page_size();
+  const std::size_t gap = uses_mapping_ ? 256 : page_size();
   std::vector<std::size_t> order(ids.size());
   std::iota(order.begin(), order.end(), 0);
   std::ranges::sort(order, {}, [&](std::size_t i) { return ids[i]; });
@@ -123,7 +111,7 @@ void FileRows::read_column_major(RowIds ids, std::byte* to, bool mapped) const {
   std::vector<std::byte> pieces(bytes);
   std::vector<std::byte> columns(ids.size() * row_bytes());
   for (std::byte* next = columns.data(); next != columns.data() + columns.size();) {
-    read_extents(extents, pieces.data(), mapped);
+    read_extents(extents, pieces.data());
     for (const std::size_t place : places) next = std::copy_n(pieces.data() + place, item, next);
     for (Extent& extent : extents) extent.offset += to_size(shape()[0]) * item;
   }
@@ -138,11 +126,11 @@ void FileRows::read_column_major(RowIds ids, std::byte* to, bool mapped) const {
   job.run_shifted(0, 0);
 }
 
-void FileRows::read_extents(std::span<const Extent> extents, std::byte* to, bool mapped) const {
+void FileRows::read_extents(std::span<const Extent> extents, std::byte* to) const {
   while (!extents.empty()) {
     const auto some = extents.first(std::min(extents.size(), kExtentsPerCall));
     extents = extents.subspan(some.size());
-    const bool done = mapped && uses_mapping_ && read_mapped(some, to);
+    const bool done = uses_mapping_ && read_mapped(some, to);
     for (const Extent& extent : some) {
       if (!done) read_extent(extent, to);
       to += extent.bytes;
@@ -173,26 +161,31 @@ void FileRows::read_extent(Extent extent, std::byte* to) const {
   }
 }
 
-// False for a moment after each change that leaves the array's shape and place as they were.
-bool FileRows::is_unchanged() const {
-  timespec tick{};
-  clock_gettime(CLOCK_REALTIME_COARSE, &tick);
-  struct stat status{};
-  if (fstat(file_.descriptor(), &status) != 0) {
+struct stat FileRows::status() const {
+  struct stat now{};
+  if (fstat(file_.descriptor(), &now) != 0) {
     fail(concat("cannot be read: ", std::generic_category().message(errno), "."));
   }
-  if (to_size(status.st_size) < size_) fail_as_shrunk();
-  const std::int64_t stamp = to_nanoseconds(status.st_ctim);
-  if (stamp == stamp_) return true;
-  std::string header(options_.header.size(), '\0');
-  read_extent({0, header.size()}, reinterpret_cast<std::byte*>(header.data()));
-  if (header != options_.header)
-    fail("was overwritten with another array while in use. Open it again.");
-  // Until the clock ticks, a further change may get the same stamp. One far ahead is another
-  // clock's.
-  const std::int64_t lead = stamp - to_nanoseconds(tick);
-  if (lead < 0 || lead > kSecond) stamp_ = stamp;
-  return false;
+  return now;
+}
+
+// A rename, a chmod or a new link sets only the change time. So does a writer that puts the
+// modification time back, which is noticed if it has changed the header.
+void FileRows::check_unchanged() const {
+  const struct stat now = status();
+  if (to_size(now.st_size) < size_) fail_as_shrunk();
+  if (to_nanoseconds(now.st_mtim) == modified_ns_) {
+    if (to_nanoseconds(now.st_ctim) == checked_ctime_ns_) return;
+    std::string header(options_.header.size(), '\0');
+    read_extent({0, header.size()}, reinterpret_cast<std::byte*>(header.data()));
+    if (header == options_.header) {
+      checked_ctime_ns_ = to_nanoseconds(now.st_ctim);
+      return;
+    }
+  }
+  fail(
+      "was overwritten while in use. Open it again, or write new versions under another name, and "
+      "rename them.");
 }
 
 void FileRows::fail(const std::string& problem) const {

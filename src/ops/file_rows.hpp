@@ -23,7 +23,8 @@ class FileError : public Error {
 };
 
 // Rows of an array that follows a header in a file. No fault is possible, whatever happens to the
-// file: only the kernel touches its pages, and a read that cannot be right throws FileError.
+// file: only the kernel touches its pages. Once it has been written to, reads throw FileError.
+// That shows in its modification time, which must be a clock tick old when this is made.
 class FileRows final : public Rows {
  public:
   // The ways to read, of which each falls back to the next in its group where it is refused.
@@ -58,21 +59,23 @@ class FileRows final : public Rows {
     std::size_t bytes;
   };
 
-  void read_row_major(RowIds ids, std::byte* to, bool mapped) const;
-  void read_column_major(RowIds ids, std::byte* to, bool mapped) const;
-  void read_extents(std::span<const Extent> extents, std::byte* to, bool mapped) const;
+  void read_row_major(RowIds ids, std::byte* to) const;
+  void read_column_major(RowIds ids, std::byte* to) const;
+  void read_extents(std::span<const Extent> extents, std::byte* to) const;
   [[nodiscard]] bool read_mapped(std::span<const Extent> extents, std::byte* to) const;
   void read_extent(Extent extent, std::byte* to) const;
-  [[nodiscard]] bool is_unchanged() const;
+  [[nodiscard]] struct stat status() const;
+  void check_unchanged() const;
   [[noreturn]] void fail(const std::string& problem) const;
   [[noreturn]] void fail_as_shrunk() const;
 
   const Options options_;
   const std::size_t size_;  // of the header and the array
   const FileReader file_;
+  const std::int64_t modified_ns_;
   const std::byte* mapping_ = nullptr;
   mutable std::atomic<bool> uses_mapping_ = false;
-  mutable std::atomic<std::int64_t> stamp_ = -1;  // the time of the last change that was checked
+  mutable std::atomic<std::int64_t> checked_ctime_ns_ = -1;  // when the header was last compared
 };
 
 }  // namespace forebay::detail

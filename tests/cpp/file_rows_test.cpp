@@ -56,7 +56,7 @@ class Files : public testing::TestWithParam<Method> {
     return open(view, fortran_order);
   }
 
-  // Until then, a file is read twice, and the second time never through its mapping.
+  // Until then, a write might leave the file's times as they are.
   void let_the_clock_tick() const {
     struct stat status{};
     fstat(file.get(), &status);
@@ -127,35 +127,47 @@ TEST_P(Files, AnotherArrayInItsPlaceIsRefusedEveryTime) {
   for (int i = 0; i < 3; ++i) EXPECT_TRUE(mentions(failure_of(rows, {1}), "was overwritten"));
 }
 
-TEST_P(Files, NewValuesOfTheSameShapeAreRead) {
+TEST_P(Files, NewValuesOfTheSameShapeAreRefused) {
   const FileRows rows = save({.bytes = 4}, {100, 5});
   read_rows(rows, {1});
   std::ranges::copy(noise(9, data.size()), data.begin());
   write(header.size(), data.data(), data.size());
-  EXPECT_TRUE(read_rows(rows, {1, 99}) == naive_rows(view, {1, 99}));
+  EXPECT_TRUE(mentions(failure_of(rows, {1, 99}), "was overwritten"));
+}
+
+TEST_P(Files, AnotherHeaderIsRefusedEvenIfTheTimeIsPutBack) {
+  const FileRows rows = save({.bytes = 4}, {100, 5});
+  read_rows(rows, {1});
+  struct stat before{};
+  fstat(file.get(), &before);
+  write(100, "x", 1);
+  const timespec times[] = {before.st_atim, before.st_mtim};
+  ASSERT_EQ(futimens(file.get(), times), 0);
+  EXPECT_TRUE(mentions(failure_of(rows, {1}), "was overwritten"));
 }
 
 // The rest of the page at a cut reads as zeros, and the file may be whole again a moment later.
-TEST_P(Files, OneThatIsSavedOverAndOverGivesRightRowsOrAnError) {
-  const FileRows rows = save({.bytes = 4}, {100, 8});
-  std::atomic<int> readers = 2;
-  const auto read = [&](std::uint64_t seed) {
+TEST_P(Files, OneThatIsSavedOverWhileItIsReadGivesTheOldRowsOrAnError) {
+  for (std::uint64_t seed = 0; seed < 20; ++seed) {
+    const FileRows rows = save({.bytes = 4}, {100, 8});
     std::mt19937_64 random(seed);
-    const Ids ids = random_ids(random, GetParam() == Method::kMapped ? 200 : 3, 100);
+    const Ids ids = random_ids(random, GetParam() == Method::kMapped ? 2000 : 30, 100);
     const Bytes expected = naive_rows(view, ids);
-    int wrong = 0;
-    for (int i = 0; i < (GetParam() <= Method::kCached ? 5000 : 100); ++i) {
-      message_of<FileError>([&] { wrong += read_rows(rows, ids) == expected ? 0 : 1; });
-    }
-    EXPECT_EQ(wrong, 0);
-    --readers;
-  };
-  const std::jthread threads[] = {std::jthread(read, 1), std::jthread(read, 2)};
-  while (readers > 0) {
-    cut(header.size());
-    write(header.size(), data.data(), data.size());
+    const Bytes other = noise(100 + seed, data.size());
+    std::atomic<bool> is_reading = false;
+    const std::jthread writer([&] {
+      is_reading.wait(false);
+      if (seed % 2 == 0) cut(header.size());
+      write(header.size(), other.data(), other.size());
+    });
+    message_of<FileError>([&] {
+      do {
+        is_reading = true;
+        is_reading.notify_one();
+      } while (read_rows(rows, ids) == expected);
+      ADD_FAILURE() << "wrong rows with seed " << seed;
+    });
   }
-  EXPECT_TRUE(read_rows(rows, {99}) == naive_rows(view, {99}));
 }
 
 INSTANTIATE_TEST_SUITE_P(Methods, Files,

@@ -1,8 +1,10 @@
 """open_npy reads what np.load reads, refuses what it cannot, and can spare the page cache."""
 
+import itertools
 import os
 import pickle
 import tempfile
+import time
 from pathlib import Path
 
 import numpy as np
@@ -58,6 +60,26 @@ def test_every_version_of_the_format_is_read(path, version):
 def test_strings_dates_and_records_can_be_indexed(path, page_cache, dtype):
     np.save(path, array := np.asfortranarray(numbers((6, 2), dtype)))
     assert np.array_equal(fb.open_npy(path, page_cache)[[4, 1]], array[[4, 1]])
+
+
+RECORDS = {
+    "names outside Latin-1": [("温度", "f4"), ("a\\é\n😀", "i8")],
+    "names in Latin-1": [("é", "f4")],
+    "nested and big-endian": [("a", [("b", ">i2", (2, 3)), ("c", ">U2")]), ("t", ">M8[s]")],
+    "padded": np.dtype("u1,f8,u1", align=True),
+    "titles": [(("a title", "a"), "i4")],
+    "a huge header": [(f"column {i}", "u1") for i in range(5000)],
+}
+
+
+@pytest.mark.filterwarnings("ignore:Stored array in format")
+@pytest.mark.parametrize("kind", RECORDS)
+def test_any_records_are_read(path, kind):
+    np.save(path, array := numbers(9).astype(RECORDS[kind]))
+    file = fb.open_npy(path)
+    assert file.dtype == array.dtype
+    assert np.array_equal(file[[4, 1]], array[[4, 1]])
+    assert file[3] == array[3]
 
 
 @pytest.mark.parametrize(
@@ -185,7 +207,9 @@ def test_a_file_that_shrinks_raises_by_name_and_gives_no_wrong_row(path, page_ca
 
 @either_cache
 @pytest.mark.parametrize(
-    "other", [numbers((20, 6), "f4"), numbers((40, 6))], ids=["dtype", "shape"]
+    "other",
+    [numbers((20, 6), "f4"), numbers((40, 6)), numbers((20, 6)) + 1],
+    ids=["dtype", "shape", "values"],
 )
 def test_a_file_that_is_overwritten_with_another_array_raises(path, page_cache, other):
     np.save(path, numbers((20, 6)))
@@ -193,6 +217,50 @@ def test_a_file_that_is_overwritten_with_another_array_raises(path, page_cache, 
     np.save(path, other)
     with pytest.raises(OSError, match=r"data\.npy"):
         list(load(file, 4))
+    with pytest.raises(OSError, match=r"data\.npy' was overwritten"):
+        pickle.loads(pickle.dumps(file))
+
+
+@pytest.mark.parametrize("taken", [1, 50], ids=["in an epoch", "between epochs"])
+def test_a_loader_never_gives_a_row_of_the_array_that_overwrote_its_file(path, taken):
+    np.save(path, np.zeros((200, 6)))
+    with load(fb.open_npy(path), 4, depth=2) as loader:
+        batches = iter(loader)
+        seen = list(itertools.islice(batches, taken))
+        np.save(path, np.ones((200, 6)))
+        with pytest.raises(OSError, match=r"data\.npy"):
+            seen.extend(itertools.chain(batches, itertools.chain.from_iterable([loader])))
+    assert not np.any(seen)
+
+
+def test_a_table_raises_once_its_file_is_overwritten(path):
+    np.save(path, np.zeros((20, 6)))
+    table = fb.FeatureTable(path, "cpu")
+    np.save(path, np.ones((20, 6)))
+    with pytest.raises(OSError, match=r"data\.npy' was overwritten"):
+        table[np.arange(3)]
+
+
+def test_opening_outlasts_the_tick_in_which_a_write_would_not_show(path):
+    for is_whole_seconds in (False, True):
+        np.save(path, numbers(3))
+        if is_whole_seconds:
+            os.utime(path, (int(time.time()),) * 2)
+        fb.open_npy(path)
+        assert time.time() - path.stat().st_mtime > (1 if is_whole_seconds else 0.01)
+
+
+def test_a_chmod_a_link_or_a_move_is_no_change(path):
+    np.save(path, array := numbers((20, 6)))
+    file = fb.open_npy(path)
+    for change in (
+        lambda: path.chmod(0o400),
+        lambda: os.link(path, path.with_name("link.npy")),
+        lambda: path.rename(path.with_name("moved.npy")),
+    ):
+        change()
+        assert_epoch(file, array)
+        assert np.array_equal(pickle.loads(pickle.dumps(file)), array)
 
 
 @either_cache
@@ -202,6 +270,9 @@ def test_a_file_that_is_replaced_by_renaming_goes_on_being_read(path, page_cache
     np.save(path.with_name("new.npy"), array + 1)
     path.with_name("new.npy").replace(path)
     assert_epoch(file, array)
+    if page_cache:
+        spawned = load(file, 4, "spawn", collate=np.stack)
+        assert np.array_equal(np.concatenate(list(spawned)), array)
 
 
 def test_auto_bypasses_the_cache_for_a_file_of_over_half_the_memory(path, monkeypatch):
