@@ -17,6 +17,7 @@ import forebay as fb
 import pictures
 from forebay import _prefetch
 from forebay._profile import hooks
+from forebay._profile.profiling import FORMATS
 from support import run_script, take_under_interrupts
 
 ROWS = np.arange(48, dtype=np.float32).reshape(12, 4)
@@ -120,6 +121,28 @@ def test_a_bad_path_says_what_to_do_and_loses_nothing(tmp_path):
     with pytest.raises(TypeError, match="the path is None"):
         profile.save(None)
     assert profile.save(str(tmp_path / "x.HTML")) == tmp_path / "x.HTML"
+
+
+@pytest.mark.parametrize("error", [OSError(28, "No space left on device"), KeyboardInterrupt()])
+def test_a_failed_save_leaves_the_earlier_file_and_no_other(tmp_path, monkeypatch, error):
+    def render(*_):
+        yield "half"
+        raise error
+
+    profile = run(fb.watch(iter(range(5))))
+    earlier = profile.save(tmp_path / "x.json").read_text()
+    monkeypatch.setitem(FORMATS, ".json", render)
+    with pytest.raises(type(error)):
+        profile.save(tmp_path / "x.json")
+    assert [path.read_text() for path in tmp_path.iterdir()] == [earlier]
+
+
+def test_saving_again_keeps_a_link_and_the_files_mode(tmp_path):
+    (earlier := tmp_path / "earlier").touch(0o600)
+    (tmp_path / "x.json").symlink_to(earlier)
+    assert run(fb.watch(iter(range(5)))).save(tmp_path / "x.json").is_symlink()
+    assert earlier.read_text()
+    assert earlier.stat().st_mode & 0o777 == 0o600
 
 
 def test_misuse_is_explained():

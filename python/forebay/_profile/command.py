@@ -7,14 +7,13 @@ import importlib.machinery
 import os
 import signal
 import sys
-import tempfile
 import types
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
 
 from . import sites
-from .profiling import Profile, check_format, unwritable
+from .profiling import Profile, check_format, check_writable, unwritable
 
 OPERATION = "--output"
 DEFAULT_OUTPUT = "forebay-profile.html"
@@ -31,7 +30,10 @@ def run(command: Sequence[str], outputs: Sequence[str]) -> NoReturn:
         raise ValueError("there is no script to run. Use: forebay profile script.py [arguments]")
     targets = [check_format(OPERATION, each).absolute() for each in outputs or [DEFAULT_OUTPUT]]
     for target in targets:  # now, and not after hours of training
-        _check_writable(target)
+        try:
+            check_writable(target)
+        except OSError as error:
+            raise unwritable(OPERATION, target, error) from None
     path = os.path.abspath(command[0])
     try:
         source = Path(path).read_bytes()
@@ -43,17 +45,6 @@ def run(command: Sequence[str], outputs: Sequence[str]) -> NoReturn:
     atexit.register(_finish, profile, targets, os.getpid())
     profile.__enter__()
     sys.exit(_execute(source, path, command))
-
-
-def _check_writable(target: Path) -> None:
-    """Leaves nothing behind, and changes nothing that is there."""
-    try:
-        if target.exists():
-            target.open("a").close()
-        else:
-            tempfile.TemporaryFile(dir=target.parent).close()
-    except OSError as error:
-        raise unwritable(OPERATION, target, error) from None
 
 
 def _execute(source: bytes, path: str, command: Sequence[str]) -> int:

@@ -1,9 +1,12 @@
 """`profile`: records every pipeline, and says why the device waits."""
 
+import contextlib
 import os
+import shutil
+import tempfile
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TypeVar
 
@@ -84,7 +87,8 @@ class Profile:
     def save(self, path: str | os.PathLike[str]) -> Path:
         """Writes a page to "x.html", or a Chrome trace to "x.json", and returns the path.
 
-        Among several ranks, each writes its own, such as "x.rank1.html".
+        Among several ranks, each writes its own, such as "x.rank1.html". If writing fails, an
+        earlier file of that name stays as it was.
         """
         target = check_format("Profile.save", path)
         trace = self._trace("save")
@@ -92,8 +96,7 @@ class Profile:
             target = target.with_suffix(f".rank{trace.rank}{target.suffix}")
         pieces = FORMATS[target.suffix.lower()](trace, judge(trace))
         try:
-            with open(target, "w", encoding="utf-8") as file:
-                file.writelines(pieces)
+            _write_whole(target, pieces)
         except OSError as error:
             raise unwritable("Profile.save", target, error) from None
         return target
@@ -137,18 +140,47 @@ class Profile:
 
 def check_format(operation: str, path: str | os.PathLike[str]) -> Path:
     if not isinstance(path, str | os.PathLike):
-        raise TypeError(f"{operation}: the path is {path!r}. Give a file's name.")
+        raise TypeError(f"{operation}: the path is {path!r:.80}. Give a file's name.")
     if Path(path).suffix.lower() not in FORMATS:
         raise ValueError(
-            f"{operation}: {os.fspath(path)!r} names no known format. End it in .html for a page, "
-            "or in .json for a Chrome trace."
+            f"{operation}: {os.fspath(path)!r:.300} names no known format. End it in .html for a "
+            "page, or in .json for a Chrome trace."
         )
     return Path(os.path.expanduser(path))
 
 
+def _write_whole(target: Path, pieces: Iterable[str]) -> None:
+    """Writes a file beside the target, and renames it once it is complete."""
+    if target.exists() and not target.is_file():  # a pipe or a device has nothing to lose
+        with open(target, "w", encoding="utf-8") as file:
+            file.writelines(pieces)
+        return
+    check_writable(target)
+    target = Path(os.path.realpath(target))  # a link stays a link
+    partial = target.with_name(f".forebay-{os.urandom(8).hex()}.partial")
+    try:
+        with open(partial, "x", encoding="utf-8") as file:
+            with contextlib.suppress(OSError):  # there is no earlier file, or there are no modes
+                shutil.copymode(target, partial)
+            file.writelines(pieces)
+            file.flush()
+            os.fsync(file.fileno())  # a full disk may show only now
+        partial.replace(target)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def check_writable(target: Path) -> None:
+    """Raises OSError if saving there would. Leaves nothing behind, and changes nothing."""
+    if target.exists():
+        target.open("a").close()
+    if target.is_file() or not target.exists():
+        tempfile.TemporaryFile(dir=os.path.dirname(os.path.realpath(target))).close()
+
+
 def unwritable(operation: str, path: Path, error: OSError) -> OSError:
     problem = type(error)(
-        f"{operation}: cannot write {str(path)!r}: {error.strerror}. Give another path."
+        f"{operation}: cannot write {str(path)!r:.300}: {error.strerror}. Give another path."
     )
     problem.errno = error.errno
     return problem
