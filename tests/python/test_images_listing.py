@@ -24,7 +24,7 @@ def tree(root, *names):
 def test_classes_files_and_labels_are_those_of_image_folder(tmp_path):
     root = tree(
         tmp_path / "root",
-        *["cat/10.jpg", "cat/9.JPG", "cat/B.Jpeg", "cat/a.png", "cat/.hidden.jpg", "cat/notes.txt"],
+        *["cat/10.jpg", "cat/9.JPG", "cat/B.Jpeg", "cat/a.png", "cat/notes.txt"],
         *["cat/in/deep/x.webp", "cat/in-law/x.bmp", "cat/in/z.tiff", "cat/dir.jpg/x.ppm"],
         *["Dog/a b.jpg", "Dog/.DS_Store", "猫/写真.jpg", "10/é.pgm", "9/a.tif", "loose.jpg"],
         os.fsdecode(b"caf\xe9/\xff.jpg"),
@@ -41,9 +41,32 @@ def test_classes_files_and_labels_are_those_of_image_folder(tmp_path):
     assert (len(ours), type(ours[-1][1]), ours[-1][1]) == (len(theirs), int, theirs.targets[-1])
 
 
-def test_resource_forks_are_ignored_and_gifs_are_listed(tmp_path):
-    images = fb.Images(tree(tmp_path, "a/._x.jpg", "a/x.jpg", "a/y.GIF"))
-    assert list(map(os.path.basename, images.paths)) == ["x.jpg", "y.GIF"]
+def test_hidden_files_and_the_folders_of_tools_are_ignored_at_every_depth(tmp_path):
+    root = tree(tmp_path / ".cache", "a/x.jpg", "a/in/y.jpg", "a/._x.jpg", "a/in/.y.jpg")
+    for folder in (".ipynb_checkpoints", ".git", "__MACOSX", "@eaDir"):
+        tree(root, f"{folder}/a/x.jpg", f"a/{folder}/x.jpg", f"a/in/{folder}/in/x.jpg")
+    images = fb.Images(root)
+    assert (images.classes, images.paths[:]) == (["a"], [f"{root}/a/x.jpg", f"{root}/a/in/y.jpg"])
+    assert len(fb.Images(root, classes=[".git"])) == 1
+
+
+def test_other_formats_than_image_folders_are_listed_and_load(tmp_path):
+    (tmp_path / "a").mkdir()
+    names = ["x.GIF", "x.avif", "x.jfif", "x.jp2", "x.jpe", "x.pcx", "x.pnm", "x.qoi", "x.tga"]
+    for name in names:
+        picture().save(tmp_path / "a" / name)
+    images = fb.Images(tmp_path, 8)
+    assert list(map(os.path.basename, images.paths)) == names
+    assert len(epoch_of(images)[0]) == len(names)
+
+
+def test_images_that_cannot_be_decoded_are_not_left_out_in_silence(tmp_path):
+    write(tree(tmp_path, "a/x.CR2", "a/y.cr2", "a/y.jpg") / "a/z.heic", b"\0\0\0\x18ftypheic")
+    with pytest.warns(UserWarning, match=r"left out: 2 \.cr2") as warned:
+        images = fb.Images(tmp_path)
+    assert warned[0].filename == __file__
+    with pytest.raises(OSError, match=r"z\.heic' .*pillow-heif"):
+        images[1]
 
 
 def test_links_that_go_in_a_circle_are_not_followed(tmp_path):
@@ -54,11 +77,11 @@ def test_links_that_go_in_a_circle_are_not_followed(tmp_path):
 
 
 def test_classes_choose_the_folders_and_number_them(tmp_path):
-    tree(tmp_path, "a/x.jpg", "b/x.jpg", "c/x.jpg", ".ipynb_checkpoints/x.txt")
+    tree(tmp_path, "a/x.jpg", "b/x.jpg", "c/x.jpg", "notes/x.txt")
     for classes in (["c", "absent", "a"], {"a": 2, "c": 0, "absent": 1}):
         images = fb.Images(tmp_path, classes=classes)
         assert (images.classes, images.labels.tolist()) == (["c", "absent", "a"], [2, 0])
-    with pytest.raises(FileNotFoundError, match=r"no image in '\.ipynb_checkpoints'.*classes="):
+    with pytest.raises(FileNotFoundError, match=r"no image in 'notes'.*classes="):
         fb.Images(tmp_path)
 
 
@@ -147,3 +170,38 @@ def test_bad_arguments_are_explained(tmp_path, monkeypatch, options, error, text
     monkeypatch.chdir(tree(tmp_path, "a.jpg"))
     with pytest.raises(error, match=f"^Images: .*{text}"):
         fb.Images(**{"root_or_paths": ["a.jpg", "b.jpg"], **options})
+
+
+@pytest.mark.parametrize(
+    "name", ["root_or_paths", "size", "classes", "crop", "resize", "scale", "mean", "page_cache"]
+)
+@pytest.mark.parametrize("value", [FILE * 50, "x" * 50_000], ids=["bytes", "text"])
+def test_a_huge_argument_gives_a_short_message(name, value):
+    for given in (value, [value, value, value]):
+        with pytest.raises((TypeError, ValueError), match=r"^Images: ") as raised:
+            fb.Images(**{"root_or_paths": ["a.jpg"], name: given})
+        assert len(str(raised.value)) < 300
+
+
+@pytest.mark.parametrize("name", ["transform", "target_transform", "size", "labels", "augment"])
+def test_an_attribute_that_would_have_no_effect_cannot_be_set(name):
+    with pytest.raises(AttributeError, match=f"^Images: setting '{name}' .*no effect.*subclass"):
+        setattr(fb.Images(["a.jpg"]), name, abs)
+
+
+def test_a_subclass_has_its_own_attributes_and_a_transform_only_if_it_can_apply_it(tmp_path):
+    class Named(fb.Images):
+        pass
+
+    class Transformed(Named):
+        def __getitem__(self, index):
+            image, label = super().__getitem__(index)
+            return self.transform(image), label
+
+    paths = [write(tmp_path / "a.jpg", FILE)]
+    named, transformed = Named(paths, 8), Transformed(paths, 8)
+    named.split, named.transform, transformed.transform = "train", None, np.zeros_like
+    with pytest.raises(AttributeError, match="__getitem__ applies it"):
+        named.transform = np.zeros_like
+    assert epoch_of(named)[0].any()
+    assert not epoch_of(transformed, workers=0)[0].any()

@@ -15,11 +15,15 @@ from .paths import estimate_bytes
 from .source import ImageSource
 from .treatment import Treatment, check_bounds, check_crop, check_normalisation
 
+# Where torchvision's datasets keep the functions that they apply, and where libraries put theirs.
+_TRANSFORM_ATTRIBUTES = ("transform", "target_transform", "transforms", "loader")
+
 
 class Images:
     """Image files and their labels. A sample is `(image, label)`, and an image is RGB and CHW.
 
     A `Loader` reads, decodes, crops and resizes each on native threads, straight into its batch.
+    It takes no `transform`: for that, write a subclass with its own `__getitem__`.
 
     Args:
         root_or_paths: A folder with a subfolder for each class, as for torchvision's ImageFolder,
@@ -59,7 +63,7 @@ class Images:
     ) -> None:
         if not isinstance(page_cache, bool | np.bool_) and page_cache != "auto":
             raise ValueError(
-                f'{OPERATION}: page_cache is {page_cache!r}. Give True, False or "auto".'
+                f'{OPERATION}: page_cache is {page_cache!r:.80}. Give True, False or "auto".'
             )
         treatment = Treatment(
             *check_crop(size, crop, resize),
@@ -73,6 +77,26 @@ class Images:
         if isinstance(page_cache, str):
             page_cache = estimate_bytes(paths) <= _native.allowance()[1] // 2
         self._source = ImageSource(paths, numbers, treatment, bool(page_cache))
+
+    def __setattr__(self, name: str, value: object) -> None:
+        """Refuses an attribute that nothing would read."""
+        kind = type(self)
+        is_transform = name in _TRANSFORM_ATTRIBUTES
+        if kind is Images:
+            is_ignored = not name.startswith("_")
+        else:
+            has_setter = hasattr(getattr(kind, name, None), "__set__")
+            is_indexed_here = kind.__getitem__ is Images.__getitem__
+            is_ignored = is_transform and value is not None and is_indexed_here and not has_setter
+        if is_ignored:
+            remedy = (
+                "Pass crop=, random_flip=, mean= and std= to Images, transform each batch in the "
+                "loop, or write a subclass whose __getitem__ applies it."
+                if is_transform
+                else "Make a new Images with the arguments that you want, or keep it in a subclass."
+            )
+            raise AttributeError(f"{OPERATION}: setting {name!r} would have no effect. {remedy}")
+        super().__setattr__(name, value)
 
     @property
     def paths(self) -> Sequence[str]:

@@ -1,6 +1,9 @@
 """Which files an `Images` has, and their labels."""
 
+import collections
 import os
+import reprlib
+import warnings
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -10,7 +13,24 @@ from numpy.typing import NDArray
 from .paths import Paths
 
 OPERATION = "Images"
-EXTENSIONS = (".jpg", ".jpeg", ".png", ".ppm", ".bmp", ".pgm", ".tif", ".tiff", ".webp", ".gif")
+MAX_PATH_LENGTH = 4096  # Linux's
+
+# They do not depend on Pillow's version or plugins, so every machine lists the same files.
+EXTENSIONS = (
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".jfi", ".jif", ".pjpeg", ".pjp", ".mpo"),
+    *(".png", ".apng", ".gif", ".webp", ".avif", ".heic", ".heif", ".hif", ".jxl"),
+    *(".tif", ".tiff", ".bmp", ".dib", ".ppm", ".pgm", ".pbm", ".pnm", ".pfm"),
+    *(".jp2", ".j2k", ".j2c", ".jpc", ".jpf", ".jpx"),
+    *(".tga", ".pcx", ".qoi", ".dds", ".psd", ".ico", ".icns", ".sgi", ".ras", ".xbm", ".xpm"),
+)
+# Images that Pillow cannot read. Of a camera's raw file it would give the thumbnail.
+_UNREADABLE_EXTENSIONS = (
+    *(".dng", ".cr2", ".cr3", ".nef", ".arw", ".orf", ".raf", ".rw2", ".pef"),
+    *(".exr", ".hdr", ".dcm", ".svg"),
+)
+_TOOL_FOLDERS = frozenset(
+    ["__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "System Volume Information", "lost+found"]
+)
 
 
 class Listing(NamedTuple):
@@ -26,7 +46,7 @@ def make_listing(root_or_paths: Any, labels: Any, classes: Any) -> Listing:
             raise ValueError(
                 f"{OPERATION}: labels go with a list of paths. A folder's are its subfolders."
             )
-        return _list_folder(_absolute(os.fsdecode(root_or_paths), os.getcwd()), names)
+        return _list_folder(_absolute("the folder", root_or_paths, os.getcwd()), names)
     if not isinstance(root_or_paths, Iterable) or isinstance(root_or_paths, set | frozenset):
         raise TypeError(
             f"{OPERATION}: root_or_paths is a {type(root_or_paths).__name__}. Give a folder, or a "
@@ -39,25 +59,26 @@ def make_listing(root_or_paths: Any, labels: Any, classes: Any) -> Listing:
 
 
 def is_image_name(name: str) -> bool:
-    return name.lower().endswith(EXTENSIONS) and not name.startswith("._")
+    return name.lower().endswith(EXTENSIONS) and not _is_hidden(name)
 
 
-def _files_under(folder: str, ancestors: frozenset[tuple[int, int]]) -> Iterator[str]:
-    """In ImageFolder's order. Follows symbolic links, but not in a circle."""
-    for parent, names in sorted(_walk(folder, ancestors)):
-        yield from (parent + os.sep + name for name in sorted(names))
+def _is_hidden(name: str) -> bool:
+    return name.startswith(".") or name in _TOOL_FOLDERS
 
 
 def _walk(folder: str, ancestors: frozenset[tuple[int, int]]) -> Iterator[tuple[str, list[str]]]:
+    """Each folder, and the names of its files. Follows symbolic links, but not in a circle."""
     identity = _identity(folder)
     if identity in ancestors:
         return
     names, folders = [], []
     with os.scandir(folder) as entries:
         for entry in entries:
+            if _is_hidden(entry.name):
+                continue
             if _is_folder(entry):
                 folders.append(entry.path)
-            elif is_image_name(entry.name):
+            else:
                 names.append(entry.name)
     yield folder, names
     for inner in folders:
@@ -76,8 +97,15 @@ def _is_folder(entry: "os.DirEntry[str]") -> bool:
         return False
 
 
-def _absolute(path: str, here: str) -> str:
+def _absolute(what: str, given: "str | bytes | os.PathLike[Any]", here: str) -> str:
     """Keeps each "..", which may follow a link."""
+    path = os.fsdecode(given)
+    if "\0" in path or len(path) > MAX_PATH_LENGTH:
+        problem = "holds a NUL" if "\0" in path else f"has {len(path):,} characters"
+        raise ValueError(
+            f"{OPERATION}: {what}, {reprlib.repr(given)}, {problem}, so it is no path. If it is an "
+            "image's bytes, write them to a file, and give that."
+        )
     return os.path.join(here, os.path.expanduser(path))
 
 
@@ -90,15 +118,22 @@ def _list_folder(root: str, classes: list[str] | None) -> Listing:
             f"{OPERATION}: the folder {root!r} cannot be listed: {error.strerror}. Give a folder "
             "with a subfolder for each class, or a list of files."
         ) from None
-    label_of = {name: label for label, name in enumerate(present if classes is None else classes)}
+    visible = (name for name in present if not _is_hidden(name))
+    label_of = {name: label for label, name in enumerate(classes or visible)}
     counts = {name: 0 for name in present if name in label_of}
     prefix = os.path.join(root, "")
+    unreadable: collections.Counter[str] = collections.Counter()
 
     def names() -> Iterator[str]:
+        """In ImageFolder's order."""
         for name in counts:
-            for path in _files_under(prefix + name, frozenset([_identity(root)])):
-                counts[name] += 1
-                yield path[len(prefix) :]
+            for parent, files in sorted(_walk(prefix + name, frozenset([_identity(root)]))):
+                for file in sorted(files):
+                    if is_image_name(file):
+                        counts[name] += 1
+                        yield parent[len(prefix) :] + os.sep + file
+                    elif file.lower().endswith(_UNREADABLE_EXTENSIONS):
+                        unreadable[os.path.splitext(file)[1].lower()] += 1
 
     paths = Paths(prefix, names())
     if not counts:
@@ -114,6 +149,13 @@ def _list_folder(root: str, classes: list[str] | None) -> Listing:
             f"{OPERATION}: {root!r} has no image in {shown}. Remove such folders, or name the "
             f"wanted ones in classes=. Names must end in one of {' '.join(EXTENSIONS)}"
         )
+    if unreadable:
+        shown = ", ".join(f"{count:,} {extension}" for extension, count in unreadable.items())
+        warnings.warn(
+            f"{OPERATION}: {root!r} has images that cannot be decoded, and are left out: {shown}. "
+            "Convert them to JPEG or PNG.",
+            stacklevel=4,
+        )
     labels = np.array([label_of[name] for name in counts], np.int64).repeat(list(counts.values()))
     return Listing(paths, labels, list(label_of))
 
@@ -126,9 +168,7 @@ def _list_paths(given: Iterable[Any]) -> Paths:
                 f"{OPERATION}: path {place} is a {type(path).__name__}. Give files' paths, and "
                 "their labels in labels=."
             )
-        paths.append(_absolute(os.fsdecode(path), here))
-        if "\0" in paths[-1]:
-            raise ValueError(f"{OPERATION}: path {place}, {path!r}, holds a NUL, as no name can.")
+        paths.append(_absolute(f"path {place}", path, here))
     prefix, last = min(paths, default=""), max(paths, default="")
     while not last.startswith(prefix):  # what these two share, all do; it need not be a folder
         prefix = prefix[:-1]
@@ -142,7 +182,7 @@ def _check_classes(classes: Any) -> list[str]:
         raise TypeError(f"{OPERATION}: classes is {classes!r:.80}. Give a list of names.")
     if len(set(names)) < len(names):
         twice = next(name for name in names if names.count(name) > 1)
-        raise ValueError(f"{OPERATION}: classes has {twice!r} twice. Give each name once.")
+        raise ValueError(f"{OPERATION}: classes has {twice!r:.80} twice. Give each name once.")
     if isinstance(classes, dict):  # such as another dataset's class_to_idx
         if set(classes.values()) != set(range(len(names))):
             raise ValueError(
@@ -160,7 +200,7 @@ def _check_labels(
     try:
         labels = np.asarray(given)
     except (TypeError, ValueError) as error:
-        raise ValueError(f"{OPERATION}: the labels make no array: {error}") from None
+        raise ValueError(f"{OPERATION}: the labels make no array: {error!s:.200}") from None
     if labels.shape[:1] != (count,):
         raise ValueError(
             f"{OPERATION}: there are {count} paths, but the labels have the shape {labels.shape}. "
@@ -170,11 +210,13 @@ def _check_labels(
         return np.array(labels, labels.dtype.newbyteorder("="), order="C"), classes
     names = list(given)
     if not all(isinstance(name, str) for name in names):
-        raise TypeError(f"{OPERATION}: the labels are {labels.dtype}. Give numbers, or all names.")
+        raise TypeError(
+            f"{OPERATION}: the labels are {labels.dtype!s:.80}. Give numbers, or all names."
+        )
     classes = classes or sorted(set(map(str, names)))
     label_of = {name: label for label, name in enumerate(classes)}
     if unknown := set(map(str, names)) - label_of.keys():
         raise ValueError(
-            f"{OPERATION}: {min(unknown)!r} is not in classes. Add it, or leave its files out."
+            f"{OPERATION}: {min(unknown)!r:.80} is not in classes. Add it, or leave its files out."
         )
     return np.array([label_of[name] for name in names], np.int64), classes
