@@ -47,10 +47,10 @@ nb::bytes copy_of_file(const detail::ByteBuffer& file) {
   throw detail::image_needs_memory();
 }
 
-// Of the tuple (width, height, EXIF block).
+// Of the tuple (width, height, orientation).
 detail::ImageHeader image_header_of(const nb::tuple& header) {
   return {nb::cast<std::int64_t>(header[0]), nb::cast<std::int64_t>(header[1]),
-          detail::exif_orientation(bytes_in(nb::cast<nb::bytes>(header[2])))};
+          nb::cast<int>(header[2])};
 }
 
 // Of the tuple (header, reduction, RGB bytes), which must outlive the result.
@@ -71,13 +71,6 @@ nb::object pass_on_errand(PyImageGatherer& self, const Next& next) {
     }
   }
   return nb::none();
-}
-
-nb::tuple runs_of_jpeg(const nb::bytes& file) {
-  const auto bytes = bytes_in(file);
-  std::vector<std::size_t> ends;
-  const int process = detail::is_jpeg(bytes) ? detail::outline_jpeg(bytes, &ends).process : 0;
-  return nb::make_tuple(process, ends);
 }
 
 // Raises it with the arguments (errno, problem).
@@ -122,6 +115,8 @@ void bind_image_set(nb::module_& module) {
       .def("__init__", make_image_set, "prefix"_a, "names"_a, "bounds"_a, "labels"_a,
            "page_cache"_a, "size"_a, "random_crop"_a, "resize"_a, "scale"_a, "ratio"_a,
            "random_flip"_a, "exif_rotate"_a, "gain_and_bias"_a.none(), "decodes_jpeg"_a)
+      .def_prop_ro("exif_rotate",
+                   [](const PyImageSet& self) { return self.set.treatment.framing.exif_rotate; })
       .def("from_file",
            [](const PyImageSet& self, std::int64_t index, std::uint64_t key,
               nb::handle target) -> nb::object {
@@ -216,7 +211,8 @@ void bind_image_gatherer(nb::module_& module) {
 
 void bind_images(nb::module_& module) {
   module.attr("JPEG_LIBRARY") = nb::cast(detail::jpeg_library());
-  module.def("jpeg_runs", &runs_of_jpeg);
+  module.def("is_lossless_jpeg",
+             [](const nb::bytes& file) { return detail::outline_jpeg(bytes_in(file)).lossless; });
   bind_bad_image(module);
   bind_image_set(module);
   bind_image_gatherer(module);

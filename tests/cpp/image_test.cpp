@@ -1,4 +1,6 @@
 // Decoding, resizing, and the threads that share a batch of images.
+#include <dlfcn.h>
+
 #include <algorithm>
 #include <filesystem>
 #include <fstream>
@@ -10,6 +12,31 @@
 #include "ops/image/markers.hpp"
 #include "pipeline/loader/image_gatherer.hpp"
 #include "support.hpp"
+
+#ifdef FOREBAY_HAS_JPEG
+
+namespace {
+bool libjpeg_is_unfamiliar = false;
+}
+
+// Stands in front of libjpeg's own, to play a version that keeps coefficients in another order.
+extern "C" boolean jpeg_start_decompress(j_decompress_ptr info) {
+  using DecodeUnit = boolean (*)(j_decompress_ptr, JBLOCKROW*);
+  static const auto start =
+      reinterpret_cast<decltype(&jpeg_start_decompress)>(dlsym(RTLD_NEXT, "jpeg_start_decompress"));
+  static DecodeUnit decode_unit = nullptr;
+  const boolean started = start(info);
+  if (!libjpeg_is_unfamiliar) return started;
+  const DecodeUnit reordered = [](j_decompress_ptr from, JBLOCKROW* blocks) {
+    const boolean decoded = decode_unit(from, blocks);
+    if (blocks != nullptr) std::swap(blocks[0][0][1], blocks[0][0][DCTSIZE]);
+    return decoded;
+  };
+  decode_unit = std::exchange(reinterpret_cast<DecodeUnit*>(info->entropy)[1], reordered);
+  return started;
+}
+
+#endif
 
 namespace forebay::detail {
 namespace {
@@ -86,7 +113,23 @@ TEST(Jpeg, APartHasThePixelsThatLibjpegAloneGivesTheWholeImageThere) {
   EXPECT_EQ(ours.own_scans(), sequential);
 }
 
-TEST(Jpeg, AFileThatIsCutAnywhereIsRefusedWithNothingWritten) {
+TEST(JpegDeathTest, TheHuffmanReaderStepsAsideForALibjpegThatDiffers) {
+  GTEST_FLAG_SET(death_test_style, "threadsafe");  // a new process, which has made no check yet
+  const auto count_own_scans = [] {
+    libjpeg_is_unfamiliar = true;
+    JpegDecoder decoder(0);
+    for (std::uint64_t seed = 0; seed < 20; ++seed) {
+      std::mt19937_64 random(seed);
+      decoder.decode(random_jpeg(random), [](const ImageHeader& header) {
+        return JpegPart{1, {0, header.width}, {0, header.height}};
+      });
+    }
+    _exit(static_cast<int>(decoder.own_scans()));
+  };
+  EXPECT_EXIT(count_own_scans(), testing::ExitedWithCode(0), "");
+}
+
+TEST(Jpeg, AFileThatIsCutAnywhereIsLeftToTheCallerWithNothingWritten) {
   for (std::uint64_t seed = 0; seed < 4; ++seed) {
     std::mt19937_64 random(seed);
     const ImageBytes file = random_jpeg(random);
@@ -94,8 +137,7 @@ TEST(Jpeg, AFileThatIsCutAnywhereIsRefusedWithNothingWritten) {
     ImageDecoder decoder(treatment);
     Bytes sample(treatment.image_bytes());
     for (std::size_t size = 3; size < file.size(); size += 1 + file.size() / 500) {
-      EXPECT_THROW(std::ignore = decoder.from_file({file.data(), size}, 0, sample.data()),
-                   BadImage);
+      EXPECT_FALSE(decoder.from_file({file.data(), size}, 0, sample.data()));
     }
     EXPECT_EQ(sample, Bytes(sample.size()));
   }

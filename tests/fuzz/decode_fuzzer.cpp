@@ -13,7 +13,6 @@
 
 #include "image_support.hpp"
 #include "ops/image/jpeg.hpp"
-#include "ops/image/markers.hpp"
 
 namespace forebay::detail {
 namespace {
@@ -107,11 +106,6 @@ bool run_case(const ImageBytes& original) {
   const std::uint64_t mutations = random() % 5;
   for (std::uint64_t i = 0; i < mutations; ++i) mutate(random, mutated);
   const ImageBytes file(mutated.begin(), mutated.end());  // with no spare capacity
-  std::vector<std::size_t> run_ends;
-  outline_jpeg(file, &run_ends);
-  for (const std::size_t end : run_ends) {
-    if (file.at(end) != 0xff || file.at(end + 1) < 0xc0) throw std::logic_error("no marker");
-  }
   if (would_be_slow(file)) return false;
 
   const Treatment treatment = random_treatment(random);

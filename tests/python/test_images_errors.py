@@ -43,9 +43,11 @@ BAD = {
     "cut in half": (JPEG[: len(JPEG) // 2], "truncated"),
     "cut below the crop": (JPEG[:-20], "truncated"),
     "cut in the header": (JPEG[:100], "truncated"),
-    "half downloaded": (JPEG[: len(JPEG) // 2] + bytes(len(JPEG) // 2), "truncated"),
+    "a stray marker below the crop": (JPEG[:-20] + b"\xff\xd8" + JPEG[-20:], "damaged"),
     "progressive and cut": (encoded(TALL, progressive=True)[:-200], "truncated"),
     "a PNG cut in half": (PNG[: len(PNG) // 2], "truncated"),
+    "floats": (encoded(TALL.convert("F"), "TIFF"), "floating-point pixels .*range is unknown"),
+    "32 bits": (encoded(TALL.convert("I"), "TIFF"), "32-bit pixels .*range is unknown"),
     "empty": (b"", "is empty"),
     "a web page": (b"<html>404</html>", "no image of a known format"),
     "a huge JPEG": (jpeg_claiming(65_000), "claims .*178956970"),
@@ -122,25 +124,40 @@ NOISY = Image.fromarray(np.random.default_rng(0).integers(0, 256, (96, 96, 3), n
 CODINGS = [{}, {"progressive": True}, {"restart_marker_rows": 1}, {"restart_marker_blocks": 2}]
 
 
+def damaged_versions(file):
+    scan, random = file.index(b"\xff\xda") + 14, np.random.default_rng(0)
+    yield from (file[:-10] + file[-2:], file[:-2] + bytes(16), file[:-2], file[:-30])
+    yield file[: file.rindex(b"\xff\xda")] + file[-2:]
+    yield file[:-2] + b"abc\xff\xff\xd9 and more"
+    for marker in b"\x01\x02\xc0\xc4\xd0\xd3\xd8\xd9\xda\xe1\xfe":
+        at = random.integers(scan, len(file) - 2)
+        yield file[:at] + bytes([0xFF, marker]) + file[at:]
+    for begin, end in np.sort(random.integers(scan, len(file) - 2, (10, 2))):
+        yield file[:begin] + file[end:]
+        yield file[:begin] + random.bytes(3) + file[begin + 3 :]
+
+
 @pytest.mark.usefixtures("either_decoder")
 @pytest.mark.parametrize("coding", CODINGS, ids=str)
-def test_a_jpeg_that_lacks_its_middle_is_refused_and_a_whole_one_is_not(
-    tmp_path, monkeypatch, coding
-):
-    monkeypatch.setattr(ImageFile, "LOAD_TRUNCATED_IMAGES", True)
-    file, path = encoded(NOISY, **coding), tmp_path / "a.jpg"
-    images = fb.Images([path], 96)
-    for whole in (file, file[:-2] + b"\xff\xff\xff\xd9", file[:-2] + b"abc\xff\xd9 and more"):
-        write(path, whole)
-        assert np.array_equal(images[0][0], planes(Image.open(io.BytesIO(file))))
-    scan = file.rindex(b"\xff\xda")
-    cuts = [(scan + (len(file) - scan) // part, -tail) for part in (2, 9) for tail in (2, 9, 200)]
-    if "restart_marker_rows" in coding:  # libjpeg would put grey in that row's place
-        cuts.append((file.index(b"\xff\xd1"), file.index(b"\xff\xd2")))
-    for begin, end in cuts:
-        write(path, file[:begin] + file[end:])
-        with pytest.raises(OSError, match=r"a\.jpg' is damaged"):
-            images[0]
+def test_a_damaged_jpeg_has_pillows_pixels_or_its_refusal_whatever_the_crop(tmp_path, coding):
+    path = tmp_path / "a.jpg"
+    crops = {
+        edge: fb.Images([path], 96 - 2 * edge, resize=96, page_cache=True) for edge in (0, 20, 46)
+    }
+    for number, file in enumerate(damaged_versions(encoded(NOISY, quality=95, **coding))):
+        write(path, file)
+        try:
+            expected = planes(Image.open(io.BytesIO(file)))
+        except OSError:
+            expected = None
+        for edge, images in crops.items():
+            if expected is None:
+                with pytest.raises(OSError, match=r"a\.jpg' is .*(truncated|damaged)"):
+                    images[0]
+            else:
+                part = expected[:, edge : 96 - edge, edge : 96 - edge]
+                assert np.array_equal(images[0][0], part), (number, edge)
+                assert np.array_equal(epoch_of(images, workers=1)[0][0], part), (number, edge)
 
 
 @pytest.mark.usefixtures("either_decoder")

@@ -1,9 +1,11 @@
 """Images gives the pixels that torchvision gives with Pillow, for any ordinary file."""
 
+import struct
+
 import numpy as np
 import pytest
 import torch
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, PngImagePlugin
 from torchvision import transforms
 
 import forebay as fb
@@ -159,7 +161,7 @@ def test_the_quirks_of_cameras_and_editors_are_let_through(tmp_path):
 
 
 @pytest.mark.usefixtures("either_decoder")
-@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP"])
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "TIFF", "AVIF"])
 def test_exif_orientation_is_ignored_unless_it_is_asked_for(tmp_path, kind):
     for orientation in range(10):
         path = write(tmp_path / "a", encoded(picture(), kind, exif=with_orientation(orientation)))
@@ -168,6 +170,79 @@ def test_exif_orientation_is_ignored_unless_it_is_asked_for(tmp_path, kind):
         for exif_rotate, expected in [(False, path), (True, upright)]:
             ours = only(path, (17, 20), resize=23, exif_rotate=exif_rotate)
             assert difference(ours, as_torchvision(expected, (17, 20), 23)).max() <= 2, orientation
+
+
+def exif_entry(kind, value):
+    """A block whose one entry is an orientation of that TIFF type."""
+    return b"Exif\0\0II*\0" + struct.pack("<IHHHIII", 8, 1, 0x112, kind, 1, value, 0)
+
+
+def png_text(key, text):
+    chunks = PngImagePlugin.PngInfo()
+    chunks.add_itxt(key, text)
+    return {"pnginfo": chunks}
+
+
+XMP = '<rdf:Description tiff:Orientation="6"/>'
+PLACES = {
+    "XMP": ("JPEG", {"xmp": XMP.encode()}),
+    "an XMP element": ("JPEG", {"xmp": b"<tiff:Orientation>8</tiff:Orientation>"}),
+    "XMP beside EXIF without one": ("JPEG", {"xmp": XMP.encode(), "exif": Image.Exif().tobytes()}),
+    "EXIF before XMP": ("JPEG", {"xmp": XMP.encode(), "exif": with_orientation(1)}),
+    "a long": ("JPEG", {"exif": exif_entry(4, 6)}),
+    "a signed short": ("JPEG", {"exif": exif_entry(8, 6)}),
+    "WebP's XMP": ("WEBP", {"xmp": XMP.encode()}),
+    "PNG's XMP": ("PNG", png_text("XML:com.adobe.xmp", XMP)),
+    "ImageMagick's text": (
+        "PNG",
+        png_text("Raw profile type exif", "\nexif\n32\n" + exif_entry(3, 6).hex()),
+    ),
+}
+
+
+@pytest.mark.usefixtures("either_decoder")
+@pytest.mark.parametrize("place", PLACES)
+def test_the_orientation_is_found_wherever_exif_transpose_finds_it(tmp_path, place):
+    kind, options = PLACES[place]
+    path = write(tmp_path / "a", encoded(picture(), kind, **options))
+    with Image.open(path) as image:
+        expected = planes(ImageOps.exif_transpose(image))
+    assert np.array_equal(only(path, expected.shape[1:], exif_rotate=True), expected)
+
+
+def test_damaged_exif_turns_nothing(tmp_path):
+    path = write(tmp_path / "a", encoded(picture(), exif=b"Exif\0\0 not a TIFF header"))
+    assert np.array_equal(only(path, 20, exif_rotate=True), only(path, 20))
+
+
+def grey_tiff(data, bits, photometric=1):
+    """One row of 256 pixels."""
+    tags = {256: 256, 257: 1, 258: bits, 262: photometric, 273: 86, 279: len(data)}
+    entries = b"".join(struct.pack("<HHII", tag, 3, 1, value) for tag, value in tags.items())
+    return b"II*\0" + struct.pack("<IH", 8, len(tags)) + entries + bytes(4) + data
+
+
+def test_deeper_images_are_scaled_to_eight_bits(tmp_path):
+    def ramp(white, dtype=">u2", channels=1):
+        return np.rint(np.linspace(0, white, 256)).astype(dtype).repeat(channels).tobytes()
+
+    def saved(mode, dtype, kind):
+        return encoded(Image.frombytes(mode, (256, 1), ramp(65535, dtype)), kind)
+
+    twelve_bits = "".join(f"{level:03x}" for level in np.frombuffer(ramp(4095), ">u2"))
+    files = {
+        "PNG": saved("I;16", "<u2", "PNG"),
+        "JPEG 2000": saved("I;16", "<u2", "JPEG2000"),
+        "little-endian TIFF": saved("I;16", "<u2", "TIFF"),
+        "big-endian TIFF": saved("I;16B", ">u2", "TIFF"),
+        "12-bit TIFF": grey_tiff(bytes.fromhex(twelve_bits), 12),
+        "TIFF whose zero is white": grey_tiff(bytes(255 - b for b in ramp(65535)), 16, 0),
+        "PGM": b"P5 256 1 65535 " + ramp(65535),
+        "10-bit PGM": b"P5 256 1 1023 " + ramp(1023),
+        "PPM": b"P6 256 1 65535 " + ramp(65535, channels=3),
+    }
+    for name, file in files.items():
+        assert (only(write(tmp_path / "a", file), (1, 256)) == np.arange(256)).all(), name
 
 
 def test_random_crops_and_flips_are_of_the_upright_photo(tmp_path):

@@ -7,7 +7,8 @@ namespace forebay::detail {
 std::optional<Pixels> ImageDecoder::decode_crop(std::span<const std::uint8_t> file,
                                                 std::uint64_t key) {
   if (!treatment_.decodes_jpeg) return std::nullopt;
-  const auto choose = [&](const ImageHeader& header) {
+  const auto choose = [&](const ImageHeader& header) -> std::optional<JpegPart> {
+    if (treatment_.framing.exif_rotate && header.orientation == kUnclearOrientation) return {};
     const Window window = choose_window(treatment_.framing, header, key);
     resizer_.prepare(window, window.reduction());
     return JpegPart{window.reduction(), resizer_.columns(), resizer_.rows()};
@@ -20,7 +21,7 @@ bool ImageDecoder::from_file(std::span<const std::uint8_t> file, std::uint64_t k
   if (pixels) {
     resizer_.run(*pixels, treatment_.normalisation, to);
   } else if (is_jpeg(file)) {
-    outline_jpeg(file).check();  // other decoders can be set to make up what is missing
+    outline_jpeg(file).check();  // Pillow has no limit on scans
   }
   return pixels.has_value();
 }

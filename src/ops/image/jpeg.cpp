@@ -4,9 +4,13 @@
 
 #include <algorithm>
 #include <array>
+#include <atomic>
 #include <csetjmp>
 #include <cstdio>
+#include <iterator>
 #include <new>
+#include <random>
+#include <vector>
 
 // clang-format off: jpeglib.h needs <cstdio>, and jerror.h needs jpeglib.h
 #include <jpeglib.h>
@@ -24,7 +28,7 @@ struct FlawedScan : std::exception {};  // thrown where HuffmanScan gives up
 
 // The start of the table through which libjpeg calls its entropy decoder. Its header, jpegint.h, is
 // seldom installed. It is the same from libjpeg 6b to libjpeg-turbo 3.2, so the library that is
-// loaded need not be the one that this was built with.
+// loaded need not be the one that this was built with. That library is tried before it is trusted.
 struct EntropyMethods {
   void (*start_pass)(j_decompress_ptr);
   boolean (*decode_mcu)(j_decompress_ptr, JBLOCKROW*);
@@ -46,10 +50,14 @@ class Decompressor {
   ~Decompressor() { jpeg_destroy_decompress(&info); }
 
   // Runs calls of libjpeg, which jumps back here when it fails. So `calls` must have nothing to
-  // destroy. False if the file is of a kind that the library does not support.
+  // destroy. False if the file is damaged, or of a kind that the library does not support.
   template <class Calls>
   [[nodiscard]] bool run(const Calls& calls) {
-    if (setjmp(landing_) != 0) return explain();
+    if (setjmp(landing_) != 0) {
+      if (scan_is_flawed_) throw FlawedScan();
+      if (errors_.msg_code == JERR_OUT_OF_MEMORY) throw std::bad_alloc();
+      return false;
+    }
     calls();
     return true;
   }
@@ -75,26 +83,12 @@ class Decompressor {
     std::longjmp(static_cast<Decompressor*>(common->client_data)->landing_, 1);
   }
 
-  // After these, libjpeg would go on with pixels that it makes up. Other warnings are of quirks
-  // that cameras commonly have.
+  // After these, libjpeg makes up pixels, which may differ between its versions. Other warnings are
+  // of quirks that cameras commonly have.
   static bool loses_pixels(int warning) {
     return warning != JWRN_EXTRANEOUS_DATA && warning != JWRN_NOT_SEQUENTIAL &&
            warning != JWRN_JFIF_MAJOR && warning != JWRN_ADOBE_XFORM &&
            warning != JWRN_BOGUS_PROGRESSION;
-  }
-
-  bool explain() {
-    if (scan_is_flawed_) throw FlawedScan();
-    const int code = errors_.msg_code;
-    if (code == JERR_SOF_UNSUPPORTED || code == JERR_BAD_PRECISION || code == JERR_NOTIMPL ||
-        code == JERR_NOT_COMPILED || code == JERR_CONVERSION_NOTIMPL) {
-      return false;
-    }
-    if (code == JERR_OUT_OF_MEMORY) throw std::bad_alloc();
-    if (code == JWRN_JPEG_EOF) throw truncated_jpeg();
-    std::array<char, JMSG_LENGTH_MAX> text{};
-    errors_.format_message(reinterpret_cast<j_common_ptr>(&info), text.data());
-    throw BadImage(concat("is damaged (", text.data(), "). Replace or remove it."));
   }
 
   jpeg_error_mgr errors_{};
@@ -154,6 +148,34 @@ void read_scanlines(jpeg_decompress_struct& info, PixelRange rows, std::uint8_t*
   }
 }
 
+// libjpeg guesses what a progressive file lacks from the blocks around, and so from the crop.
+bool lacks_scans(const jpeg_decompress_struct& info) {
+  constexpr int kGuessed = 10;  // of each block's coefficients
+  for (int c = 0; info.progressive_mode && c < info.num_components; ++c) {
+    if (std::count(info.coef_bits[c], info.coef_bits[c] + kGuessed, 0) != kGuessed) return true;
+  }
+  return false;
+}
+
+// A 4:2:0 file of 96 x 48 pixels whose coded data is noise. It has no Huffman tables, so the
+// standard ones apply, and in those any bits are a code unless nine ones come in a row.
+std::vector<std::uint8_t> noise_jpeg() {
+  constexpr std::array<std::uint8_t, 7> kStart{0xff, 0xd8, 0xff, 0xdb, 0, 67, 0};
+  constexpr std::array<std::uint8_t, 19> kFrame{0xff, 0xc0, 0, 17, 8,    0, 48, 0,    96, 3,
+                                                1,    0x22, 0, 2,  0x11, 0, 3,  0x11, 0};
+  constexpr std::array<std::uint8_t, 14> kScan{0xff, 0xda, 0, 12,   3, 1,  0,
+                                               2,    0x11, 3, 0x11, 0, 63, 0};
+  std::vector<std::uint8_t> file(kStart.begin(), kStart.end());
+  std::fill_n(std::back_inserter(file), DCTSIZE2, 1);
+  std::ranges::copy(kFrame, std::back_inserter(file));
+  std::ranges::copy(kScan, std::back_inserter(file));
+  std::minstd_rand random(file.size());
+  std::generate_n(std::back_inserter(file), 8192, [&] { return random() & 0xfeU; });
+  file.push_back(0xff);
+  file.push_back(0xd9);
+  return file;
+}
+
 // The side of one of its blocks, once decoded.
 int block_side(const jpeg_component_info& component) {
 #if JPEG_LIB_VERSION >= 70
@@ -208,10 +230,39 @@ std::optional<std::string> jpeg_library() {
                 kVersion % 1000);
 }
 
+bool JpegDecoder::own_scan_matches_libjpeg() {
+  const std::vector<std::uint8_t> file = noise_jpeg();
+  const auto entropy = std::make_unique_for_overwrite<Entropy>();
+  JpegDecoder ours;
+  JpegDecoder libjpeg;
+  for (const int reduction : {1, 2, 4, 8}) {
+    const JpegPart part{
+        reduction, {56 / reduction, 72 / reduction}, {24 / reduction, 48 / reduction}};
+    const auto choose = [&](const ImageHeader&) { return part; };
+    try {
+      if (!libjpeg.attempt(file, choose, nullptr) || !ours.attempt(file, choose, entropy.get()) ||
+          !std::ranges::equal(ours.buffer_.bytes(), libjpeg.buffer_.bytes())) {
+        return false;
+      }
+    } catch (const FlawedScan&) {
+      return false;
+    }
+  }
+  return true;
+}
+
+bool JpegDecoder::trusts_own_scan() {
+  // No lock, which a fork could leave held. Threads that come together each make the check.
+  enum class Trust { kUnknown, kYes, kNo };
+  static constinit std::atomic<Trust> trust = kKnowsEntropyMethods ? Trust::kUnknown : Trust::kNo;
+  if (trust == Trust::kUnknown) trust = own_scan_matches_libjpeg() ? Trust::kYes : Trust::kNo;
+  return trust == Trust::kYes;
+}
+
 std::optional<Pixels> JpegDecoder::decode(std::span<const std::uint8_t> file,
                                           const Choose& choose) {
   if (!is_jpeg(file)) return std::nullopt;
-  if (kKnowsEntropyMethods && file.size() >= least_own_scan_) {
+  if (file.size() >= least_own_scan_ && trusts_own_scan()) {
     if (!entropy_) entropy_ = std::make_unique_for_overwrite<Entropy>();
     try {
       return attempt(file, choose, entropy_.get());
@@ -232,10 +283,15 @@ std::optional<Pixels> JpegDecoder::attempt(std::span<const std::uint8_t> file, c
   };
   if (!jpeg.run(read_header)) return std::nullopt;
 
-  // Decoding stops at the part's last row, so it would not notice a cut below that.
   const JpegOutline outline = outline_jpeg(file);
-  const JpegPart part = choose({info.image_width, info.image_height, outline.orientation});
+  const std::optional<JpegPart> chosen =
+      choose({info.image_width, info.image_height, outline.orientation});
   outline.check();
+  // Decoding stops at the part's last row, so it would not meet what is wrong below that. A file of
+  // several scans is read to its end at the start.
+  if (!chosen || !outline.complete) return std::nullopt;
+  if (outline.goes_on_after_scan && !jpeg_has_multiple_scans(&info)) return std::nullopt;
+  const JpegPart& part = *chosen;
 
   const bool can_crop = has_common_sampling(info);
   const PixelRange rows{can_crop ? part.rows.begin : 0, part.rows.end};
@@ -247,7 +303,7 @@ std::optional<Pixels> JpegDecoder::attempt(std::span<const std::uint8_t> file, c
     jpeg_start_decompress(&info);
     if (can_crop) pixels.left = crop_columns(info, part.columns);
   };
-  if (!jpeg.run(start)) return std::nullopt;
+  if (!jpeg.run(start) || lacks_scans(info)) return std::nullopt;
   if (info.output_width < part.columns.end - pixels.left || info.output_height < part.rows.end ||
       info.output_height != (info.image_height + part.reduction - 1) / part.reduction) {
     return std::nullopt;  // a lossless file, which cannot be reduced

@@ -25,7 +25,7 @@ std::optional<std::string> jpeg_library();
 // For one thread. It keeps its memory from one file to the next.
 class JpegDecoder {
  public:
-  using Choose = std::function<JpegPart(const ImageHeader&)>;
+  using Choose = std::function<std::optional<JpegPart>(const ImageHeader&)>;
 
   // A file of fewer bytes is left wholly to libjpeg, since HuffmanScan's tables take time to make.
   static constexpr std::size_t kLeastOwnScan = 8192;
@@ -37,8 +37,9 @@ class JpegDecoder {
   // Decodes the part that `choose` asks for, to the bytes that Pillow gives. They last until the
   // next call. Nothing large is allocated before `choose` returns, and it may throw.
   //
-  // Returns nothing for a file that is no JPEG, or of a kind that this build cannot decode. Throws
-  // BadImage for one that is truncated anywhere, or is damaged in or above that part.
+  // Returns nothing if `choose` does, and for a file that is no JPEG, is of a kind that this build
+  // cannot decode, or has a flaw that could change that part or make Pillow refuse the whole.
+  // Throws BadImage for one of too many scans.
   std::optional<Pixels> decode(std::span<const std::uint8_t> file, const Choose& choose);
 
   // How many files HuffmanScan has read to the end of their part.
@@ -46,6 +47,10 @@ class JpegDecoder {
 
  private:
   struct Entropy;
+
+  // Whether the libjpeg that is loaded gives the same pixels with HuffmanScan as without it.
+  static bool own_scan_matches_libjpeg();
+  static bool trusts_own_scan();  // the same, found out once
 
   std::optional<Pixels> attempt(std::span<const std::uint8_t> file, const Choose& choose,
                                 Entropy* entropy);

@@ -26,6 +26,9 @@ inline BadImage image_needs_memory() {
   return BadImage("needs more memory than is left. Use fewer workers.", ENOMEM);
 }
 
+// The orientation of a file whose metadata is too unusual to be read here.
+inline constexpr int kUnclearOrientation = 0;
+
 // What is known of an image before it is decoded.
 struct ImageHeader {
   std::int64_t width = 0;
