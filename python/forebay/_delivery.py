@@ -7,6 +7,7 @@ from typing import Any, Protocol
 from . import _native
 from ._devices import read_devices
 from ._keep import KeepOnHost
+from ._pacer import AutoDepth
 from ._placement import Placement, can_live
 
 
@@ -34,6 +35,7 @@ class Delivery:
         self.placement.errands.settles = self.depth == 0
         self.counters = _native.Counters(operation)
         self.depth_in_use = self.depth or 0
+        self.auto: AutoDepth | None = None  # of a loader's latest pass, if threads ran it
         self.skipped = 0
         self.warned: set[str] = set()
 

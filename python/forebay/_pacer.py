@@ -5,6 +5,8 @@ import time
 from collections import deque
 from collections.abc import Sequence
 
+from ._random_guard import RandomGuard
+
 USUAL_DEPTH = 2
 MOST_DEPTH = 16  # small batches go deeper, so that the two threads change places less often
 SMALL_BATCHES_BYTES = 1 << 20
@@ -98,3 +100,41 @@ class Pacer:
         self.depth = 0 if on_demand else self._ahead
         self._until_trial = unmeasured_steps
         self._steps.clear()
+
+
+class AutoDepth:
+    """The depth of one pass, which is zero whenever reading ahead would be wrong or slower.
+
+    Without a pacer it is `most` at all other times.
+    """
+
+    def __init__(self, guard: RandomGuard | None, pacer: Pacer | None, most: int) -> None:
+        self.guard, self.pacer, self.most = guard, pacer, most
+        self.held_because: str | None = None  # set it to keep the source from reading ahead
+        if pacer:
+            pacer.restart()
+        self.depth = 0 if guard else min(pacer.depth if pacer else most, most)
+
+    def step(self, ticket: int, batch_bytes: int) -> int:
+        """Called on the consumer's thread once each batch has come. Returns the depth to use."""
+        guard, pacer = self.guard, self.pacer
+        if guard:
+            guard.leave(ticket, self.depth)
+        if self.held_because or (guard and (guard.watching or guard.shared)):
+            self.depth = 0
+            if pacer:
+                pacer.restart()
+        elif pacer:
+            depth = pacer.step(batch_bytes)
+            self.depth = depth if depth < self.most else self.most
+        else:
+            self.depth = self.most
+        return self.depth
+
+    def reason(self) -> str | None:
+        """Why the source runs only inside `next()`, if that is for good."""
+        if self.guard and self.guard.shared:
+            return f"the source and the loop both use the global generator of {self.guard.shared}"
+        if self.pacer and self.pacer.on_demand:
+            return "the source and the loop fight for the GIL"
+        return self.held_because

@@ -304,6 +304,9 @@ class _Batches:
     def __iter__(self) -> "_Batches":
         return self
 
+    def _forebay_stream(self) -> Queue:
+        return self._queue
+
     def __next__(self) -> Any:
         try:
             return self._queue._take(

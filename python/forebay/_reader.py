@@ -2,6 +2,7 @@
 
 import contextvars
 import ctypes
+import sys
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -53,3 +54,17 @@ def interrupt(thread: threading.Thread) -> None:
     """Raises SystemExit in the thread, when it next runs Python code."""
     identifier = ctypes.c_ulong(thread.ident or 0)
     ctypes.pythonapi.PyThreadState_SetAsyncExc(identifier, ctypes.py_object(SystemExit))
+
+
+def blame_thread(operation: str, error: BaseException) -> None:
+    """Adds the remedy to an error that speaks of threads, as SQLite's and asyncio's do."""
+    remedy = (
+        f"{operation}: the source runs on a thread of its own. If it must run on yours, pass "
+        "depth=0."
+    )
+    if not any(isinstance(part, str) and "thread" in part.lower() for part in error.args):
+        return
+    if sys.version_info >= (3, 11):
+        error.add_note(remedy)
+    else:
+        error.args = (*error.args, remedy)

@@ -157,7 +157,7 @@ def loader_threads():
 
 
 def copied_bytes(pipeline):
-    owner = pipeline._epochs if isinstance(pipeline, fb.Loader) else pipeline._shared
+    owner = pipeline._epochs if isinstance(pipeline, fb.Loader) else pipeline._passes.shared
     return owner.delivery.counters.copied_bytes()
 
 

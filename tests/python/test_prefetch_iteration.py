@@ -221,7 +221,8 @@ def test_state_after_k_deliveries_resumes_at_the_next_batch(depth, delivered):
     pipeline = fb.prefetch(source, "cpu", depth=depth)
     batches = iter(pipeline)
     take(batches, delivered)
-    eventually(lambda: depth == 0 or source.state["next"] != delivered)
+    is_ahead = depth != 0 and (delivered or depth != "auto")
+    eventually(lambda: not is_ahead or source.state["next"] != delivered)
     state = json.loads(json.dumps(pipeline.state_dict()))
 
     resumed = fb.prefetch(Counter(10), "cpu", depth=depth)

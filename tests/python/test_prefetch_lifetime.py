@@ -146,7 +146,7 @@ def test_an_object_that_owns_its_closed_pipeline_is_collected():
 
 def test_closing_wakes_a_new_pass_that_waits_for_a_stuck_source(gate):
     entered = threading.Event()
-    pipeline = fb.prefetch(lambda: (entered.set() or gate.wait() for _ in "a"), "cpu")
+    pipeline = fb.prefetch(lambda: (entered.set() or gate.wait() for _ in "a"), "cpu", depth=2)
     first = iter(pipeline)
     entered.wait()
     threading.Timer(0.1, pipeline.close).start()

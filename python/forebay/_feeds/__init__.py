@@ -82,10 +82,15 @@ class Feed:
         raise NotImplementedError
 
     def _deepen(self, size: int) -> None:
-        self.depth = max(self.usual_depth, min(self._most, SMALL_BATCHES_BYTES // (size + 1)))
-        self.delivery.depth_in_use = self.depth
-        self.lane.set_depth(self.depth)
+        self._set_depth(self._depth_for(size))
         self._largest = size
+
+    def _depth_for(self, size: int) -> int:
+        return max(self.usual_depth, min(self._most, SMALL_BATCHES_BYTES // (size + 1)))
+
+    def _set_depth(self, depth: int) -> None:
+        self.depth = self.delivery.depth_in_use = depth
+        self.lane.set_depth(depth)
 
     def _pass_on(self, ticket: int, remarks: Sequence[Remark]) -> None:
         """Once for a ticket, even if warnings are errors and it is asked for again."""

@@ -7,10 +7,13 @@ from typing import Any, Protocol
 from .. import _native
 from .._batch import Note, Packed, Signal
 from .._delivery import Delivery
-from .._pacer import Pacer
-from .._reader import Reader
+from .._pacer import AutoDepth, Pacer
+from .._random_guard import RandomGuard
+from .._reader import Reader, blame_thread
 from .._receiver import not_an_ending
 from . import Ended, Feed, count_threads
+
+STOP_TIMEOUT_S = 0.5  # for the sample that a thread is making. It may never come.
 
 
 class Making(Protocol):
@@ -32,6 +35,7 @@ class ThreadFeed(Feed):
         workers: int,
         equip: Callable[[_native.Producer], Making],
         dismiss: Callable[[], None] = lambda: None,
+        shuffles_first: bool = True,
     ) -> None:
         self._dismiss = dismiss
         threads = count_threads(delivery, workers)
@@ -41,11 +45,16 @@ class ThreadFeed(Feed):
         self.lane.set_limit(0)
         self._equip = equip
         self._own = None if threads else self._tools(True)
-        # A thread that the user did not ask for must not slow the loop.
-        self._pacer = Pacer() if threads > workers and delivery.depth is None else None
-        self._pace = self.depth
-        if self._pacer:
-            self._most = 0
+        self._guard: RandomGuard | None = None
+        self._auto: AutoDepth | None = None
+        if threads and delivery.depth is None:
+            earlier = delivery.auto.guard if delivery.auto else None
+            self._guard = RandomGuard(delivery.operation, earlier, shuffles_first)
+            # A thread that the user did not ask for must not slow the loop.
+            pacer = Pacer() if threads > workers else None
+            self._auto = delivery.auto = AutoDepth(self._guard, pacer, self.depth)
+            self._most = 0 if pacer else self._most
+            self._set_depth(0)
         try:
             for reader in self._readers:
                 reader.start(self._read)
@@ -75,10 +84,14 @@ class ThreadFeed(Feed):
         ticket = producer.claim()
         try:
             staged, modes, self._notes[ticket] = maker.make_for(ticket)
+            self._note_draws(ticket)
             producer.put(staged, modes)
         except catching as error:
             if not producer.holds_ticket():  # an interrupt, just after the ticket was filled
                 raise
+            if self._readers:
+                blame_thread(self.delivery.operation, error)
+                self._note_draws(ticket)
             self._notes[ticket] = Signal("error", not_an_ending(self.delivery.operation, error))
             producer.put([], [])
         finally:
@@ -87,19 +100,35 @@ class ThreadFeed(Feed):
             if self.stopped:
                 self._notes.clear()
 
+    def _note_draws(self, ticket: int) -> None:
+        if self._auto and self._auto.guard and len(self._readers) == 1:
+            self._auto.guard.made(ticket)
+
     def _front(self) -> tuple[int, Note | Signal]:
         if self._own and self._own[0].needs_batch():
             self._produce(*self._own, Exception)
+        self.before_wait()
         ticket: Any = self.lane.front()
         note = self._notes.get(ticket)
         if note is None:
             raise Ended
-        if self._pacer and isinstance(note, Note):
-            pace = min(self._pacer.step(note.route.bytes), self.depth)
-            if pace != self._pace:
-                self.lane.set_depth(pace)
-                self._pace = self.delivery.depth_in_use = pace
+        if self._auto and self._guard:
+            size = note.route.bytes if isinstance(note, Note) else 0
+            if (depth := self._auto.step(ticket, size)) != self.depth:
+                self._set_depth(depth)
+            self._guard.issue_warning(7)
         return ticket, note
+
+    def before_wait(self) -> None:
+        """From here to the next batch, random draws are the source's. May be repeated."""
+        if self._guard and self._guard.watching:
+            self._guard.enter()
+
+    def _deepen(self, size: int) -> None:
+        if self._auto is None:
+            return super()._deepen(size)
+        self._auto.most, self._largest = self._depth_for(size), size
+        return None
 
     def _peek(self, ticket: int) -> Note | Signal | None:
         return self._notes.get(ticket)
@@ -116,3 +145,8 @@ class ThreadFeed(Feed):
         super().stop()
         self._dismiss()
         self._notes.clear()
+        if guard := self._guard:
+            self._guard = None
+            guard.end()
+            if guard.can_take_back and self._readers and self.join(STOP_TIMEOUT_S):
+                guard.take_back(self.lane.popped())

@@ -145,7 +145,8 @@ class Loader:
 
     def stats(self) -> dict[str, Any]:
         """Totals over all epochs so far. The manual explains each."""
-        return self._epochs.delivery.stats()
+        delivery = self._epochs.delivery
+        return delivery.stats() | {"reason": delivery.auto.reason() if delivery.auto else None}
 
     @_lifetime.unless_finalizing
     def close(self) -> None:

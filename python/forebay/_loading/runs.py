@@ -62,7 +62,7 @@ class Run(Receiver):
     ) -> "Run":
         schedule = order.schedule(start)
         makers = LocalMakers(recipe, schedule, delivery)
-        feed = ThreadFeed(delivery, workers, makers.equip, makers.dismiss)
+        feed = ThreadFeed(delivery, workers, makers.equip, makers.dismiss, shuffles_first=False)
         return Run(feed, order, start, schedule, getattr(recipe.dataset, "set_epoch", None))
 
     @staticmethod

@@ -5,10 +5,10 @@ They are timed by being replaced while a profile runs, so they cost nothing at o
 
 import sys
 from collections.abc import Callable
-from types import FunctionType, GeneratorType, MethodType
 from typing import Any, NamedTuple
 
 from .._delivery import Delivery
+from .._prefetching.passes import name_of
 from .._queue import Queue, alive
 from .trace import Pipeline
 from .words import count
@@ -29,8 +29,7 @@ class Site(NamedTuple):
 
 
 def _name_of(source: Any) -> str:
-    is_function = type(source) in (FunctionType, GeneratorType, MethodType)
-    return str((source if is_function else type(source)).__name__)[:MOST_NAME_LENGTH]
+    return name_of(source)[:MOST_NAME_LENGTH]
 
 
 def _loader_name(kind: str, dataset: Any, length: int | None, workers: int) -> str:
@@ -54,7 +53,7 @@ def _runs_in(delivery: Any, workers: int, usual: Any) -> Any:
 
 
 def _prefetch(shared: Any) -> Pipeline:
-    name = f"prefetch({_name_of(shared.source)})"
+    name = f"prefetch({shared.source_name[:MOST_NAME_LENGTH]})"
     runs_in: Any = "thread" if shared.depth else "loop"
     return Pipeline(name, "prefetch", runs_in, min(shared.depth, 1), pacer=shared.pacer)
 
@@ -96,16 +95,16 @@ _TORCH = "torch.utils.data.dataloader"
 
 OWN = [
     Site(
-        "forebay._prefetch",
-        "Prefetcher",
-        "__iter__",
-        lambda self: None if self._underlay else self._shared.delivery,
-        lambda self: _prefetch(self._shared),
+        "forebay._prefetching.passes",
+        "Passes",
+        "iterate",
+        lambda self: None if self.underlay else self.shared.delivery,
+        lambda self: _prefetch(self.shared),
         opens=True,
     ),
     Site(
-        "forebay._prefetch",
-        "_Iterator",
+        "forebay._prefetching.passes",
+        "PassIterator",
         "__next__",
         lambda self: self._pass.shared.delivery,
         lambda self: _prefetch(self._pass.shared),

@@ -3,7 +3,8 @@
 from collections.abc import Iterable, Iterator
 from typing import Any, Generic, TypeVar, overload
 
-from .._prefetch import _is_iterable, is_one_shot
+from .._prefetching.passes import is_iterable
+from .._prefetching.source_state import GETTERS, SETTERS
 
 Batch = TypeVar("Batch")
 
@@ -17,23 +18,26 @@ def watch(iterable: Iterable[Batch]) -> Iterable[Batch]:
 
     Nothing is read ahead, copied or moved. `len()` and other attributes are the iterable's own.
     """
-    if not _is_iterable(iterable):
+    if not is_iterable(iterable):
         raise TypeError(
             f"watch: a {type(iterable).__name__} is not iterable. Give a loader, or anything else "
             "that a loop takes its batches from."
         )
     watched: Watched[Batch] = Watched(iterable)
-    if isinstance(iterable, Iterator) and is_one_shot(iterable):
+    if isinstance(iterable, Iterator):
         return WatchedIterator(iterable, watched)
     return watched
 
 
 class _Forwarding:
-    __slots__ = ("__weakref__", "_watched")
+    __slots__ = ("__dict__", "__weakref__", "_watched")
     _watched: Any
 
     def __init__(self, watched: Any) -> None:
         object.__setattr__(self, "_watched", watched)
+        for name in (*GETTERS, *SETTERS):  # run-time protocols do not look behind __getattr__
+            if hasattr(watched, name):
+                vars(self)[name] = getattr(watched, name)
 
     def __len__(self) -> int:
         return len(self._watched)
@@ -71,7 +75,8 @@ class WatchedIterator(_Forwarding, Generic[Batch]):
         self._origin = origin
 
     def __iter__(self) -> "WatchedIterator[Batch]":
-        return self
+        batches = iter(self._watched)  # some iterators rewind there
+        return self if batches is self._watched else WatchedIterator(batches, self._origin)
 
     def __next__(self) -> Batch:
         # Python looks for Ctrl-C after a call of next(), but not after a loop's own.
