@@ -3,6 +3,8 @@ PYTHON ?= python3
 JOBS ?= $(shell nproc)
 FUZZ_SECONDS ?= 180
 SOAK_SECONDS ?= 1800
+REPORT ?= build/gpu-report.md
+REPORT_SECONDS ?= 570
 OLDEST_TORCH = 2.6
 OLDEST_PYTHON ?= build/python-3.10/bin/python
 NEWEST_PYTHON ?= build/python-3.15/bin/python
@@ -21,8 +23,8 @@ FILES = git ls-files --cached --others --exclude-standard
 export PYTHONDONTWRITEBYTECODE :=
 
 .PHONY: demo test setup setup-build build test-cpp test-python test-standin test-docs test-gpu \
-	rehearse-gpu soak dist test-install test-release test-oldest sanitize build-sanitized mutants \
-	lint lint-workflow ptx check-ptx format bench fuzz clean
+	rehearse-gpu gpu-report rehearse-gpu-report soak dist test-install test-release test-oldest \
+	sanitize build-sanitized mutants lint lint-workflow ptx check-ptx format bench fuzz clean
 .NOTPARALLEL:
 
 demo:
@@ -78,7 +80,7 @@ test-docs: build $(VENV)/.group-test
 soak: build $(VENV)/.group-test
 	$(BIN)/python tests/soak/run.py --seconds $(SOAK_SECONDS)
 
-# One process, since the tests fill and time the GPU.
+ONE_STANDIN = STANDIN_DEVICES=1 LD_PRELOAD=$(CURDIR)/build/dev/standin/libcuda.so.1
 GPU_TESTS = FOREBAY_TEST_GPU=1 $(BIN)/pytest tests/device tests/queue tests/gpu
 
 test-gpu: build $(VENV)/.group-test
@@ -86,7 +88,17 @@ test-gpu: build $(VENV)/.group-test
 
 # The same tests over one stand-in GPU, which shows those that lack a marker.
 rehearse-gpu: build $(VENV)/.group-test
-	STANDIN_DEVICES=1 LD_PRELOAD=$(CURDIR)/build/dev/standin/libcuda.so.1 $(GPU_TESTS)
+	$(ONE_STANDIN) $(GPU_TESTS)
+
+# Installs nothing and needs no network: it builds against the packages that PYTHON has.
+GPU_REPORT = tools/gpu-report --seconds $(REPORT_SECONDS) --output "$(REPORT)" $(ONLY)
+
+gpu-report:
+	@$(PYTHON) $(GPU_REPORT)
+
+rehearse-gpu-report: REPORT_SECONDS = 3600
+rehearse-gpu-report: build $(VENV)/.group-test
+	$(ONE_STANDIN) $(BIN)/python $(GPU_REPORT)
 
 # Resolved before .venv is put on PATH, where it would be found first.
 INTERPRETER = $$(command -v $(PYTHON))

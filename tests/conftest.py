@@ -1,3 +1,4 @@
+import contextlib
 import gc
 import os
 import sys
@@ -5,21 +6,23 @@ import weakref
 from pathlib import Path
 
 import pytest
-from hypothesis import HealthCheck, settings
 
 import forebay as fb
 
 os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1", DO_NOT_TRACK="1")
 os.environ.update(NO_GCE_CHECK="true", TPU_SKIP_MDS_QUERY="1", TF_CPP_MIN_LOG_LEVEL="2")
 
-settings.register_profile(
-    "seeded",
-    derandomize=True,
-    deadline=None,
-    database=None,
-    suppress_health_check=list(HealthCheck),
-)
-settings.load_profile("seeded")
+with contextlib.suppress(ModuleNotFoundError):  # `make gpu-report` runs what it can without it
+    from hypothesis import HealthCheck, settings
+
+    settings.register_profile(
+        "seeded",
+        derandomize=True,
+        deadline=None,
+        database=None,
+        suppress_health_check=list(HealthCheck),
+    )
+    settings.load_profile("seeded")
 
 
 def _fail_if_skipped(report):

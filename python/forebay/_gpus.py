@@ -1,4 +1,4 @@
-"""What the doctor, the demo and the benchmarks know of NVIDIA GPUs, with no framework in between."""
+"""What the doctor, the demo and the benchmarks know of NVIDIA GPUs, without any framework."""
 
 import functools
 import math

@@ -1,0 +1,1 @@
+"""`make gpu-report`: builds Forebay offline, tries it on this machine's GPU, and writes a file."""
