@@ -80,6 +80,7 @@ def test_any_records_are_read(path, kind):
     assert file.dtype == array.dtype
     assert np.array_equal(file[[4, 1]], array[[4, 1]])
     assert file[3] == array[3]
+    assert np.array_equal(np.concatenate(list(load(file, 4))), array)
 
 
 @pytest.mark.parametrize(
@@ -178,6 +179,8 @@ def test_bad_arguments_are_refused(path):
         fb.open_npy(path)
     with pytest.raises(TypeError, match="path is a int"):
         fb.open_npy(3)
+    with pytest.raises(ValueError, match=r"^open_npy: .{,60} has 50,000 characters"):
+        fb.open_npy("x" * 50_000)
     with pytest.raises(ValueError, match="page_cache is 'no'"):
         fb.open_npy(path, "no")
 

@@ -2,7 +2,6 @@
 
 import collections
 import os
-import reprlib
 import warnings
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
@@ -10,10 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from .._paths import check_path
 from .paths import Paths
 
 OPERATION = "Images"
-MAX_PATH_LENGTH = 4096  # Linux's
 
 # They do not depend on Pillow's version or plugins, so every machine lists the same files.
 EXTENSIONS = (
@@ -99,13 +98,7 @@ def _is_folder(entry: "os.DirEntry[str]") -> bool:
 
 def _absolute(what: str, given: "str | bytes | os.PathLike[Any]", here: str) -> str:
     """Keeps each "..", which may follow a link."""
-    path = os.fsdecode(given)
-    if "\0" in path or len(path) > MAX_PATH_LENGTH:
-        problem = "holds a NUL" if "\0" in path else f"has {len(path):,} characters"
-        raise ValueError(
-            f"{OPERATION}: {what}, {reprlib.repr(given)}, {problem}, so it is no path. If it is an "
-            "image's bytes, write them to a file, and give that."
-        )
+    path = check_path(OPERATION, what, given)
     return os.path.join(here, os.path.expanduser(path))
 
 

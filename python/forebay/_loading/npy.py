@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from .. import _native
 from .._frameworks.numpy_adapter import swap_unit
+from .._paths import check_path
 
 OPERATION = "open_npy"
 MAX_HEADER_BYTES = 4 << 20  # enough for 100,000 fields; Python parses it, at 100 times the memory
@@ -63,7 +64,7 @@ class NpyFile:
             raise TypeError(
                 f"{OPERATION}: the path is a {type(path).__name__}. Give a file's path."
             )
-        name = os.fsdecode(path)
+        name = check_path(OPERATION, "the argument", path)
         self._open(path, os.path.join(os.getcwd(), name), repr(name), page_cache)
 
     def _open(
