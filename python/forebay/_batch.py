@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import pickle
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -10,8 +11,10 @@ from typing import Any
 import numpy as np
 
 from . import _native
+from ._capture import capture
 from ._frameworks import Unsupported, kind_of, load, owner_of
 from ._keep import KeepOnHost
+from ._movable import CANNOT_SPLIT, Movable, is_movable, move, torch_device
 from ._nest import Spec, array_paths, describe, flatten, unflatten
 from ._placement import Placement
 from ._route import Mode, Refused, Route, Sent
@@ -31,6 +34,7 @@ class Note:
     spec: Spec
     remarks: Sequence[Remark] = ()
     skeleton: bytes | None = None
+    moves: bool = False  # whether a Movable is among the arrays
 
     def build(self, arrays: list[Any] | Sent) -> Any:
         """The batch, of what the route received or sent. A failure would come again."""
@@ -40,6 +44,8 @@ class Note:
                 arrays = (arrays if callable(arrays) else route.send(arrays))()
             except Refused as refusal:
                 raise self.explain(refusal) from None
+        if self.moves:
+            arrays = [move(a.value, a.device) if type(a) is Movable else a for a in arrays]  # type: ignore[union-attr]
         if route.placement.shares:
             return scatter(self._fill, arrays, route.placement)  # type: ignore[arg-type]
         if self.spec is None and self.skeleton is None:
@@ -132,11 +138,12 @@ class Packer:
     ) -> None:
         self.borrow = borrow
         self._operation, self._placement, self._keep = operation, placement, keep
+        self._replace = functools.partial(_take_object, placement, borrow)
         self._latest: tuple[list[Any], list[bool] | None, Route] | None = None
 
     def pack(self, batch: Any) -> tuple[Note, list[Any]]:
         """Returns the batch's note, and the arrays for the lane to copy."""
-        arrays, spec = flatten(self._operation, batch)
+        arrays, spec = flatten(self._operation, batch, self._replace)
         # Working out a route is most of the cost of a small batch, and the next is usually alike.
         signature: list[Any] = []
         exposed = []
@@ -159,7 +166,8 @@ class Packer:
         self, arrays: list[Any], spec: Spec, signature: list[Any] | None
     ) -> tuple[Note, list[Any]]:
         placement = self._placement
-        kinds = list(map(kind_of, map(type, arrays)))
+        moves = Movable in map(type, arrays)
+        kinds = ["torch" if type(each) is Movable else kind_of(type(each)) for each in arrays]
         base = placement.choose(kinds) if arrays else "numpy"
         usual = placement.usual_spot(base)
         kept = self._keep.select(spec) if self._keep.paths or usual.gpus or usual.devices else None
@@ -168,6 +176,9 @@ class Packer:
         staged: list[Any] = []
         try:
             for index, array in enumerate(arrays):
+                if type(array) is Movable:
+                    route.hold(self._keep_or_move(array, bool(kept and kept[index])))
+                    continue
                 if placement.tensors_only and kinds[index] != "torch":
                     route.hold(copy.copy(gathered(array)))
                     continue
@@ -180,7 +191,18 @@ class Packer:
             self._latest = None
         else:
             self._latest = signature, kept, route
-        return Note(route, spec), staged
+        return Note(route, spec, moves=moves), staged
+
+    def _keep_or_move(self, movable: Movable, stays: bool) -> Any:
+        if not stays and (self._placement.shares or 1) > 1:
+            raise Unsupported(CANNOT_SPLIT)
+        return movable.value if stays else movable
+
+
+def _take_object(placement: Placement, borrow: bool, value: Any, alone: bool) -> Any:
+    value = value if borrow else capture(value, is_data=alone)
+    device = torch_device(placement) if is_movable(value) else None
+    return value if device is None else Movable(value, device)
 
 
 def _expose_usual(tensor: Any) -> Any:

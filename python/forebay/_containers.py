@@ -7,10 +7,14 @@ import contextlib
 import copy
 import dataclasses
 import sys
+from collections import UserDict
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
+
+from . import _tensordicts
 from ._frameworks import imported
 
 Build = Callable[[Any, Sequence[Any], list[Any]], Any]  # (state, keys, children) -> container
@@ -25,9 +29,11 @@ def opener_for(kind: type) -> Opener | None:
     graphs = sys.modules.get("torch_geometric.data.data")
     if graphs is not None and issubclass(kind, graphs.BaseData):
         return _open_graph
+    if _tensordicts.is_collection(kind):
+        return None if _tensordicts.is_non_tensor(kind) else _tensordicts.open_collection
     if issubclass(kind, Mapping):
         copyable = issubclass(kind, dict) or hasattr(kind, "__copy__")
-        return _open_mutable if copyable and issubclass(kind, MutableMapping) else _open_mapping
+        return _open_mutable if copyable and issubclass(kind, MutableMapping) else open_mapping
     if issubclass(kind, tuple):
         return _open_tuple_subclass
     if issubclass(kind, list):
@@ -55,6 +61,7 @@ _BUILT_IN: dict[type, Opener] = {
     tuple: lambda items: (_build_tuple, None, range(len(items)), items),
     list: lambda items: (_build_list, None, range(len(items)), items),
     dict: lambda items: (_build_dict, None, tuple(items), tuple(items.values())),
+    _tensordicts.Entries: _tensordicts.open_entries,
 }
 
 
@@ -79,6 +86,33 @@ def namedtuple_type(build: Build | None, state: Any) -> type | None:
     return state[0] if build is _build_tuple_subclass and hasattr(state[0], "_fields") else None
 
 
+def differing_attribute(build: Build | None, state: Any, other: Any) -> str | None:
+    """The name of a public attribute, not an item, that is unlike in an opened container."""
+    if build is _build_tuple_subclass:
+        own = state[1]
+    elif build is _fill_items or build is _fill_mapping:
+        own = getattr(state, "__dict__", {})
+    else:
+        return None
+    others = getattr(other, "__dict__", None)
+    if others is None:  # a built-in container in its place
+        return None
+    for name in [name for name in own | others if not str(name).startswith("_")]:
+        is_item = isinstance(other, Mapping) and name in other
+        if is_item or (name == "data" and isinstance(other, UserDict)):
+            continue
+        if own.get(name) is not others.get(name) and not _equal(own.get(name), others.get(name)):
+            return str(name)
+    return None
+
+
+def _equal(one: Any, other: Any) -> bool:
+    try:
+        return bool(one == other)
+    except (RuntimeError, ValueError):  # arrays
+        return np.array_equal(one, other)
+
+
 def _open_record(record: Any) -> Opened:
     names = list(getattr(record, "__dict__", ()))
     if dataclasses.is_dataclass(record):
@@ -94,8 +128,13 @@ def _fill_record(shell: Any, names: Sequence[Any], children: list[Any]) -> Any:
     return shell
 
 
+def keys_of(mapping: Mapping[Any, Any]) -> list[Any]:
+    """Some mappings iterate over their rows or their values."""
+    return list(mapping.keys())
+
+
 def _open_mutable(mapping: Any) -> Opened:
-    keys = tuple(mapping)
+    keys = keys_of(mapping)
     children = [mapping[key] for key in keys]
     try:
         shell = copy.copy(mapping)
@@ -127,12 +166,12 @@ def _construct_mapping(kind: Any, keys: Sequence[Any], children: list[Any]) -> A
         return plain
 
 
-def _open_mapping(mapping: Any) -> Opened:
+def open_mapping(mapping: Any) -> Opened:
     """Any other mapping is deep-copied down to its values.
 
     A shallow copy would share its storage with the source's, and assigning could write to a file.
     """
-    keys = tuple(mapping)
+    keys = keys_of(mapping)
     children = [mapping[key] for key in keys]
     try:
         shell = copy.deepcopy(mapping, {id(child): child for child in children})

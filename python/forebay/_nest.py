@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,12 +15,20 @@ MOST_NODES = 1_000_000
 
 # The shape of a nest. None is an array; a node with no builder is a value that passes through.
 Spec = tuple[Build | None, Any, Sequence[Any], list[Any]] | None
+# Given a leaf, and whether the nest has no arrays
+Replace = Callable[[Any, bool], Any]
 Path = tuple[str, ...]
 
-_ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
+ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
 _ARRAY: Any = object()
 _MOST_TYPES = 1024
 _array_types: set[type] = set()  # some of those that have been seen
+
+
+class Extracted:
+    """A leaf that is no array, and that `flatten` takes out with the arrays all the same."""
+
+    __slots__ = ()
 
 
 @functools.lru_cache(maxsize=_MOST_TYPES)
@@ -32,7 +40,8 @@ def _handler_for(kind: type) -> Opener | None:
     return _ARRAY  # type: ignore[no-any-return]
 
 
-def flatten(operation: str, nest: Any) -> tuple[list[Any], Spec]:
+def flatten(operation: str, nest: Any, replace: Replace | None = None) -> tuple[list[Any], Spec]:
+    """`replace` gives what stands for each leaf that is no array, number or string."""
     kind = type(nest)
     if kind in _array_types:
         return [nest], None
@@ -41,8 +50,9 @@ def flatten(operation: str, nest: Any) -> tuple[list[Any], Spec]:
         build, state, keys, children = _handler_for(kind)(nest)  # type: ignore[arg-type, misc]
         if _array_types.issuperset(map(type, children)):
             return list(children), (build, state, keys, [None] * len(keys))
-    walk = _Walk(operation)
-    return walk.arrays, walk.visit(nest)
+    walk = _Walk(operation, replace)
+    spec = walk.visit(nest)
+    return walk.arrays, walk.finish(spec) if walk.objects else spec
 
 
 def flatten_values(operation: str, nest: Any, batched: bool) -> tuple[list[Any], Spec]:
@@ -56,11 +66,12 @@ def flatten_values(operation: str, nest: Any, batched: bool) -> tuple[list[Any],
 
 
 class _Walk:
-    __slots__ = ("arrays", "budget", "operation", "trail")
+    __slots__ = ("arrays", "budget", "objects", "operation", "replace", "trail")
 
-    def __init__(self, operation: str) -> None:
-        self.operation = operation
+    def __init__(self, operation: str, replace: Replace | None = None) -> None:
+        self.operation, self.replace = operation, replace
         self.arrays: list[Any] = []
+        self.objects = False  # whether there are leaves to replace
         self.trail: list[Any] = []
         self.budget = MOST_NODES
 
@@ -70,9 +81,12 @@ class _Walk:
             self.arrays.append(node)
             return None
         if handler is None:
-            # A row of a structured array is a view of it.
-            return None, node.copy() if type(node) is np.void else node, (), []
-        if type(node) is list and len(node) > 8 and _ATOMS.issuperset(map(type, node)):
+            if type(node) is np.void:  # a row of a structured array is a view of it
+                node = node.copy()
+            if type(node) not in ATOMS and self.replace is not None:
+                self.objects = True
+            return None, node, (), []
+        if type(node) is list and len(node) > 8 and ATOMS.issuperset(map(type, node)):
             self.budget -= len(node) >> 8  # token ids and names, copied at C speed
             return None, node.copy(), (), []
 
@@ -84,6 +98,27 @@ class _Walk:
         specs = [self.visit(child) for child in children]
         self.trail.pop()
         return build, state, keys, specs
+
+    def finish(self, spec: Spec) -> Spec:
+        """Replaces the leaves that are objects, now that it is known whether there are arrays."""
+        found = self.arrays[:]
+        self.arrays.clear()
+        return self._replace_in(spec, iter(found), not found)
+
+    def _replace_in(self, spec: Spec, found: Iterator[Any], alone: bool) -> Spec:
+        if spec is None:
+            self.arrays.append(next(found))
+            return None
+        build, leaf, _, children = spec
+        if build is not None:
+            children[:] = [self._replace_in(child, found, alone) for child in children]
+        elif type(leaf) not in ATOMS and type(leaf) is not list and self.replace is not None:
+            leaf = self.replace(leaf, alone)
+            if not isinstance(leaf, Extracted):
+                return None, leaf, (), []
+            self.arrays.append(leaf)
+            return None
+        return spec
 
     def _problem(self) -> str:
         seen = set()
@@ -134,6 +169,11 @@ def unflatten(spec: Spec, arrays: Iterator[Any]) -> Any:
         return state
     items = [next(arrays) if child is None else unflatten(child, arrays) for child in children]
     return build(state, keys, items)
+
+
+def containers(spec: Spec) -> Iterator[tuple[Build, Any]]:
+    """The builder and the state of each container."""
+    return ((node[0], node[1]) for _, node in _nodes(spec, ()) if node and node[0])
 
 
 def array_paths(spec: Spec) -> list[str]:

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from ._capture import capture
 from ._frameworks import Unsupported, load
 from ._nest import describe
 from ._schema import Mismatch, Objects, Schema
@@ -56,7 +57,7 @@ class Lender:
                 column.check_range(lent[column.leaf])
             except Unsupported as problem:
                 raise schema.refusal(OPERATION, column, problem) from None
-        lists = [leaves[leaf] for leaf in schema.object_leaves]
+        lists = [capture(leaves[leaf], not schema.columns) for leaf in schema.object_leaves]
         self._keys = self._objects.add(schema.rows_of(OPERATION, lists, self._rows))
         if self._keys:
             np.ndarray(self._rows, np.int64, memories[-1])[:] = self._keys

@@ -9,10 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from . import _containers
+from . import _containers, _tensordicts
+from ._capture import capture
 from ._frameworks import Unsupported, is_array, kind_of, load, owner_of
 from ._keep import KeepOnHost
-from ._nest import Spec, array_paths, describe, flatten, flatten_values, unflatten
+from ._movable import CANNOT_SPLIT, is_movable, move, torch_device
+from ._nest import Spec, array_paths, containers, describe, flatten, flatten_values, unflatten
 from ._numbers import as_numbers, fit_numbers, plain_array
 from ._placement import Placement, Spot
 from ._route import Route
@@ -71,6 +73,8 @@ class Schema:
         values, spec = flatten_values(operation, nest, batched)
         if not values:
             raise Mismatch(f"{operation}: the sample is empty. Give at least one array or value.")
+        if any(itertools.starmap(_tensordicts.is_lazy_stack, containers(spec))):
+            raise _lazy_stack(operation)
         self.paths = array_paths(spec)
         kept = keep.select(spec)
         kinds = [kind_of(type(value)) for value in values]
@@ -79,12 +83,15 @@ class Schema:
         self._routes: dict[tuple[int, ...], Route] = {}
         self.columns: list[Column] = []
         self.object_leaves: list[int] = []
+        self._moving: list[int] = []  # the object leaves that move themselves to the device
         shapes = []
         for leaf, (path, value) in enumerate(zip(self.paths, values, strict=True)):
             try:
                 array = plain_array(value) if is_array(type(value)) else as_numbers(value)
                 if array is None:
                     self.object_leaves.append(leaf)
+                    if not kept[leaf] and self._moves(value):
+                        self._moving.append(leaf)
                     continue
                 if batched and not array.shape:
                     raise Unsupported("has no first axis to split. Use put for one sample.")
@@ -109,6 +116,20 @@ class Schema:
         self._template = unflatten(spec, (np.empty(0) for _ in values))
         self._spec = flatten(operation, self._template)[1]
         self._is_built_in = _is_built_in(self._spec)
+
+    def _moves(self, value: Any) -> bool:
+        items = value if type(value) in (list, tuple) else [value]
+        if not (any(map(is_movable, items)) and torch_device(self._placement)):
+            return False
+        if (self._placement.shares or 1) > 1:
+            raise Unsupported(CANNOT_SPLIT)
+        return True
+
+    def _move(self, value: Any) -> Any:
+        if type(value) is list:
+            return list(map(self._move, value))
+        device = torch_device(self._placement) if is_movable(value) else None
+        return value if device is None else move(value, device)
 
     def _check_lengths(self, operation: str, values: list[Any], shapes: list[Any]) -> None:
         for column, shape in zip(self.columns, shapes, strict=True):
@@ -153,6 +174,8 @@ class Schema:
         return _with_tuples(unflatten(self._spec, iter(dtypes)))
 
     def build(self, leaves: list[Any]) -> Any:
+        if self._moving:
+            leaves = [self._move(v) if i in self._moving else v for i, v in enumerate(leaves)]
         # Other containers are filled in place, so each batch needs its own copy.
         spec = self._spec if self._is_built_in else flatten("Queue", self._template)[1]
         return unflatten(spec, iter(leaves))
@@ -168,7 +191,7 @@ class Schema:
                 arrays.append(_expose(values[column.leaf], column, batched))
             except Unsupported as problem:
                 raise self.refusal(operation, column, problem) from None
-        objects = [_snapshot(operation, values[leaf]) for leaf in self.object_leaves]
+        objects = [capture(values[leaf], not self.columns) for leaf in self.object_leaves]
         if batched:
             return arrays, self.rows_of(operation, objects)
         return arrays, [tuple(objects)] if objects else []
@@ -213,8 +236,13 @@ class Schema:
                         f"{operation}: the sample holds {other}, but this queue's samples have "
                         f"{structure} there. Make what varies a leaf. Nothing was stored."
                     )
-            given = node if isinstance(node, Mapping) else dict(zip(*opener(node)[2:], strict=True))
-            if not isinstance(keys, range) and set(given) == set(keys):
+            given: Any = node
+            if not isinstance(node, Mapping) or opener is _tensordicts.open_collection:
+                opened = opener(node)
+                if _tensordicts.is_lazy_stack(*opened[:2]):
+                    raise _lazy_stack(operation)
+                given = dict(zip(*opened[2:], strict=True))
+            if not isinstance(keys, range) and set(given.keys()) == set(keys):
                 children = [given[key] for key in keys]
         if children is None:
             wanted = f"{len(keys)} items" if isinstance(keys, range) else f"the keys {list(keys)}"
@@ -222,6 +250,12 @@ class Schema:
             raise Mismatch(
                 f"{operation}: {where} is {_outline(node)}, but this queue's samples have {wanted} "
                 "there. Nothing was stored."
+            )
+        if state is not None and (name := _containers.differing_attribute(build, state, node)):
+            raise Mismatch(
+                f'{operation}: the attribute "{name}" of a {type(node).__name__} in the sample '
+                "differs from the first sample's, and only items travel with each sample. Make "
+                "it an item. Nothing was stored."
             )
         for key, child_spec, child in zip(keys, specs, children, strict=True):
             self._collect(
@@ -258,21 +292,17 @@ def _expose(value: Any, column: Column, batched: bool) -> tuple[Any, int]:
 
 
 def _rows_if_tensor(items: Any) -> Any:
-    """TensorFlow's strings and JAX's random keys are arrays, but not of numbers."""
-    is_foreign = kind_of(type(items)) in ("jax", "tensorflow")
+    """TensorFlow's strings, JAX's random keys and a TensorDict's objects have rows too."""
+    kind = type(items)
+    is_foreign = kind_of(kind) in ("jax", "tensorflow") or _tensordicts.is_non_tensor(kind)
     return list(items) if is_foreign and len(items.shape) else items
 
 
-def _snapshot(operation: str, value: Any) -> Any:
-    """The producer may refill the containers and arrays in an object leaf, as it may any other."""
-    arrays, spec = flatten(operation, value)
-    return unflatten(spec, map(_copy_array, arrays))
-
-
-def _copy_array(array: Any) -> Any:
-    if isinstance(array, np.ndarray):
-        return array.copy()
-    return array.detach().clone() if owner_of(type(array)) == "torch" else array
+def _lazy_stack(operation: str) -> Mismatch:
+    return Mismatch(
+        f"{operation}: a lazy stack of TensorDicts has no fixed layout. Call contiguous() on it. "
+        "Nothing was stored."
+    )
 
 
 def _drop_encodings(spec: Spec) -> None:
@@ -287,7 +317,8 @@ def _drop_encodings(spec: Spec) -> None:
 def _outline(node: Any) -> str:
     kind = type(node).__name__
     if isinstance(node, Mapping) or hasattr(node, "_fields"):
-        return f"a {kind} with the keys {list(getattr(node, '_fields', node))[:20]}"
+        keys = node.keys() if isinstance(node, Mapping) else node._fields
+        return f"a {kind} with the keys {list(keys)[:20]}"
     return f"a {kind} of {len(node)} items" if isinstance(node, tuple | list) else f"a {kind}"
 
 

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from . import _tensordicts
 from ._containers import is_graph
 from ._frameworks import kind_of
 from ._nest import Spec, array_paths, describe, flatten
@@ -103,6 +104,11 @@ class _Rebuild:
                 f"{self._operation}: a graph cannot be split among devices along axis 0. Use one "
                 "loader for each device."
             )
+        if _tensordicts.is_lazy_stack(build, state):
+            raise TypeError(
+                f"{self._operation}: a lazy stack of TensorDicts cannot be split among devices. "
+                "Call contiguous() on it."
+            )
         node = state if build is None else build(state, keys, list(map(self.visit, children)))
         if _is_a(node, "tensorflow", "SparseTensor"):
             raise TypeError(
@@ -110,6 +116,8 @@ class _Rebuild:
                 "or ragged."
             )
         if _is_a(node, "tensorflow", "RaggedTensor") or _is_a(node, "jax", "Array"):  # of keys
+            return self._share(node)
+        if _tensordicts.is_non_tensor(type(node)):
             return self._share(node)
         if type(node) not in (list, tuple) or len(node) != self._rows or _has_arrays(spec):
             return node

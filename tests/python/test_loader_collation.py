@@ -13,8 +13,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils.data import default_collate
 
-from loading import MAIN_WAYS, WIDE, Counted, Made, listed, load
-from support import eventually, random_tensor, raw_bytes, torch_dtypes
+from loading import MAIN_WAYS, WIDE, Made, listed, load
+from support import random_tensor, raw_bytes, torch_dtypes
 
 Pair = collections.namedtuple("Pair", "left right")
 ways = pytest.mark.parametrize("way", ["process", "inline"])
@@ -172,20 +172,11 @@ def test_a_cyclic_sample_is_refused():
 
 
 @pytest.mark.parametrize("way", MAIN_WAYS)
-def test_a_key_that_the_first_sample_lacks_is_left_out_with_one_warning(way):
-    with pytest.warns(UserWarning, match='"b" is left out') as caught:
-        batches = list(load([{"a": 1}, {"b": 0, "a": 2}] * 6, 2, way))
-    assert [{key: leaf.tolist() for key, leaf in b.items()} for b in batches] == [{"a": [1, 2]}] * 6
-    assert sum(each.category is UserWarning for each in caught) == 1
-
-
-def test_the_warning_about_a_key_is_not_lost_with_a_batch_that_was_read_ahead():
-    dataset = Counted(60, lambda index: {"a": 2, "b": 0} if index == 3 else {"a": 1})
-    with load(dataset, 2, workers=1, depth=4) as loader:
-        iter(loader)
-        eventually(lambda: dataset.asked == 8)
-        with pytest.warns(UserWarning, match='"b" is left out'):
-            list(loader)
+def test_a_key_that_the_first_sample_lacks_is_refused_and_later_batches_follow(way):
+    batches = iter(load([{"a": 1}, {"b": 0, "a": 2}, {"a": 3}], 2, way))
+    with pytest.raises(KeyError, match=r'sample 1 is unlike sample 0: .?"b.?" is present'):
+        next(batches)
+    assert next(batches)["a"].tolist() == [3]
 
 
 @ways
@@ -259,14 +250,16 @@ def test_each_leaf_has_its_own_fill_by_name_or_position(way):
 @ways
 def test_one_fill_leaves_the_arrays_that_do_not_vary_alone(way):
     samples = [(np.ones(n), np.ones(3), "name") for n in (1, 2, 2, 2)]
-    batches = iter(load(samples, 2, way, pad=0, pad_multiple=4))
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        varying = next(batches)
-    with pytest.warns(UserWarning, match='pad_multiple=4 is not applied.*pad={"0": 0}'):
-        even = next(batches)
-    assert (varying[0].shape, varying[1].shape, varying[2]) == ((2, 4), (2, 3), ("name", "name"))
+    varying, even = load(samples, 2, way, pad=0)
+    assert (varying[0].shape, varying[1].shape, varying[2]) == ((2, 2), (2, 3), ("name", "name"))
     assert (even[0].shape, even[1].shape) == ((2, 2), (2, 3))
+
+
+@ways
+def test_one_fill_for_several_arrays_is_refused_with_pad_multiple(way):
+    samples = [(np.ones(3), np.ones(n)) for n in (1, 2)]
+    with pytest.raises(ValueError, match=r'pad_multiple=4. .*pad={"1": 0}'):
+        collated(samples, way, pad=0, pad_multiple=4)
 
 
 @ways

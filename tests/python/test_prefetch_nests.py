@@ -137,7 +137,7 @@ def test_sequences_keep_their_type():
 
 
 def test_other_leaves_pass_through_as_they_are():
-    others = [None, "text", b"raw", 3, np.float32(2), object(), {1, 2}, Frozen, np.ndarray]
+    others = [None, "text", b"raw", 3, np.float32(2), object(), range(2), Frozen, np.ndarray]
     result = as_tensors([np.ones(1), *others])
     assert all(got is sent for got, sent in zip(result[1:], others, strict=True))
 

@@ -3,10 +3,9 @@
 from collections.abc import Iterable, Sequence
 from typing import Any, Protocol
 
-import numpy as np
-
 from .. import _native
 from .._batch import Packed, Remark
+from .._capture import capture
 from .._frameworks import owner_of
 from .._route import Mode
 from .._workers.errors import retold
@@ -52,6 +51,8 @@ class Collator:
 
     `irregular`, if given, packs the batches that are more than stacked numbers.
     """
+
+    drops_extra_keys = True  # those that a batch's first sample lacks, as torch does
 
     def __init__(
         self,
@@ -105,14 +106,14 @@ class Collator:
                     self._keep(rest or self._add_unlike(sample, position, names, remarks))
 
         if self._loose or remarks or not self._reusable:
-            return self._irregular.pack(self._assemble(names, remarks), remarks)
+            return self._irregular.pack(self._assemble(names), remarks)
 
         if self._padding:
-            self._padding.apply(self._paddable, remarks)
+            self._padding.apply(self._paddable)
         shapes = self._stacker.shapes()
         if known := self._known.get(shapes):
             return self._stacker, known[0], known[1]
-        staged, modes, note = self._packing.pack(self._assemble(names, remarks), remarks)
+        staged, modes, note = self._packing.pack(self._assemble(names), remarks)
         if len(self._known) >= _MOST_KNOWN:
             self._known.clear()
         self._known[shapes] = modes, note
@@ -162,6 +163,8 @@ class Collator:
         extra: list[str] = []
         try:
             leaves = self._form.take_apart(sample, extra)
+            if extra and not self.drops_extra_keys:
+                raise Mismatch(KeyError, extra[0], "is present", "missing")
         except Mismatch as problem:
             where = f'"{problem.path}" ' if problem.path else "it "
             message = (
@@ -187,23 +190,19 @@ class Collator:
 
     def _capture(self, value: Any) -> Any:
         """The dataset may refill it for its next sample."""
-        if type(value) is list and value and type(value[0]) is list:
-            return list(map(self._capture, value))
-        if isinstance(value, np.ndarray | np.void) or type(value) is list:
-            return value.copy()
-        return value.clone() if owner_of(type(value)) == "torch" else value
+        return value.clone() if owner_of(type(value)) == "torch" else capture(value)
 
     def _remedy(self, problem: Mismatch) -> str:
         return "Make them alike, or give a collate function."
 
-    def _assemble(self, names: Sequence[Any], remarks: list[Remark]) -> Any:
+    def _assemble(self, names: Sequence[Any]) -> Any:
         assert self._form is not None
         leaves: list[Any] = list(self._stacks)
         for index, values in self._loose.items():
             leaves[index] = self._rules.join(leaves[index].column, values, names, self._outlet)
         if self._padding:
             paddable = [leaf for leaf in leaves if type(leaf) is Stacked and leaf.column.may_vary]
-            self._padding.apply(paddable, remarks)
+            self._padding.apply(paddable)
         framework = self._rules.framework
         return self._form.build(
             iter([leaf.whole(framework) if type(leaf) is Stacked else leaf for leaf in leaves])

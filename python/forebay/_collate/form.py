@@ -7,6 +7,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from .._containers import keys_of
 from .._frameworks import load, numpy_adapter, owner_of
 from .._nest import MOST_LEVELS, MOST_NODES
 
@@ -125,7 +126,7 @@ class Form:
         kind = type(value)
         fields = getattr(value, "_fields", None) if isinstance(value, tuple) else None
         self.is_simple &= kind in (tuple, list, dict) or (fields is not None)
-        keys = list(value) if isinstance(value, Mapping) else None
+        keys = keys_of(value) if isinstance(value, Mapping) else None
         items = list(value) if keys is None else [value[key] for key in keys]
         places = range(len(items)) if keys is None else keys
         children = [
@@ -186,7 +187,7 @@ def _items(node: _Node, value: Any, extra: list[str]) -> Sequence[Any]:
             raise Mismatch(KeyError, f"{prefix}{key}", "is missing", "present") from None
         except (IndexError, TypeError):
             raise Mismatch(TypeError, node.path, *unlike) from None
-    if isinstance(value, Mapping) and len(value) != len(node.keys):
+    if isinstance(value, Mapping) and len(keys := keys_of(value)) != len(node.keys):
         known = set(node.keys)
-        extra.extend(f"{prefix}{key}" for key in value if key not in known)
+        extra.extend(f"{prefix}{key}" for key in keys if key not in known)
     return items

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from .._batch import Remark
 from .._frameworks import load
 from .form import Column
 from .stacked import Stacked
@@ -44,7 +43,7 @@ class Padding:
                 f"{listing}{', ...' * (len(columns) > 20)}."
             )
 
-    def apply(self, stacks: Sequence[Stacked], remarks: list[Remark]) -> None:
+    def apply(self, stacks: Sequence[Stacked]) -> None:
         """Pads those of the stacks that need it. Each one's column may vary."""
         if self._only is not None and len(stacks) > 1:
             varying = [stack for stack in stacks if stack.stacker.varies(stack.index)]
@@ -54,28 +53,20 @@ class Padding:
                     f"{self._operation}: {len(varying)} leaves vary in length, and one value may "
                     f"not suit them all. Give each its own, as in pad={{{example}}}."
                 )
-            stacks = varying or [s for s in stacks if len(s.stacker.shape(s.index)) > 1]
-            if len(stacks) > 1:  # nothing says which of them was meant
-                if self._multiple > 1:
-                    self._say_if_short(stacks, remarks)
-                return
+            arrays = [stack for stack in stacks if len(stack.stacker.shape(stack.index)) > 1]
+            if len(arrays) > 1 and self._multiple > 1:  # a later batch may have none that varies
+                raise ValueError(
+                    f"{self._operation}: the samples hold {len(arrays)} arrays, and one pad value "
+                    f"cannot tell which to round up to pad_multiple={self._multiple}. Name the "
+                    f'leaf, as in pad={{"{(varying or arrays)[0].column.path}": {self._only!r}}}.'
+                )
+            stacks = varying or arrays
         for stack in stacks:
             shape = stack.stacker.shape(stack.index)
             if len(shape) > 1:
                 length = -(-shape[1] // self._multiple) * self._multiple
                 if length != shape[1] or stack.stacker.varies(stack.index):
                     stack.stacker.pad(stack.index, length, self._element(stack.column))
-
-    def _say_if_short(self, stacks: Sequence[Stacked], remarks: list[Remark]) -> None:
-        if not any(stack.stacker.shape(stack.index)[1] % self._multiple for stack in stacks):
-            return
-        text = (
-            f"{self._operation}: pad_multiple={self._multiple} is not applied to a batch in which "
-            "no leaf varies in length, since one pad value cannot tell which is meant. Name the "
-            f'leaf, as in pad={{"{stacks[0].column.path}": {self._only!r}}}.'
-        )
-        if ("warning", text) not in remarks:
-            remarks.append(("warning", text))
 
     def _fill_for(self, column: Column) -> Any:
         return self._by_path.get(column.path, self._by_path.get(column.position, self._only))

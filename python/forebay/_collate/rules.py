@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from .. import _native
+from .. import _native, _tensordicts
 from .._containers import opener_for
 from .._frameworks import Unsupported, foreign, is_array, kind_of, load, owner_of
 from .._nest import MOST_LEVELS
@@ -23,6 +23,8 @@ _BARE_ARRAYS = (np.ndarray, np.memmap, np.recarray)  # with no mask or unit to l
 
 
 class LoaderCollator(Collator):
+    drops_extra_keys = False
+
     def __init__(
         self, operation: str, outlet: Outlet, packing: Packing, padding: Padding | None
     ) -> None:
@@ -53,6 +55,8 @@ class LoaderRules:
             return tuple
         if not isinstance(node, Mapping | Sequence) or isinstance(node, str | bytes):
             return None
+        if _tensordicts.is_collection(kind):
+            return None  # it has its own way to be stacked
         if self._pads and kind is list and _holds_numbers(node):
             return None  # token ids, as tokenizers give them
         opener = opener_for(kind)
@@ -69,6 +73,8 @@ class LoaderRules:
             values = [value.numpy() for value in values]
         if isinstance(values[0], str | bytes):
             return tuple(values) if column.in_sequence else values
+        if _tensordicts.is_collection(column.type):
+            return self._stack_tensordicts(column, values, names)
         if _are_records_text_or_dates(values):
             return self._stack_on_host(column, values, names)
         if any(isinstance(value, DeferredRows) for value in values):
@@ -99,6 +105,17 @@ class LoaderRules:
             refused = stacker.add(array)
             assert refused is None
         return Stacked(stacker, 0, joined)
+
+    def _stack_tensordicts(self, column: Column, values: list[Any], names: Sequence[Any]) -> Any:
+        torch: Any = load("torch")
+        try:
+            return torch.stack(values)
+        except (AttributeError, KeyError, RuntimeError, TypeError, ValueError) as error:
+            raise RuntimeError(
+                f"{self.operation}: {column.name} cannot be stacked in the batch of "
+                f"{name_sample(names, 0)}: {str(error).rstrip('.')}. Make the samples alike, or "
+                "pass collate=tensordict.lazy_stack."
+            ) from error
 
     def _stack_on_host(self, column: Column, values: list[Any], names: Sequence[Any]) -> Any:
         shapes = [value.shape for value in values]

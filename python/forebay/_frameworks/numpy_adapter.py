@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from .._capture import capture_items
 from . import Unsupported
 
 NAME = "numpy"
@@ -62,6 +63,8 @@ def expose(array: Any, keep_format: bool) -> tuple[Any, int, bool]:
 def carry(array: Any, gpu: int | None, borrow: bool) -> Callable[[], Any]:
     """Strings, objects, dates, records and masked arrays stay what they are, on the host."""
     kept = array if borrow else array.copy()
+    if kept.dtype.hasobject and not borrow:
+        capture_items(kept)
     return lambda: kept
 
 

@@ -1,5 +1,7 @@
 """`Arrays`: a dataset whose samples are the rows of some arrays."""
 
+from array import array as typed_array
+from collections import UserList, deque
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,6 +12,9 @@ from .._frameworks import foreign, is_array, kind_of, load, owner_of
 from .npy import NpyFile
 
 OPERATION = "Arrays"
+
+_SEQUENCES = list, tuple, range, str, bytes, bytearray, memoryview, deque, UserList, typed_array
+_IN_MEMORY_LIBRARIES = ("_ctypes", "numpy", "pandas", "polars", "pyarrow")
 
 
 class Arrays:
@@ -34,6 +39,14 @@ class Arrays:
             listing = ", ".join(f'"{name}" has {length}' for name, length in lengths.items())
             raise ValueError(f"{OPERATION}: all must have as many rows, but {listing}.")
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if type(self) is Arrays and not name.startswith("_") and name != "set_epoch":
+            raise AttributeError(
+                f"{OPERATION}: setting .{name} would have no effect on the samples. Make a "
+                "subclass, and override __getitem__ to change them."
+            )
+        super().__setattr__(name, value)
+
     def __len__(self) -> int:
         return len(self._arrays[0])
 
@@ -54,6 +67,12 @@ def _as_array(name: object, value: Any) -> Any:
             f'{OPERATION}: "{name}" is on {value.device}. Call .cpu() on it, or index it there.'
         )
     if owner == "dlpack" and not isinstance(value, NpyFile):
+        if not _is_in_memory(value):
+            raise TypeError(
+                f'{OPERATION}: "{name}" is a {type(value).__name__}, not an array in memory, and '
+                "would have to be read whole. To read it a sample at a time, give Loader a dataset "
+                "whose __getitem__ indexes it. To load it once, pass np.asarray of it."
+            )
         view = foreign.import_array(value, "numpy") if is_array(type(value)) else None
         try:
             array = np.asarray(value) if view is None else view
@@ -69,6 +88,18 @@ def _as_array(name: object, value: Any) -> Any:
             "with a row for each sample; for a path, open_npy(path)."
         )
     return array
+
+
+def _is_in_memory(value: Any) -> bool:
+    """False for what may read or compute its rows when it is indexed."""
+    kind = type(value)
+    index = getattr(kind, "__getitem__", None)
+    if index is None and not hasattr(kind, "__array__"):
+        return True  # it has no rows at all
+    if is_array(kind) or any(index is each.__getitem__ for each in _SEQUENCES):
+        return True
+    owner = next((base for base in kind.__mro__ if "__getitem__" in vars(base)), kind)
+    return owner.__module__.partition(".")[0] in _IN_MEMORY_LIBRARIES
 
 
 def native_source(dataset: Any) -> NativeSource | None:

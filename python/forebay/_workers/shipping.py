@@ -4,6 +4,7 @@ Any object that pickles may hold arrays, and none of them goes through torch's s
 """
 
 import contextlib
+import functools
 import io
 import pickle
 import sys
@@ -12,11 +13,12 @@ from typing import Any
 
 import numpy as np
 
-from .. import _native
+from .. import _native, _tensordicts
 from .._batch import Note, Packed, Remark, Signal
 from .._frameworks import Unsupported, foreign, kind_of, load, owner_of
 from .._keep import KeepOnHost
-from .._nest import array_paths, describe, flatten, other_leaves, unflatten
+from .._movable import CANNOT_SPLIT, Movable, is_movable
+from .._nest import Spec, array_paths, containers, describe, flatten, other_leaves, unflatten
 from .._placement import Placement
 from .._route import Mode, Refused, Route
 from .._routing import Routing, target_of
@@ -58,14 +60,16 @@ class Shipper:
             pickler.dump(batch)
         except Exception as error:
             raise Unpicklable(self._blame(batch)) from error
-        note = "batch", kinds, pickler.leaves, skeleton.getvalue(), tuple(remarks)
+        note = "batch", kinds, pickler.leaves, skeleton.getvalue(), tuple(remarks), pickler.moves
         return pickler.staged, pickler.modes, pickle.dumps(note)
 
     def _place(
         self, batch: Any, routing: Routing
     ) -> tuple[Any, tuple[str, ...], dict[int, _Place]]:
-        arrays, spec = flatten(self._operation, batch)
-        kinds = list(map(kind_of, map(type, arrays)))
+        device = routing.torch_device
+        replace = functools.partial(_mark_movable, device) if device else None
+        arrays, spec = flatten(self._operation, batch, replace)
+        kinds = ["torch" if type(each) is Movable else kind_of(type(each)) for each in arrays]
         base = routing.base(kinds)
         leaves_host = base not in ("numpy", "torch") or routing.torch_device is not None
         kept = self._keep.select(spec) if self._keep.paths or leaves_host else None
@@ -73,6 +77,9 @@ class Shipper:
         places: dict[int, _Place] = {}
         moved = []
         for index, array in enumerate(arrays):
+            if type(array) is Movable:
+                moved.append(array.value if kept and kept[index] else array)
+                continue
             if routing.tensors_only and kinds[index] != "torch":
                 moved.append(array)
                 continue
@@ -91,7 +98,10 @@ class Shipper:
                 array = array[...]  # it may also stand where it is to stay as it is
             places[id(array)] = place
             moved.append(array)
-        if any(new is not old for new, old in zip(moved, arrays, strict=True)):
+        # Some kinds of TensorDict make their entries anew each time that they are opened.
+        if any(
+            new is not old or type(new) is Movable for new, old in zip(moved, arrays, strict=True)
+        ) or ("tensordict" in sys.modules and _has_tensordict(spec)):
             batch = unflatten(spec, iter(moved))
         return batch, tuple(dict.fromkeys(kinds)), places
 
@@ -116,6 +126,14 @@ END_NOTE = pickle.dumps(("end",))
 
 def error_note(kind: type[BaseException], message: str, cause: BaseException | None) -> bytes:
     return pickle.dumps(("error", errors.ship(kind, message, cause)))
+
+
+def _mark_movable(device: str, value: Any, _alone: bool) -> Any:
+    return Movable(value, device) if is_movable(value) else value
+
+
+def _has_tensordict(spec: Spec) -> bool:
+    return any(build.__module__ == _tensordicts.__name__ for build, _ in containers(spec))
 
 
 def _convert(array: Any, routing: Routing, target: str) -> Any:
@@ -148,11 +166,12 @@ class _Pickler(pickle.Pickler):
         self.staged: list[Any] = []
         self.modes: list[Mode] = []
         self.leaves: list[_Leaf] = []
+        self.moves = False  # whether it has met a Movable
 
     def reducer_override(self, value: Any) -> Any:
         owner = owner_of(type(value))
         if owner == "dlpack":
-            return self._reduce_rows(value) if isinstance(value, DeferredRows) else NotImplemented
+            return self._reduce_other(value)
         source: Any = load(owner)
         routing = self._routing
         target, kept, path = self._places.get(id(value), _AS_IT_IS)
@@ -164,6 +183,16 @@ class _Pickler(pickle.Pickler):
         exposed, swap_unit, channels_last = source.expose(value, target == owner)
         leaf = target, kept, path, tuple(value.shape), dtype, uploads, channels_last
         return self._leave_gap(exposed, (swap_unit, uploads), leaf)
+
+    def _reduce_other(self, value: Any) -> Any:
+        if isinstance(value, DeferredRows):
+            return self._reduce_rows(value)
+        self.moves |= type(value) is Movable
+        if self._routing is not None and _tensordicts.is_container(type(value)):
+            # Built by the parent, where its entries have their device and their rows.
+            build, state, keys, children = _tensordicts.open_collection(value)
+            return build, (state, keys, list(children))
+        return NotImplemented
 
     def _reduce_rows(self, rows: DeferredRows) -> Any:
         """The ids travel, and the parent gathers."""
@@ -206,7 +235,10 @@ class Dock:
         kind, *parts = pickle.loads(data) if data else ("lost",)
         if kind != "batch":
             return Signal(kind, errors.land(parts[0]) if kind == "error" else None)
-        kinds, leaves, skeleton, remarks = parts
+        kinds, leaves, skeleton, remarks, moves = parts
+        if moves and (self._placement.shares or 1) > 1:
+            message = f"{self._placement.operation}: the batch {CANNOT_SPLIT}"
+            return Signal("error", TypeError(message))
         note = Note(Route(self._placement), None, remarks, skeleton)
         note.route.bytes = len(skeleton)  # what is not arrays takes memory too
         try:
