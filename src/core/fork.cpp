@@ -12,15 +12,8 @@ namespace {
 // Cheaper than getpid(), and right even when a descendant is given the same id.
 constinit std::atomic<unsigned> fork_count{0};
 
-constinit std::atomic<unsigned> forks_begun{0};
-constinit std::atomic<unsigned> forks_finished{0};
-
 [[gnu::constructor]] void count_forks() {
-  pthread_atfork([] { ++forks_begun; }, [] { ++forks_finished; },
-                 [] {
-                   fork_count.fetch_add(1, std::memory_order_relaxed);
-                   forks_finished = forks_begun.load();
-                 });
+  pthread_atfork(nullptr, nullptr, [] { fork_count.fetch_add(1, std::memory_order_relaxed); });
 }
 
 }  // namespace
@@ -38,9 +31,5 @@ void Birthplace::check(std::string_view operation) const {
                 "Make a new one in the child.");
   }
 }
-
-ForkWatch::ForkWatch() : finished_(forks_finished) {}
-
-bool ForkWatch::forked() const noexcept { return forks_begun != finished_; }
 
 }  // namespace forebay::detail

@@ -19,15 +19,4 @@ class Birthplace {
   unsigned forks_;
 };
 
-// Tells a parent whether it has forked since this was made.
-class ForkWatch {
- public:
-  ForkWatch();
-
-  [[nodiscard]] bool forked() const noexcept;  // a fork that is under way counts
-
- private:
-  unsigned finished_;
-};
-
 }  // namespace forebay::detail

@@ -4,10 +4,8 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
-#include <optional>
 
 #include "core/descriptor.hpp"
-#include "core/fork.hpp"
 #include "memory/shelf.hpp"
 
 namespace forebay::detail {
@@ -28,11 +26,9 @@ class Block {
   // Null unless worker processes can map the block. Expires when the block is destroyed.
   [[nodiscard]] const std::shared_ptr<const BlockId>& shared_id() const { return id_; }
 
-  // The user now holds it. If the process forks before the lease ends, the child may read a shared
-  // block for ever, so it is never used again.
-  void note_delivery() {
-    if (!delivery_) delivery_.emplace();
-  }
+  // The user now holds it. If the process forks before the lease ends, a shared block first becomes
+  // private memory, so that neither process sees the other's writes, and is never used again.
+  void note_delivery();
 
   // A worker that is out of reach may still write it, so it is never used again.
   void abandon() { abandoned_ = true; }
@@ -40,6 +36,9 @@ class Block {
  private:
   friend class BlockPool;
   enum class State { kPageable, kPinning, kRefused, kPinned, kRing };
+  struct Delivered;
+
+  void note_return();  // after this, `forked_` no longer changes
 
   std::byte* data_;
   std::size_t size_;
@@ -49,7 +48,7 @@ class Block {
   std::shared_ptr<const BlockId> id_;
   std::shared_ptr<const Descriptor> file_;
   Borrower kept_for_ = 0;  // without a file: the one worker that has it mapped
-  std::optional<ForkWatch> delivery_;
+  bool forked_ = false;
   std::atomic<bool> abandoned_ = false;
 };
 

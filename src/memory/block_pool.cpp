@@ -288,16 +288,16 @@ void BlockPool::take_back(std::unique_ptr<Block> block) {
     std::ignore = block.release();
     return;
   }
+  block->note_return();
   const Lock lock(mutex_);
   const std::size_t size = block->size_;
   const auto state = block->state_;
   const std::size_t kind = block->id_ ? 1 : 0;
-  if (!block->id_ || !block->delivery_ || !block->delivery_->forked()) block->delivery_.reset();
   const bool limit_changed =
       (state == kPinned && excess_pinned(0) > 0) || (state == kRing && size != ring_chunk_size());
   const Borrower worker = block->kept_for_;
   const bool orphaned = worker != 0 && !workers_.contains(worker);
-  if (limit_changed || orphaned || block->delivery_ || block->abandoned_) {
+  if (limit_changed || orphaned || block->forked_ || block->abandoned_) {
     unwanted_.push_back(std::move(block));
     janitor_needed_.notify_one();
     return;
@@ -320,7 +320,7 @@ void BlockPool::destroy(const Blocks& blocks, Lock& lock) {
         block->pinner_->free_pinned(block->data_);
       } else if (state != kPinned || block->pinner_->unpin(block->data_)) {
         // Other processes may keep it mapped. Free the pages even so, unless one may read them.
-        if (block->id_ && !block->delivery_) madvise(block->data_, block->size_, MADV_REMOVE);
+        if (block->id_ && !block->forked_) madvise(block->data_, block->size_, MADV_REMOVE);
         munmap(block->data_, block->size_);
       }
       block->file_.reset();

@@ -4,8 +4,10 @@
 #include <sys/resource.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <cstdint>
+#include <cstring>
 
 #include "core/layout.hpp"
 
@@ -75,6 +77,30 @@ void populate_shared_pages(std::byte* data, std::size_t size, bool fresh) {
     madvise(data, huge, kCollapse);
   }
   madvise(data, size, fresh ? kPopulateWrite : kPopulateRead);  // reading maps many pages at a time
+}
+
+void make_pages_private(std::byte* data, std::size_t size, const Descriptor* file) {
+  constexpr int kMove = MREMAP_MAYMOVE | MREMAP_FIXED;
+  // Mapped elsewhere first, since a fixed mapping that fails may leave a hole.
+  void* mapped = file == nullptr
+                     ? MAP_FAILED
+                     : mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE, file->get(), 0);
+  if (mapped != MAP_FAILED) {
+    if (mremap(mapped, size, size, kMove, data) != data) munmap(mapped, size);
+    return;
+  }
+  std::byte* copy = map_pages(size);
+  if (copy == nullptr) return;
+  // Another thread's writes would be lost, so each piece moves just after it is seen unchanged.
+  constexpr int kAttempts = 100;
+  for (std::size_t at = 0; at < size; at += kHugePage) {
+    const std::size_t bytes = std::min(kHugePage, size - at);
+    for (int attempt = 0; attempt < kAttempts; ++attempt) {
+      std::memcpy(copy + at, data + at, bytes);
+      if (std::memcmp(copy + at, data + at, bytes) == 0) break;
+    }
+    if (mremap(copy + at, bytes, bytes, kMove, data + at) != data + at) munmap(copy + at, bytes);
+  }
 }
 
 }  // namespace forebay::detail

@@ -22,4 +22,8 @@ std::byte* map_shared_pages(const Descriptor& file, std::size_t size);
 // which makes each later mapping of them nearly free.
 void populate_shared_pages(std::byte* data, std::size_t size, bool fresh);
 
+// Turns a shared mapping into a private one with the same address and contents. With its `file`,
+// which nobody may write afterwards, nothing is copied. It stays shared if memory has run out.
+void make_pages_private(std::byte* data, std::size_t size, const Descriptor* file);
+
 }  // namespace forebay::detail

@@ -167,6 +167,14 @@ TEST_F(SharedBlocks, OneThatTheUserHeldAtAForkIsNeitherReusedNorEmptied) {
   EXPECT_TRUE(seen == data);
 }
 
+TEST_F(SharedBlocks, OneThatTheUserHeldAtAForkKeepsEachProcessesWritesApart) {
+  const Lease block = acquire().block;
+  block->data()[0] = std::byte{1};
+  block->note_delivery();
+  ASSERT_TRUE(in_child([&] { return std::exchange(block->data()[0], {}) == std::byte{1}; }));
+  EXPECT_EQ(block->data()[0], std::byte{1});
+}
+
 TEST_F(SharedBlocks, AForkCostsNoneThatTheUserDidNotHoldThen) {
   Lease block = acquire().block;
   block->note_delivery();
