@@ -7,6 +7,7 @@
 #include <optional>
 #include <string>
 
+#include "core/bus_errors.hpp"
 #include "core/layout.hpp"
 #include "gil.hpp"
 #include "ops/narrow.hpp"
@@ -105,6 +106,7 @@ void bind_memory(nb::module_& module) {
   nb::class_<Memory>(module, "Memory", nb::type_slots(slots.data()))
       .def_rw("read_only", &Memory::read_only);
   module.def("pooled_memory", &pooled_memory);
+  module.def("catch_bus_errors", &detail::catch_bus_errors);
   module.def("narrow", &narrow_array, nb::arg(), nb::arg(), nb::arg().none());
 }
 

@@ -2,9 +2,11 @@
 
 #include <utility>
 
+#include "core/bus_errors.hpp"
 #include "core/layout.hpp"
 #include "forebay/error.hpp"
 #include "ops/copy.hpp"
+#include "ops/file_rows.hpp"
 
 namespace forebay::detail {
 namespace {
@@ -29,6 +31,7 @@ Rows::Rows(std::string_view operation, DType dtype, Shape shape)
 
 MemoryRows::MemoryRows(std::string_view operation, const ArrayView& array, const Kernels& kernels)
     : Rows(operation, array.dtype, array.shape),
+      operation_(operation),
       kernels_(kernels),
       first_row_(array),
       step_(array.strides.empty() ? static_cast<std::ptrdiff_t>(row_bytes()) : array.strides[0]) {
@@ -37,15 +40,25 @@ MemoryRows::MemoryRows(std::string_view operation, const ArrayView& array, const
 }
 
 void MemoryRows::read(RowIds ids, std::byte* to, std::size_t total) const {
+  CopyJob strided(kernels_);
+  if (!dense_) strided.add(to, first_row_);
+  const bool finished = try_reading([&] {
+    if (dense_) return read_dense(ids, to, total);
+    for (std::size_t i = 0; i < ids.size(); ++i) {
+      strided.run_shifted(static_cast<std::ptrdiff_t>(i * row_bytes()), ids[i] * step_);
+    }
+  });
+  if (!finished) {
+    throw FileError(operation_,
+                    "an array's mapped file has shrunk while in use, or cannot be read. Write new "
+                    "versions under another name, and rename them.");
+  }
+}
+
+void MemoryRows::read_dense(RowIds ids, std::byte* to, std::size_t total) const {
   const auto* from = static_cast<const std::byte*>(first_row_.data);
   const std::size_t width = row_bytes();
-  if (!dense_) {
-    CopyJob job(kernels_);
-    job.add(to, first_row_);
-    for (std::size_t i = 0; i < ids.size(); ++i) {
-      job.run_shifted(static_cast<std::ptrdiff_t>(i * width), ids[i] * step_);
-    }
-  } else if (kernels_.stream_rows != nullptr && streams_rows(width, total)) {
+  if (kernels_.stream_rows != nullptr && streams_rows(width, total)) {
     kernels_.stream_rows(to, from, step_, width, ids);
   } else if (copies_past_cache(width, total)) {
     for (std::size_t i = 0; i < ids.size(); ++i) {

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <optional>
 #include <span>
+#include <string>
 #include <string_view>
 
 #include "forebay/array.hpp"
@@ -30,7 +31,8 @@ class Rows {
 
   [[nodiscard]] virtual bool bypasses_cache() const { return false; }  // every read waits
 
-  // Where the rows lie, if each is in memory just as it is delivered. Reading those never throws.
+  // Where the rows lie, if each is in memory just as it is delivered. Reading those throws only if
+  // the memory is a mapped file that has shrunk.
   struct Run {
     const std::byte* first;
     std::ptrdiff_t step;
@@ -43,7 +45,8 @@ class Rows {
   std::size_t row_bytes_;
 };
 
-// Rows of memory that outlives this, with any strides.
+// Rows of memory that outlives this, with any strides. If that is a mapped file which has shrunk,
+// and catch_bus_errors() has been called, reading throws FileError.
 class MemoryRows final : public Rows {
  public:
   MemoryRows(std::string_view operation, const ArrayView& array,
@@ -53,6 +56,9 @@ class MemoryRows final : public Rows {
   [[nodiscard]] std::optional<Run> dense_rows() const override;
 
  private:
+  void read_dense(RowIds ids, std::byte* to, std::size_t total) const;
+
+  std::string operation_;
   const Kernels& kernels_;
   ArrayView first_row_;
   std::ptrdiff_t step_;

@@ -1,5 +1,6 @@
 """Batches gathered from arrays by native threads, and by the consumer's while it would wait."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ from .._batch import LocalPacking, Note, Remark, Signal
 from .._delivery import Delivery
 from .._frameworks import load, numpy_adapter, owner_of
 from . import Feed, count_threads
+from .memory_rows import rows_in_memory as rows_in_memory
 
 
 class NativeSource:
@@ -24,36 +26,37 @@ class NativeSource:
     ) -> None:
         """`kinds` are the arrays' frameworks, if any was converted to NumPy."""
         self.rows = tuple(rows)
-        self._kinds = kinds
-        self._nest = nest
         # As they are now, like the rows: the user may reshape an array in place.
-        self._forms = [(owner_of(type(a)), a.dtype, tuple(a.shape[1:])) for a in arrays]
-        self._tensors = [(a.detach(), a.data_ptr()) for a in arrays if owner_of(type(a)) == "torch"]
+        forms = [(owner_of(type(a)), a.dtype, tuple(a.shape[1:])) for a in arrays]
+        self.example = functools.partial(_example, forms, kinds, nest)
+        self._tensors = [(a, _layout(a)) for a in arrays if owner_of(type(a)) == "torch"]
 
     def is_in_place(self) -> bool:
-        """Whether each tensor's bytes are still where `rows` reads them: torch may move them."""
-        return all(tensor.data_ptr() == address for tensor, address in self._tensors)
-
-    def example(self, count: int) -> Any:
-        """A batch of that many rows, which takes no memory."""
-        leaves = []
-        for owner, dtype, row_shape in self._forms:
-            shape = (count, *row_shape)
-            if owner == "torch":
-                leaves.append(load("torch").empty((), dtype, None, False)[0].expand(shape))
-            else:
-                leaves.append(np.broadcast_to(np.zeros((), dtype), shape))
-        if self._kinds:
-            leaves = list(map(numpy_adapter.standing_for, self._kinds, leaves))
-        return self._nest(leaves)
+        """Whether `rows` still are each tensor's. After a move they are its old bytes."""
+        return all(_layout(tensor) == layout for tensor, layout in self._tensors)
 
 
-def rows_in_memory(operation: str, array: Any) -> _native.Rows:
-    owner = owner_of(type(array))
-    # A view of its own, which keeps the memory if the user's object is pointed elsewhere.
-    view = array.detach() if owner == "torch" else array.view()
-    exposed, swap_unit, _ = load(owner).expose(view, False)
-    return _native.Rows.in_memory(operation, exposed, swap_unit)
+def _layout(tensor: Any) -> tuple[object, ...]:
+    return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
+
+
+def _example(
+    forms: Sequence[tuple[str, Any, tuple[int, ...]]],
+    kinds: Sequence[str],
+    nest: Callable[[Sequence[Any]], Any],
+    count: int,
+) -> Any:
+    """A batch of that many rows, which takes no memory."""
+    leaves = []
+    for owner, dtype, row_shape in forms:
+        shape = (count, *row_shape)
+        if owner == "torch":
+            leaves.append(load("torch").empty((), dtype, None, False)[0].expand(shape))
+        else:
+            leaves.append(np.broadcast_to(np.zeros((), dtype), shape))
+    if kinds:
+        leaves = list(map(numpy_adapter.standing_for, kinds, leaves))
+    return nest(leaves)
 
 
 class Notes:
@@ -85,7 +88,7 @@ class NativeFeed(Feed):
         count: Callable[[int], int],
         depth: int | None = None,
     ) -> None:
-        self._source = source
+        self._source: NativeSource | None = source
         self._notes, self._count = Notes(delivery, source.example), count
         self._gatherer: _native.Gatherer | None = None
         threads = count_threads(delivery, workers)
@@ -95,11 +98,12 @@ class NativeFeed(Feed):
         self._gatherer = _native.Gatherer(self.lane, source.rows, to_device, order, threads)
 
     def can_go_on(self) -> bool:
-        return super().can_go_on() and self._source.is_in_place()
+        source = self._source
+        return super().can_go_on() and source is not None and source.is_in_place()
 
     def _front(self) -> tuple[int, Note | Signal]:
-        assert self._gatherer is not None
-        self._gatherer.help()
+        if (gatherer := self._gatherer) is not None:  # or else the lane is closed
+            gatherer.help()
         ticket: Any = self.lane.front()
         return ticket, self._peek(ticket)
 
@@ -108,5 +112,6 @@ class NativeFeed(Feed):
 
     def stop(self) -> None:
         super().stop()
-        if self._gatherer is not None:
-            self._gatherer.stop()
+        if (gatherer := self._gatherer) is not None:
+            gatherer.stop()
+        self._gatherer = self._source = None  # the arrays may be resized or closed again
