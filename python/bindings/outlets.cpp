@@ -1,17 +1,22 @@
 #include "outlets.hpp"
 
+#include <dlfcn.h>
+#include <link.h>
 #include <nanobind/stl/string.h>
 
+#include <tuple>
 #include <utility>
 #include <vector>
 
 #include "arrays.hpp"
+#include "core/deadlock.hpp"
 #include "core/layout.hpp"
 #include "forebay/error.hpp"
 #include "gil.hpp"
 #include "lane.hpp"
 #include "pipeline/loader/link.hpp"
 #include "pipeline/table/table.hpp"
+#include "referents.hpp"
 #include "stacker.hpp"
 
 namespace forebay::python {
@@ -89,6 +94,16 @@ bool wait_for_front(nb::handle lane, double timeout) {
   }
 }
 
+void exit_python_on_deadlock(double timeout, int status) {
+  // The GIL is a part of this structure, whose layout is private, but whose size the linker knows.
+  const void* runtime = dlsym(RTLD_DEFAULT, "_PyRuntime");
+  Dl_info library{};
+  void* symbol = nullptr;
+  if (runtime != nullptr) dladdr1(runtime, &library, &symbol, RTLD_DL_SYMENT);
+  const std::size_t bytes = symbol == nullptr ? 0 : static_cast<ElfW(Sym)*>(symbol)->st_size;
+  detail::exit_on_deadlock({detail::Seconds(timeout), status, runtime, bytes});
+}
+
 }  // namespace
 
 detail::Ticket Producer::claim() {
@@ -141,6 +156,8 @@ void bind_outlets(nb::module_& module) {
   module.def("begin_collation", [](nb::handle outlet) { outlet_of(outlet).begin_collation(); });
   module.def("wait_for_front", &wait_for_front);
   module.def("die_with", &detail::die_with);
+  module.def("exit_on_deadlock", &exit_python_on_deadlock);
+  bind_referents(module);
 }
 
 }  // namespace forebay::python

@@ -1,7 +1,6 @@
 """Augmentation repeats for any number of worker processes, and differs where it should."""
 
 import random
-import types
 
 import numpy as np
 import pytest
@@ -64,23 +63,6 @@ def test_the_callers_random_state_is_left_alone(way):
         return augmented(0).tolist()
 
     assert draws(lambda: list(load(Made(9), 2, way, shuffle=True))) == draws(lambda: None)
-
-
-@pytest.mark.parametrize("make", [np.random.default_rng, random.Random, torch.Generator])
-def test_a_generator_that_the_dataset_holds_is_named_once(make):
-    dataset = Made(4)
-    dataset.steps = [types.SimpleNamespace(rng=make())]
-    with pytest.warns(UserWarning, match=r"dataset\.steps\[0\]\.rng is a random gen") as caught:  # noqa: PT031
-        loader = load(dataset, 2, persistent=False)
-        list(loader), list(loader)
-    assert [each.filename for each in caught if each.category is UserWarning] == [__file__]
-
-
-def test_such_a_generator_is_not_reseeded():
-    dataset = Made(3, lambda _: dataset.rng.random())
-    dataset.rng = np.random.default_rng(3)
-    with pytest.warns(UserWarning, match="dataset.rng"):
-        assert flat(load(dataset, 2, workers=1)) == np.random.default_rng(3).random(3).tolist()
 
 
 @pytest.mark.filterwarnings("error")

@@ -14,19 +14,30 @@ from .._batch import Packed
 from .._frameworks import load
 from .._keep import KeepOnHost
 from .._routing import Routing
-from .._workers import child, errors
+from .._workers import child, errors, reseeding
 from .._workers.shipping import Shipper, error_note
 from .making import Maker, Recipe
 from .order import OPERATION
 
 
-@dataclass(frozen=True)
+@dataclass
 class Job:
     """What a worker process does. The brief is an Order and a Position."""
 
     recipe: Recipe
     routing: Routing
     keep: KeepOnHost
+    inherited: reseeding.Named | None = None  # the generators that a forked worker will have
+
+    def roots(self) -> dict[str, object]:
+        return {"dataset": self.recipe.dataset, "collate": self.recipe.collate}
+
+    def find_generators(self) -> reseeding.Named:
+        return reseeding.search_for(self.recipe).find(self.roots())
+
+    def before_fork(self) -> None:
+        """The parent searches, since a worker would copy each page of objects that it touched."""
+        self.inherited = self.find_generators()
 
     def start(self, link: _native.Link, number: int) -> child.Handler:
         return _Worker(self, link, number).handle
@@ -40,6 +51,9 @@ class _Worker:
         self._epoch: int | None = None
         self._seed_torch: Callable[[int], object] | None = None
         self._meet_torch()
+        self._roots = job.roots()
+        generators = job.find_generators() if job.inherited is None else job.inherited
+        self._reseeder = reseeding.Reseeder(generators)
 
     def _meet_torch(self) -> bool:
         if sys.modules.get("torch") is None:
@@ -67,13 +81,16 @@ class _Worker:
             self._maker.release()
 
     def _make(self, ticket: int) -> Packed:
-        epoch, indices, (for_python, for_numpy, for_torch) = self._schedule.task(ticket)
+        epoch, indices, seeds = self._schedule.task(ticket)
+        for_python, for_numpy, for_torch = seeds
         if self._set_epoch and epoch != self._epoch:
             self._set_epoch(epoch)
+            self._reseeder.update(reseeding.find_near(self._roots))  # it may have made new ones
             self._epoch = epoch
         self._keep.insists = ticket == 0
         random.seed(for_python)
         np.random.seed(for_numpy)
         if self._seed_torch:
             self._seed_torch(for_torch)
+        self._reseeder.seed(seeds)
         return self._maker.make(indices)

@@ -8,6 +8,7 @@ import signal
 import socket
 import sys
 import tempfile
+import threading
 from collections.abc import Callable
 from multiprocessing import reduction
 from typing import Any, Protocol
@@ -15,15 +16,20 @@ from typing import Any, Protocol
 from .. import _native
 from .._frameworks import load
 from .._table.source import check_pickled
-from . import deadlocks, errors
+from . import deadlocks, errors, files
 from .shipping import error_note
+
+EXIT_TIMEOUT_S = 5.0  # for a worker's threads and exit handlers, after a sample has ended it
 
 # Takes a ticket, the task's text and a new brief or None. Must answer through the link.
 Handler = Callable[[int, bytes, bytes | None], None]
 
 
 class Job(Protocol):
-    """What a loader gives each of its workers."""
+    """What a loader gives each of its workers.
+
+    If it has a method `before_fork`, the parent calls that once before it forks them.
+    """
 
     def start(self, link: _native.Link, number: int) -> Handler: ...
 
@@ -46,9 +52,6 @@ class Luggage:
             reduction.dump(self._job, file, pickle.HIGHEST_PROTOCOL)
         check_pickled()
         return Luggage, (None, reduction.DupFd(self._descriptor))
-
-    def is_inherited(self) -> bool:
-        return self._job is not None
 
     def close(self) -> None:
         self._job = None
@@ -73,13 +76,35 @@ def _anonymous_file() -> int:
 
 
 def main(
-    operation: str, connection: socket.socket, parent: int, number: int, luggage: Luggage
+    operation: str,
+    connection: socket.socket,
+    parent: int,
+    start_method: str,
+    number: int,
+    luggage: Luggage,
 ) -> None:
     _settle_in(parent)
-    if luggage.is_inherited():
+    if start_method != "spawn":
         deadlocks.watch()
+    if start_method == "forkserver":
+        files.reopen_inherited()
     connection.setblocking(True)
-    link = _native.Link(operation, connection.detach())
+    descriptor = connection.detach()
+    link = _native.Link(operation, descriptor)
+    try:
+        _serve(operation, link, number, luggage)
+    except BaseException as error:
+        # The parent must not see the connection close before there is an exit status to report.
+        with contextlib.suppress(OSError):
+            os.dup(descriptor)
+        code = error.code or 0 if isinstance(error, SystemExit) else 1
+        timer = threading.Timer(EXIT_TIMEOUT_S, os._exit, [code if isinstance(code, int) else 1])
+        timer.daemon = True
+        timer.start()
+        raise
+
+
+def _serve(operation: str, link: _native.Link, number: int, luggage: Luggage) -> None:
     try:
         job = luggage.open()
         prepare_torch()

@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import multiprocessing
+import multiprocessing.connection
 import os
 import pickle
 import signal
@@ -10,11 +11,14 @@ import socket
 import sys
 import threading
 import time
+import weakref
 from collections.abc import Callable
 from typing import Any
 
 from .. import _lifetime, _native
-from . import child, ctrl_c, deadlocks
+from . import child, ctrl_c, deadlocks, files
+
+STATUS_TIMEOUT_S = 2.0  # from a connection's closing to the end of its worker's exit
 
 _SHORTAGES: dict[int | None, str] = {
     errno.EMFILE: "raise `ulimit -n`: each takes three descriptors",
@@ -31,7 +35,8 @@ class Processes:
                 "can have no worker processes. Use none, or threads."
             )
         self._operation, self.count = operation, count
-        self._forked = context.get_start_method() == "fork"
+        self._start_method = context.get_start_method()
+        self._forked = self._start_method == "fork"
         self._processes: list[Any] = []
         self._reaper: threading.Thread | None = None
         self.dismissed = False
@@ -39,11 +44,14 @@ class Processes:
         _lifetime.register(self)
         if self._forked:
             deadlocks.finish_arrays()
+            if before_fork := getattr(job, "before_fork", None):
+                before_fork()
         with contextlib.ExitStack() as sockets:
             try:
                 ours = []
+                readable = files.find_readable() if self._forked else []
                 for number in range(count):
-                    with ctrl_c.deferred():
+                    with ctrl_c.deferred(), files.reopened_in_child(readable):
                         ours.append(self._start(context, number, job, sockets))
                 with ctrl_c.deferred():
                     self.crew = self._crew = _native.Crew(operation, [end.detach() for end in ours])
@@ -65,7 +73,7 @@ class Processes:
         luggage = child.Luggage(job)
         process = context.Process(
             target=child.main,
-            args=(self._operation, theirs, os.getpid(), number, luggage),
+            args=(self._operation, theirs, os.getpid(), self._start_method, number, luggage),
             name=f"forebay-worker-{number}",
             daemon=True,
         )
@@ -76,6 +84,7 @@ class Processes:
             signal.pthread_sigmask(signal.SIG_BLOCK, held)
             self._processes.append(process)
             process.start()
+            _serialise_polls(process)
         except (AttributeError, TypeError, pickle.PicklingError) as error:
             raise type(error)(
                 f"{self._operation}: workers that are not forked need the dataset and every "
@@ -97,7 +106,7 @@ class Processes:
         lost = self.crew.lost()
         for number, process in enumerate(self.processes):
             if number == lost:
-                process.join(0.5)
+                process.join(STATUS_TIMEOUT_S)
             if number == lost or process.exitcode is not None:
                 return RuntimeError(
                     f"{self._operation}: worker {number} (pid {process.pid}) exited unexpectedly: "
@@ -108,8 +117,8 @@ class Processes:
     def _explain(self, status: int | None) -> str:
         if status is None:
             return "it closed its connection. A dataset must not close files that are not its own."
-        if status == deadlocks.EXIT_STATUS and self._forked:
-            return deadlocks.EXPLANATION
+        if status == deadlocks.EXIT_STATUS and self._start_method != "spawn":
+            return deadlocks.explain(self._operation)
         if status >= 0:
             guard = ' The script needs `if __name__ == "__main__":` around its work.'
             return f"it ended with status {status}." + guard * (status == 1 and not self._forked)
@@ -170,3 +179,31 @@ class Processes:
         self.dismissed = True
         self._reaper = None
         self._processes = []
+
+
+def _serialise_polls(process: Any) -> None:
+    """Lets the program join a worker while the reaper does.
+
+    multiprocessing's `poll` takes the exit status, and only then stores it. In between, another
+    thread's `join` returns, and its `is_alive` says True. This uses private names, and does nothing
+    if they are gone.
+    """
+    popen = getattr(process, "_popen", None)
+    take_status = getattr(type(popen), "poll", None)
+    if popen is None or take_status is None:
+        return
+    lock, reference = threading.RLock(), weakref.ref(popen)  # a cycle would keep its pipes open
+    has_own_parent = getattr(popen, "method", None) == "forkserver"
+
+    def poll(flag: int = os.WNOHANG) -> Any:
+        popen: Any = reference()
+        if flag != os.WNOHANG and popen.returncode is None:
+            if has_own_parent:
+                multiprocessing.connection.wait([popen.sentinel])
+            else:
+                with contextlib.suppress(ChildProcessError):
+                    os.waitid(os.P_PID, popen.pid, os.WEXITED | os.WNOWAIT)
+        with lock:
+            return take_status(popen, os.WNOHANG)
+
+    popen.poll = poll
