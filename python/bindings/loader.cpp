@@ -56,14 +56,14 @@ void bind_schedule(nb::module_& module) {
       .def(
           "__init__",
           [](PySchedule* self, Number length, Number batch_size, bool shuffle, Number seed,
-             bool drop_last, Number rank, Number world_size, bool equal_shards, Number epoch,
-             Number offset) {
+             bool drop_last, Number rank, Number world_size, bool equal_shards, bool equal_steps,
+             Number epoch, Number offset) {
             new (self) PySchedule{std::make_shared<Schedule>(
                 Schedule::Options{length, batch_size, shuffle, seed, drop_last, rank, world_size,
-                                  equal_shards, epoch, offset})};
+                                  equal_shards, epoch, offset, equal_steps})};
           },
           "length"_a, "batch_size"_a, "shuffle"_a, "seed"_a, "drop_last"_a, "rank"_a,
-          "world_size"_a, "equal_shards"_a, "epoch"_a, "offset"_a)
+          "world_size"_a, "equal_shards"_a, "equal_steps"_a, "epoch"_a, "offset"_a)
       .def("start_of",
            [](PySchedule& self, Number epoch) { return self.schedule->start_of(epoch); })
       .def("offset_at", [](PySchedule& self, Number epoch,

@@ -223,6 +223,7 @@ class Schedule:
         rank: int,
         world_size: int,
         equal_shards: bool,
+        equal_steps: bool,
         epoch: int,
         offset: int,
     ) -> None: ...

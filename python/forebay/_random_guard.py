@@ -1,11 +1,11 @@
 """Keeps a source and the loop from drawing from one global random generator at the same time."""
 
 import time
-import warnings
 from collections import Counter
 
 from . import _global_random
 from ._global_random import States
+from ._warnings import warn
 
 WATCHED_STEPS = 3  # of the loop, before a source that draws is read ahead
 CHECK_PERIOD_S = 0.025  # reading every generator takes about 0.1 ms
@@ -136,13 +136,12 @@ class RandomGuard:
         self.end()
         self._is_late = self._has_read_ahead
 
-    def issue_warning(self, stacklevel: int) -> None:
+    def issue_warning(self) -> None:
         if self._is_late:
             self._is_late = False
-            warnings.warn(
+            warn(
                 f"{self._operation}: the source and the loop have both begun to draw from the "
                 f"global generator of {self.shared}, so reading ahead has stopped. The last draws "
                 "came in another order than in a plain loop. To repeat a run exactly, give one "
-                "side a generator of its own, or pass depth=0.",
-                stacklevel=stacklevel + 1,
+                "side a generator of its own, or pass depth=0."
             )

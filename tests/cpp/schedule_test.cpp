@@ -90,6 +90,34 @@ TEST(Schedules, ResumingAtAnyTicketGivesExactlyTheRest) {
   }
 }
 
+TEST(Schedules, EqualStepsGiveEachSampleOnceInAsManyBatchesAndResume) {
+  for (std::uint64_t seed = 0; seed < 3000; ++seed) {
+    std::mt19937_64 random(seed);
+    auto options = random_options(random);
+    options.batch_size += 1;
+    options.length += options.world_size;
+    options.offset = options.epoch = 0;
+    options.shuffle = options.drop_last = false;
+    options.equal_steps = true;
+    const Ticket steps = Schedule(options).start_of(1);
+    std::multiset<std::int64_t> seen;
+    for (options.rank = 0; options.rank < options.world_size; ++options.rank) {
+      const Schedule schedule(options);
+      ASSERT_EQ(schedule.start_of(1), steps) << seed;
+      for (Ticket ticket = 0; ticket < steps; ++ticket) {
+        const Indices batch = picked(schedule, ticket);
+        ASSERT_TRUE(!batch.empty() && batch.size() <= options.batch_size) << seed;
+        seen.insert(batch.begin(), batch.end());
+        auto resumed = options;
+        resumed.offset = schedule.offset_at(0, ticket);
+        ASSERT_EQ(picked(Schedule(resumed), 0), batch) << seed;
+      }
+    }
+    ASSERT_EQ(seen.size(), options.length) << seed;
+    ASSERT_EQ(std::set(seen.begin(), seen.end()).size(), options.length) << seed;
+  }
+}
+
 TEST(Schedules, TheLargestNumbersDoNotOverflow) {
   constexpr std::uint64_t kLength = std::uint64_t{1} << 62U;
   const Schedule wide({.length = kLength, .batch_size = 4, .rank = 2, .world_size = 3});

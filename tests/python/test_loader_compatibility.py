@@ -33,12 +33,13 @@ def seeds_in_use(_samples):
     return [random.getrandbits(32), int(np.random.get_state()[1][0]), torch.initial_seed()]
 
 
+@pytest.mark.parametrize("version", [1, 2, 3])
 @pytest.mark.parametrize("way", [*MAIN_WAYS, "native"])
-def test_a_version_one_state_is_followed_by_the_same_batches(way):
-    saved = fixture("state_v1.json")
-    state, options = saved["state"], saved["loader"]
+def test_a_state_of_each_version_is_followed_by_the_same_batches(way, version):
+    saved = fixture(f"state_v{version}.json")
+    state, options = saved["state"], {"shuffle": True} | saved["loader"]
     dataset, way = (np.arange(50), "thread") if way == "native" else (Made(50), way)
-    with load(dataset, way=way, shuffle=True, seed=state["seed"], **options) as loader:
+    with load(dataset, way=way, seed=state["seed"], **options) as loader:
         loader.load_state_dict(state)
         assert (listed(loader), flat(loader)) == (saved["rest"], saved["next_epoch"])
 

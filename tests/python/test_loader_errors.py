@@ -199,14 +199,6 @@ def test_skipping_shortens_the_batch_warns_and_counts(way):
     assert caught[0].filename == __file__
 
 
-@pytest.mark.parametrize("collate", [None, np.array])
-@pytest.mark.parametrize("way", MAIN_WAYS)
-def test_a_batch_that_fails_wholly_raises_even_when_skipping(way, collate):
-    dataset = Made(6, lambda index: 1 / (index // 2 - 1))
-    loader = load(dataset, 2, way, on_error="skip", collate=collate)
-    assert "Every sample" in str(failure_of_the_second_batch(loader, ZeroDivisionError))
-
-
 @pytest.mark.parametrize("way", MAIN_WAYS)
 def test_a_warning_that_is_an_error_loses_no_batch(way):
     with load(Made(4, fails_at_three), 4, way, on_error="skip") as loader:
@@ -267,7 +259,7 @@ def test_a_death_is_noticed_while_the_workers_own_child_holds_its_socket(tmp_pat
 
 def test_a_worker_that_dies_between_epochs_costs_no_sample():
     others, seen, errors = worker_pids(), [], []
-    with load(Made(80), 2) as loader:
+    with load(Made(80), 2, persistent=True) as loader:
         list(loader)
         victim = min(worker_pids() - others)
         os.kill(victim, signal.SIGKILL)

@@ -155,7 +155,7 @@ def test_the_dataset_is_told_each_epoch_in_every_worker(way, persistent):
 @pytest.mark.parametrize("way", ["process", "thread"])
 def test_persistent_workers_stay_and_read_into_the_next_epoch(way):
     dataset = Counted(8, where)
-    with load(dataset, 2, way, depth=4) as loader:
+    with load(dataset, 2, way, depth=4, persistent=True) as loader:
 
         def workers():
             return {(pids[0], threads[0]) for pids, threads in loader}
@@ -168,9 +168,9 @@ def test_persistent_workers_stay_and_read_into_the_next_epoch(way):
     assert len(seen) <= 2
 
 
-def test_processes_keep_the_dataset_as_it_was_unless_its_length_changes():
+def test_persistent_processes_keep_the_dataset_as_it_was_unless_its_length_changes():
     dataset = [0] * 4
-    with load(dataset, 2) as loader:
+    with load(dataset, 2, persistent=True) as loader:
         list(loader)
         dataset[:] = [1] * 4
         assert flat(loader) == [0] * 4
@@ -180,10 +180,11 @@ def test_processes_keep_the_dataset_as_it_was_unless_its_length_changes():
 
 @pytest.mark.parametrize("kind", [list, np.array])
 @pytest.mark.parametrize("way", MAIN_WAYS)
-def test_without_persistence_each_epoch_sees_the_dataset_as_it_is(way, kind):
+def test_each_epoch_sees_the_dataset_as_it_is(way, kind):
     dataset = kind([0] * 6)
-    with load(dataset, 2, way, persistent=False) as loader:
+    with load(dataset, 2, way) as loader:
         for epoch in range(3):
+            time.sleep(0.02)  # a loader that read into the next epoch would do so now
             dataset[:] = [epoch] * 6
             assert flat(loader) == [epoch] * 6
 

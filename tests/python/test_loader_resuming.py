@@ -100,7 +100,7 @@ def test_resumes_under_other_batch_and_world_sizes_give_exactly_the_rest(
 @pytest.mark.parametrize("way", MAIN_WAYS)
 def test_the_state_counts_what_was_delivered_or_raised_and_survives_close(way):
     loader = load(Made(10, fails_at_three), 2, way, seed=4)
-    assert loader.state_dict() == {"version": 1, "seed": 4, "epoch": 0, "length": 10, "offset": 0}
+    assert loader.state_dict() == {"version": 2, "seed": 4, "epoch": 0, "length": 10, "offset": 0}
     batches = iter(loader)
     next(batches)
     with pytest.raises(FileNotFoundError):
@@ -156,7 +156,8 @@ def test_a_state_is_of_the_order_that_was_being_read_though_the_dataset_grows():
     [
         ({"seed": 1}, ValueError, "for seed 1"),
         ({"length": 11}, ValueError, "for length 11"),
-        ({"version": 2}, ValueError, "version 2"),
+        ({"version": 2}, ValueError, "for shuffle=False"),
+        ({"version": 99}, ValueError, "version 99.*Upgrade"),
         ({"offset": 11}, ValueError, "offset is 11"),
         ({"epoch": -1}, ValueError, "epoch is -1"),
         ({"epoch": "1"}, TypeError, "epoch is '1'"),

@@ -74,7 +74,7 @@ def test_its_depth_takes_the_place_of_the_loaders(inner, outer, depth):
 
 
 def test_a_new_prefetch_for_each_epoch_keeps_the_workers():
-    with load(Made(4, lambda _: os.getpid()), 1) as loader:
+    with load(Made(4, lambda _: os.getpid()), 1, persistent=True) as loader:
         assert len({pid for _ in range(4) for pid in flat(fb.prefetch(loader, "cpu"))}) == 2
 
 

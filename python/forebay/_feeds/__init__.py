@@ -3,7 +3,6 @@
 The loader decides what each ticket stands for, and how far the feed may go.
 """
 
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,11 +11,11 @@ from .._batch import Note, Remark, Signal, Unpacker
 from .._delivery import Delivery
 from .._reader import Reader
 from .._receiver import not_an_ending
+from .._warnings import warn
 
 ON_DEVICE = 2  # the rest of what is read ahead waits on the host
 SMALL_BATCHES_BYTES = 4 << 20  # "auto" goes deeper up to this, so that producers wake less often
 MOST_SKIP_WARNINGS = 20
-_USER = 6  # how far up the stack the loop is, from where warnings are issued
 
 
 class Ended(Exception):  # noqa: N818
@@ -62,7 +61,7 @@ class Feed:
         except Exception as error:  # which would come again
             return ticket, Signal("error", not_an_ending(self.delivery.operation, error))
         if note.remarks or self.delivery.placement.warning:
-            self._pass_on(ticket, note.remarks)
+            self.pass_on(ticket, note.remarks)
         return ticket, batch
 
     def pop(self, ticket: int) -> None:
@@ -92,7 +91,7 @@ class Feed:
         self.depth = self.delivery.depth_in_use = depth
         self.lane.set_depth(depth)
 
-    def _pass_on(self, ticket: int, remarks: Sequence[Remark]) -> None:
+    def pass_on(self, ticket: int, remarks: Sequence[Remark]) -> None:
         """Once for a ticket, even if warnings are errors and it is asked for again."""
         delivery, texts = self.delivery, []
         for kind, text in remarks if ticket != self._remarked else ():
@@ -107,8 +106,8 @@ class Feed:
                 texts.append(text)
         self._remarked = ticket
         for text in texts:
-            warnings.warn(text, stacklevel=_USER)
-        delivery.placement.issue_warning(_USER)
+            warn(text)
+        delivery.placement.issue_warning(7)
 
     def stop(self) -> None:
         self.stopped = True

@@ -116,7 +116,7 @@ class ThreadFeed(Feed):
             size = note.route.bytes if isinstance(note, Note) else 0
             if (depth := self._auto.step(ticket, size)) != self.depth:
                 self._set_depth(depth)
-            self._guard.issue_warning(7)
+            self._guard.issue_warning()
         return ticket, note
 
     def before_wait(self) -> None:

@@ -89,9 +89,9 @@ class ImageFeed(Feed):
             return self._notes.plain(count)
         if not self._skips:
             return Signal("error", making.sample_failed(*failures[0]))
-        if len(failures) == count:
-            return Signal("error", making.batch_failed(*failures[-1]))
         remarks = [making.skipped(*failure) for failure in failures]
+        if len(failures) == count:
+            return Signal("error", making.batch_failed(*failures[-1], remarks))
         return self._notes.make(count - len(failures), remarks)
 
     def stop(self) -> None:

@@ -4,7 +4,6 @@ import multiprocessing
 import os
 import sys
 import threading
-import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -14,7 +13,6 @@ from .._delivery import Delivery
 from .._feeds import Ended, Feed
 from .._images.images import image_source
 from .._receiver import closed_error
-from .._workers import generators
 from .._workers.processes import Processes
 from .arrays import native_source
 from .making import Recipe
@@ -23,6 +21,7 @@ from .runs import Run
 from .worker import Job
 
 PATIENCE_S = 0.5  # for a worker to finish the batch that it is making. It may never.
+MAX_LOOKS = 2  # in a row, at the same batch. More are a loop that is made of them.
 _KILLING_S = 1.5  # for a process to go, once it has been killed
 
 
@@ -38,9 +37,19 @@ class Turn:
     """One iterator's epoch."""
 
     run: Run
-    batches: int
+    start: Position
+    was_restored: bool
+    first: int  # the run's ticket for its first batch
     finished: bool = False
+    dropped: bool = False
     ended_by: str | None = None
+
+    def taken(self) -> int:
+        return self.run.delivered() - self.first
+
+    def is_a_look(self) -> bool:
+        """Whether it gave no more than one batch, as `next(iter(loader))` does."""
+        return not self.finished and self.taken() <= 1
 
 
 class Epochs:
@@ -62,7 +71,7 @@ class Epochs:
         self._employed_for: object = None  # all that the processes were told, or took for granted
         self._leaving: list[Feed | Processes] = []  # stopped, but perhaps in the dataset still
         self._demand: _native.Demand | None = None
-        self._has_warned = False
+        self._looks = 0  # iterators in a row that gave one batch and were left
 
     def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
         if not is_finalizing():
@@ -93,9 +102,26 @@ class Epochs:
     def choose(self, epoch: int) -> None:
         self.delivery.counters.read()
         with self._lock:
+            turn, self._looks = self._turn, 0
+            if self._restored is None and turn and turn.was_restored and turn.is_a_look():
+                self._restored = turn.start
             restored = self._restored
-            self._chosen_at = self._turn.run.delivered() if self._turn else 0
+            self._chosen_at = turn.run.delivered() if turn else 0
             self._chosen = restored if restored and restored.epoch == epoch else Position(epoch, 0)
+
+    def steer(self, epoch: int) -> None:
+        """As `choose`, but an iterator that has yet to give a batch goes to that epoch itself."""
+        self.delivery.counters.read()
+        with self._lock:
+            turn = self._turn
+            if not turn or turn.dropped or turn.ended_by or turn.finished or turn.taken():
+                self.choose(epoch)
+            elif turn.start.epoch != epoch and not self.closed:
+                start, old = Position(epoch, 0), turn.run
+                old.broken = True  # so that the iterator recovers, if this is cut short
+                run = self._start(old.feed.delivery, old.order, start)
+                run.open(epoch, self._staff.persistent)
+                turn.run, turn.start, turn.was_restored, turn.first = run, start, False, 0
 
     def restore(self, position: Position) -> None:
         self.delivery.counters.read()
@@ -115,7 +141,9 @@ class Epochs:
             _end_daemon_at_exit()
             if self.closed:
                 raise closed_error(OPERATION)
-            start, order = self._chosen or Position(self.epoch() + 1, 0), self._order()
+            order = self._order()
+            order.check()
+            start = self._chosen or self._after_turn(order)
             if start.offset > order.length:
                 raise ValueError(f"{OPERATION}: the dataset has shrunk since the state was loaded.")
             self._end_turn("a newer iter()")
@@ -131,7 +159,9 @@ class Epochs:
             try:
                 if not (run and goes_on and is_next):
                     run = self._start(delivery, order, start)
-                iterator = _Iterator(self, Turn(run, order.batches(start)))
+                iterator = _Iterator(
+                    self, Turn(run, start, start == self._restored, run.delivered())
+                )
                 self._turn = iterator._turn
                 run.open(start.epoch, self._staff.persistent)
             except BaseException:
@@ -142,6 +172,27 @@ class Epochs:
                 raise
             self._chosen = self._restored = None
             return iterator
+
+    def _after_turn(self, order: Order) -> Position:
+        """Where the next iterator starts, if nobody has chosen.
+
+        A look at one batch must not take one rank ahead of the others, or use up a restored
+        position. But a loop that is made of such looks must not get the same batch for ever.
+        """
+        turn = self._turn
+        if turn and turn.is_a_look() and (order.world_size > 1 or turn.was_restored):
+            looks = self._looks + turn.taken()
+            if looks <= MAX_LOOKS or (order.world_size > 1 and not order.shuffle):
+                self._looks, self._restored = looks, turn.start if turn.was_restored else None
+                return turn.start
+            if order.world_size > 1:
+                raise RuntimeError(
+                    f"{OPERATION}: next(iter(loader)) has given the same batch {looks} times. In a "
+                    "sharded loader it starts no new epoch, which would put the ranks out of step. "
+                    "Keep one iterator and call next() on that, or call set_epoch() before each."
+                )
+        self._looks = 0
+        return Position(self.epoch() + 1, 0)
 
     def resume(self, turn: Turn) -> None:
         """Raises, unless the turn's run broke and another can go on from there."""
@@ -162,6 +213,7 @@ class Epochs:
             run = self._start(old.feed.delivery, old.order, start)
             run.open(start.epoch, self._staff.persistent)
             self._chosen_at -= old.delivered()
+            turn.first -= old.delivered()
             turn.run = run
 
     def leave(self, turn: Turn) -> None:
@@ -169,6 +221,7 @@ class Epochs:
 
         The collector may drop an ended one at any moment, even while the next is being started.
         """
+        turn.dropped = True
         if self._pid == os.getpid() and not self._staff.persistent and not turn.ended_by:
             with self._lock:
                 if not turn.ended_by:
@@ -240,7 +293,6 @@ class Epochs:
         if not self._staff.persistent or self._employed_for != terms:
             self._dismiss()
         if self._processes is None or self._processes.dismissed:
-            self._warn_of_generators()
             if delivery.counters.read()["batches"]:  # the new workers' first is not the first
                 delivery.keep.waive()
             job = Job(self._recipe, routing, delivery.keep)
@@ -248,13 +300,6 @@ class Epochs:
             self._processes = Processes(OPERATION, context, count, job)
             self._employed_for = terms
         return Run.in_processes(delivery, order, start, self._processes)
-
-    def _warn_of_generators(self) -> None:
-        if not self._has_warned:
-            self._has_warned = True
-            roots = {"dataset": self._recipe.dataset, "collate": self._recipe.collate}
-            if text := generators.warning_about(OPERATION, roots):
-                warnings.warn(text, stacklevel=5)
 
 
 def _end_daemon_at_exit() -> None:
@@ -278,7 +323,7 @@ class _Iterator:
         return self
 
     def __len__(self) -> int:
-        return self._turn.batches
+        return self._turn.run.order.batches(self._turn.start)
 
     def __bool__(self) -> bool:
         return True

@@ -1,21 +1,26 @@
 """`Loader`: batches of a dataset, made by workers and brought to the device."""
 
 import functools
+import multiprocessing
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from types import EllipsisType
 from typing import Any, Literal, TypeVar
 
 from .. import _lifetime, _native
 from .._collate.padding import Padding
 from .._delivery import Delivery, Underlay
+from .._frameworks import is_array
 from .._images.images import image_source
-from . import order
+from . import order, ranks
 from .arrays import native_source
 from .epochs import Epochs, Staff
 from .making import Recipe
+from .npy import NpyFile
 from .order import MOST_SAMPLES, OPERATION, Order, Position, whole_number
 
 MOST_WORKERS = 1024
+MAX_COLUMNS = 8  # more arrays than these in a tuple are taken for samples
 _MODES = {"process": "fork", "spawn": "spawn", "forkserver": "forkserver", "thread": "thread"}
 
 _Self = TypeVar("_Self", bound="Loader")
@@ -36,10 +41,13 @@ class Loader:
         collate: Makes a batch of a list of samples. The default stacks each leaf, by torch's rules.
         pad: The fill value for a leaf whose first axis varies, or a dict of them by leaf path.
         pad_multiple: Padded lengths are rounded up to this.
-        persistent: Whether to keep the workers, and read into the next epoch. With False, each
-            epoch sees the dataset as it is then.
-        shard: `(rank, world_size)`, or "auto" to ask torch.distributed, JAX or torchrun.
-        equal_shards: Whether to repeat a few samples, so that all ranks get as many batches.
+        persistent: A promise that the dataset does not change between epochs. The workers then
+            stay, and read into the next epoch.
+        shard: `(rank, world_size)`; "auto" to ask torch.distributed, JAX or the launcher; or None
+            for all samples. Among several ranks, a loader that shuffles must be given one.
+        equal_shards: True repeats a few samples, so that all ranks get as many. False gives each
+            once, and some ranks a batch fewer. "auto" is True when shuffling, and otherwise gives
+            each sample once, in as many batches on every rank.
         on_error: "raise", or "skip" to leave out a sample that raises, with a warning.
         device, framework, depth, keep_on_host: As for `prefetch`.
     """
@@ -57,9 +65,9 @@ class Loader:
         collate: Callable[[list[Any]], Any] | None = None,
         pad: float | Mapping[Any, float] | None = None,
         pad_multiple: int = 1,
-        persistent: bool = True,
-        shard: tuple[int, int] | Literal["auto"] | None = None,
-        equal_shards: bool = True,
+        persistent: bool = False,
+        shard: tuple[int, int] | Literal["auto"] | EllipsisType | None = ...,
+        equal_shards: bool | Literal["auto"] = "auto",
         on_error: Literal["raise", "skip"] = "raise",
         device: Any = "auto",
         framework: str | None = None,
@@ -69,6 +77,8 @@ class Loader:
         _check_dataset(dataset)
         _check_choice("mode", mode, _MODES)
         _check_choice("on_error", on_error, ("raise", "skip"))
+        if isinstance(equal_shards, str):
+            _check_choice("equal_shards", equal_shards, ("auto",))
         template = Order(
             length=0,
             batch_size=whole_number("batch_size", batch_size, 1, MOST_SAMPLES),
@@ -78,14 +88,20 @@ class Loader:
             rank=0,
             world_size=1,
             equal_shards=bool(equal_shards),
+            equal_steps=equal_shards == "auto" and not shuffle,
         )
-        self._order = functools.partial(_order_now, template, dataset, order.check_shard(shard))
+        self._order = functools.partial(_order_now, template, dataset, ranks.check_shard(shard))
+        if shard is ... and shuffle:
+            ranks.refuse_several_ranks()
         self._padding = _padding(collate, pad, pad_multiple)
         recipe = Recipe(dataset, collate, self._padding, on_error == "skip")
         is_plain = collate is None and pad is None
         decodes = is_plain and image_source(dataset) is not None
         is_native = decodes or (is_plain and native_source(dataset) is not None)
         count = _count_workers(workers, is_native, decodes, _length(dataset))
+        forks = not is_native and mode != "thread"
+        if workers == "auto" and forks and multiprocessing.current_process().daemon:
+            count = 0  # it may have no children
         self._dataset = dataset
         self._staff = Staff("native" if is_native else _MODES[mode], count, bool(persistent))
         delivery = Delivery(OPERATION, device, framework, depth, keep_on_host)
@@ -119,6 +135,11 @@ class Loader:
         return self._epochs.epoch()
 
     @property
+    def sampler(self) -> "EpochSetter":
+        """What trainers such as Lightning tell of each epoch, through its `set_epoch`."""
+        return EpochSetter(self._epochs)
+
+    @property
     def device(self) -> Any:
         """Where batches arrive: "cpu", a name such as "cuda:0", a list of them, or a sharding."""
         return self._epochs.delivery.placement.device
@@ -139,7 +160,8 @@ class Loader:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Makes the next `iter()` give the rest of that epoch, and ends the current iterator.
 
-        The batch size, the workers and the world size may differ; the seed and the length may not.
+        The batch size, the workers and the world size may differ; the seed, the length and
+        `shuffle` may not.
         """
         self._epochs.restore(order.restore(self._order(), state))
 
@@ -177,6 +199,17 @@ class Loader:
         return self._epochs if type(self).__iter__ is Loader.__iter__ else None
 
 
+class EpochSetter:
+    """A `Loader`'s `sampler`."""
+
+    def __init__(self, epochs: Epochs) -> None:
+        self._epochs = epochs
+
+    def set_epoch(self, epoch: int) -> None:
+        """As the loader's. Like a torch sampler's, it also moves an iterator that has not begun."""
+        self._epochs.steer(whole_number("epoch", epoch, 0, MOST_SAMPLES, f"{OPERATION}.set_epoch"))
+
+
 def _check_dataset(dataset: Any) -> None:
     kind = type(dataset)
     torch = sys.modules.get("torch.utils.data.dataset")
@@ -195,17 +228,39 @@ def _check_dataset(dataset: Any) -> None:
         problem = f"{dataset!r}. For a file, use open_npy"
     elif kind is dict and dataset and all(isinstance(key, str) for key in dataset):
         problem = "a dict by name, not by index. For named arrays, use Arrays(**arrays)"
+    elif _holds_columns(dataset):
+        problem = (
+            f"a {kind.__name__} of {len(dataset)} arrays with {len(dataset[0])} rows each, which "
+            f"would be {len(dataset)} samples. For a sample in each row, use Arrays(x, y)"
+        )
     else:
         return
     raise TypeError(f"{OPERATION}: the dataset is {problem}.")
+
+
+def _holds_columns(dataset: Any) -> bool:
+    """Whether it looks like `(x, y)`. A list of arrays that stack is a list of samples."""
+    if type(dataset) not in (tuple, list) or not 2 <= len(dataset) <= MAX_COLUMNS:
+        return False
+    if not all(is_array(type(each)) or isinstance(each, NpyFile) for each in dataset):
+        return False
+    shapes = {tuple(getattr(each, "shape", ())) for each in dataset}
+    have_rows = all(shapes) and len({shape[0] for shape in shapes}) == 1
+    if not have_rows or len(dataset[0]) <= len(dataset):
+        return False
+    return type(dataset) is tuple or len({len(shape) for shape in shapes}) > 1
 
 
 def _length(dataset: Any) -> int:
     return whole_number("the dataset's length", len(dataset), 0, MOST_SAMPLES)
 
 
-def _order_now(template: Order, dataset: Any, shard: tuple[int, int] | None) -> Order:
-    rank, world_size = shard or order.find_shard()
+def _order_now(template: Order, dataset: Any, shard: ranks.Shard | EllipsisType | None) -> Order:
+    if isinstance(shard, EllipsisType):
+        if template.shuffle:
+            ranks.refuse_several_ranks()
+        shard = 0, 1
+    rank, world_size = shard or ranks.find_shard()
     return template._replace(length=_length(dataset), rank=rank, world_size=world_size)
 
 

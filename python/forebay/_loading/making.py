@@ -12,6 +12,7 @@ from .._collate.collator import Outlet, Packing
 from .._collate.padding import Padding
 from .._collate.rules import LoaderCollator
 from .._delivery import Delivery
+from .._feeds import MOST_SKIP_WARNINGS
 from .._receiver import closed_error
 from .._workers import errors
 from .._workers.shipping import Unpicklable, pickles
@@ -68,8 +69,10 @@ class Maker:
             ) from cause
 
     def _fetch(self, indices: list[int], remarks: list[Remark]) -> Iterator[Any]:
-        dataset = self._recipe.dataset
-        for index in indices[:]:
+        dataset, wanted = self._recipe.dataset, indices[:]
+        if self._recipe.skips:
+            indices.clear()
+        for place, index in enumerate(wanted, 1):
             if self.dismissed:
                 raise closed_error(OPERATION)
             try:
@@ -77,11 +80,12 @@ class Maker:
             except Exception as error:
                 if not self._recipe.skips:
                     raise sample_failed(index, error) from error
-                if len(indices) == 1:
-                    raise batch_failed(index, error) from error
-                indices.remove(index)
                 remarks.append(skipped(index, error))
+                if not indices and place == len(wanted):
+                    raise batch_failed(index, error, remarks)  # noqa: B904 (it has its cause)
             else:
+                if self._recipe.skips:
+                    indices.append(index)
                 yield sample
 
 
@@ -95,9 +99,23 @@ def sample_failed(index: int, error: BaseException) -> BaseException:
     return _failed(f"sample {index}", error)
 
 
-def batch_failed(last: int, error: BaseException) -> BaseException:
+class EmptyBatch(Exception):  # noqa: N818
+    """The cause of the error for a batch whose every sample was skipped, which may be left out.
+
+    Its arguments are how many they were, and the warnings for the first.
+    """
+
+    def remarks(self) -> list[Remark]:
+        count, first = self.args
+        return [*first, *first[-1:] * (count - len(first))]
+
+
+def batch_failed(last: int, error: BaseException, remarks: Sequence[Remark]) -> BaseException:
     whole = " Every sample of its batch failed, so there is nothing to deliver."
-    return _failed(f"sample {last}", error, whole)
+    failure = _failed(f"sample {last}", error, whole)
+    failure.__cause__ = EmptyBatch(len(remarks), remarks[:MOST_SKIP_WARNINGS])
+    failure.__cause__.__cause__ = error
+    return failure
 
 
 def skipped(index: int, error: BaseException) -> Remark:

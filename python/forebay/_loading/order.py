@@ -1,18 +1,18 @@
 """The order of a loader's samples, its share of them, and saved positions in it."""
 
 import operator
-import os
-import sys
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from .. import _native
-from .._frameworks import jax_has_started
 
 OPERATION = "Loader"
-STATE_VERSION = 1
 MOST_SAMPLES = 2**62
-MOST_RANKS = 2**31
+MAX_BATCH_SIZE = 2**28  # a batch's indices alone take 2 GiB
+
+# A state's version names the order that its offset points into; version 1 does not say which. A
+# key of its own would make torch.distributed.checkpoint refuse the states that lack it.
+_VERSION_BY_SHUFFLE = {False: 2, True: 3}
 
 
 class Position(NamedTuple):
@@ -29,6 +29,27 @@ class Order(NamedTuple):
     rank: int
     world_size: int
     equal_shards: bool
+    equal_steps: bool  # no sample is repeated, and yet all ranks get as many batches
+
+    @property
+    def is_in_step(self) -> bool:
+        """Whether other ranks count on this one to have as many batches as they do."""
+        return self.world_size > 1 and (self.equal_shards or self.equal_steps)
+
+    def check(self) -> None:
+        """Raises if an epoch cannot be made."""
+        least, most = self.length // self.world_size, -(-self.length // self.world_size)
+        if min(self.batch_size, most) > MAX_BATCH_SIZE:
+            raise ValueError(
+                f"{OPERATION}: batch_size is {self.batch_size:,}, but a batch holds at most "
+                f"{MAX_BATCH_SIZE:,} samples. Use smaller batches, or make each sample an array."
+            )
+        if self.equal_steps and not self.drop_last and least < -(-most // self.batch_size):
+            raise ValueError(
+                f"{OPERATION}: {self.length} samples in batches of {self.batch_size} cannot give "
+                f"each of {self.world_size} ranks as many batches, unless some are repeated. Pass "
+                "equal_shards=True to repeat them, or False to give some ranks one batch fewer."
+            )
 
     def schedule(self, start: Position) -> _native.Schedule:
         native = self._replace(
@@ -53,47 +74,9 @@ def whole_number(name: str, value: Any, least: int, most: int, operation: str = 
     return number
 
 
-def check_shard(shard: Any) -> tuple[int, int] | None:
-    """None for "auto"."""
-    if shard is None:
-        return 0, 1
-    if isinstance(shard, str) and shard == "auto":
-        return None
-    if not isinstance(shard, tuple | list) or len(shard) != 2:
-        raise (ValueError if isinstance(shard, str | tuple | list) else TypeError)(
-            f'{OPERATION}: shard is {shard!r}. Give (rank, world_size), "auto" or None.'
-        )
-    world_size = whole_number("the shard's world size", shard[1], 1, MOST_RANKS)
-    return whole_number("the shard's rank", shard[0], 0, world_size - 1), world_size
-
-
-def find_shard() -> tuple[int, int]:
-    """Asks only frameworks that the program has imported, and starts none of them."""
-    torch = sys.modules.get("torch.distributed")
-    if torch is not None and torch.is_available() and torch.is_initialized():
-        return torch.get_rank(), torch.get_world_size()
-    jax = sys.modules.get("jax")
-    # Older releases cannot say whether asking for the count would start anything.
-    started = jax and getattr(jax.distributed, "is_initialized", lambda: True)()
-    started = started or jax_has_started()  # a TPU pod's processes find each other by themselves
-    if jax and started and jax.process_count() > 1:
-        return jax.process_index(), jax.process_count()
-    rank, world_size = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
-    if world_size in ("", "1"):
-        return 0, 1
-    if not (
-        rank.isdecimal() and world_size.isdecimal() and int(rank) < int(world_size) <= MOST_RANKS
-    ):
-        raise ValueError(
-            f'{OPERATION}: shard="auto" found RANK={rank!r} and WORLD_SIZE={world_size!r}. Start '
-            "the process group first, or give shard=(rank, world_size)."
-        )
-    return int(rank), int(world_size)
-
-
 def save(order: Order, position: Position) -> dict[str, int]:
     return {
-        "version": STATE_VERSION,
+        "version": _VERSION_BY_SHUFFLE[order.shuffle],
         "seed": order.seed,
         "epoch": position.epoch,
         "length": order.length,
@@ -105,10 +88,16 @@ def restore(order: Order, state: Any) -> Position:
     operation = f"{OPERATION}.load_state_dict"
     if not isinstance(state, Mapping):
         raise TypeError(f"{operation}: the state is a {type(state).__name__}. Give a state_dict().")
-    if "version" in state and state["version"] != STATE_VERSION:
+    version = state.get("version", 1)
+    if version == _VERSION_BY_SHUFFLE[not order.shuffle]:
         raise ValueError(
-            f"{operation}: the state has version {state['version']!r}, and this Forebay reads "
-            f"version {STATE_VERSION}. Upgrade Forebay."
+            f"{operation}: the state, of version {version}, is for shuffle={not order.shuffle}, "
+            "so its order is another. Use the same, or set_epoch() to start an epoch afresh."
+        )
+    if version not in (1, _VERSION_BY_SHUFFLE[order.shuffle]):
+        raise ValueError(
+            f"{operation}: the state has version {version!r}, and this Forebay reads versions 1 to "
+            f"{max(_VERSION_BY_SHUFFLE.values())}. Upgrade Forebay."
         )
     if missing := save(order, Position(0, 0)).keys() - state.keys():
         raise ValueError(f'{operation}: the state lacks "{min(missing)}". Give a state_dict().')

@@ -15,8 +15,12 @@ from .._images.feed import ImageFeed
 from .._images.source import ImageSource
 from .._receiver import Receiver
 from .._workers.processes import Processes
-from .making import LocalMakers, Recipe
+from .making import EmptyBatch, LocalMakers, Recipe
 from .order import Order, Position
+
+# With on_error="skip", so many failures in a row are no accident.
+MAX_EMPTY_BATCHES = 4
+MAX_FAILED_SAMPLES = 1000
 
 
 class Run(Receiver):
@@ -33,6 +37,7 @@ class Run(Receiver):
         self.end = 0  # the first ticket past this epoch
         self.broken = False  # its workers are gone, and a new run can go on from its position
         self._schedule, self._set_epoch = schedule, set_epoch
+        self._empty = range(0)  # the latest tickets in a row whose every sample was skipped
         _lifetime.register(self)
 
     @staticmethod
@@ -102,13 +107,36 @@ class Run(Receiver):
 
     def _build(self) -> tuple[int, Any]:
         feed = self.feed
-        if self._lane.popped() >= self.end or feed.stopped:
-            raise Ended if feed.stopped else StopIteration
-        built = feed.front()
-        if type(built[1]) is Signal:
-            feed.discard(built[0])
-            raise built[1].take()
-        return built
+        while True:
+            if self._lane.popped() >= self.end or feed.stopped:
+                raise Ended if feed.stopped else StopIteration
+            built = self._front()
+            if type(built[1]) is not Signal:
+                return built
+            self._heed(*built)
+
+    def _front(self) -> tuple[int, Any]:
+        return self.feed.front()
+
+    def _heed(self, ticket: int, signal: Signal) -> None:
+        """Raises its error, unless it is for a batch that may be left out."""
+        cause = signal.error.__cause__ if signal.error else None
+        if isinstance(cause, EmptyBatch) and self._may_leave_out(ticket):
+            self.feed.pass_on(ticket, cause.remarks())
+            self.feed.discard(ticket)
+            return
+        if signal.error and isinstance(cause, EmptyBatch):
+            signal.error.__cause__ = cause.__cause__
+        self.feed.discard(ticket)
+        raise signal.take()
+
+    def _may_leave_out(self, ticket: int) -> bool:
+        first = self._empty.start if ticket in (self._empty.stop - 1, self._empty.stop) else ticket
+        self._empty = range(first, ticket + 1)
+        count = len(self._empty)
+        is_whole_epoch = ticket + 1 == self.end and count >= self.order.batches(Position(0, 0))
+        is_long = count >= MAX_EMPTY_BATCHES and count * self.order.batch_size >= MAX_FAILED_SAMPLES
+        return not (self.order.is_in_step or is_whole_epoch or is_long)
 
     def _pop(self, ticket: int) -> None:
         self.feed.pop(ticket)
@@ -124,26 +152,23 @@ class _ProcessRun(Run):
         if self.feed.reads_ahead:
             self.feed.crew.fill(1)
 
-    def _build(self) -> tuple[int, Any]:
+    def _front(self) -> tuple[int, Any]:
         feed, lane = self.feed, self._lane
-        if lane.popped() >= self.end or feed.stopped:
-            raise Ended if feed.stopped else StopIteration
         waits = not lane.has_front()
         try:
             if waits:
                 feed.crew.fill(1)
-            built = feed.front()
+            return feed.front()
         except KeyboardInterrupt:
             if waits and not lane.has_front():  # perhaps for a sample that will never come
                 self._break()
             raise
-        if type(built[1]) is Signal:
-            if built[1].kind == "lost":
-                self._break()
-            else:
-                feed.discard(built[0])
-            raise built[1].take()
-        return built
+
+    def _heed(self, ticket: int, signal: Signal) -> None:
+        if signal.kind == "lost":
+            self._break()
+            raise signal.take()
+        super()._heed(ticket, signal)
 
     def _pop(self, ticket: int) -> None:
         feed = self.feed

@@ -4,7 +4,6 @@ import contextlib
 import copy
 import sys
 import threading
-import warnings
 import weakref
 from collections.abc import Callable, Iterator, Sized
 from types import FunctionType, GeneratorType, MethodType
@@ -15,6 +14,7 @@ from .._delivery import Underlay
 from .._pacer import MOST_DEPTH, AutoDepth
 from .._random_guard import RandomGuard
 from .._receiver import closed_error
+from .._warnings import warn
 from . import OPERATION, rewinding
 from .reading import Pass, Shared
 from .rewinding import Outcome
@@ -125,12 +125,11 @@ class Passes:
     def _say_dropped(self, count: int) -> None:
         if not self._has_warned:
             self._has_warned = True
-            warnings.warn(
+            warn(
                 f"{OPERATION}: the last loop was left early, and {count} "
                 f"{'batch that was' if count == 1 else 'batches that were'} read ahead "
                 "had to be dropped. That is right if the source starts again. If it goes on from "
-                "where it was, use prefetch(iter(source)), which loses nothing.",
-                stacklevel=5,
+                "where it was, use prefetch(iter(source)), which loses nothing."
             )
 
     def _auto_depth(self, iterator: Iterator[object]) -> AutoDepth | None:

@@ -193,7 +193,7 @@ class Pass(Receiver):
             lane.set_depth(depth)
             self._depth = depth
         if guard and guard.shared:
-            guard.issue_warning(4)
+            guard.issue_warning()
         if isinstance(note, Signal):
             self._notes.pop(ticket, None)
             raise note.take()

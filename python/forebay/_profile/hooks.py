@@ -13,7 +13,7 @@ from typing import Any
 
 from .. import _native
 from .._frameworks import load
-from .._loading.order import find_shard
+from .._loading.ranks import find_shard
 from . import batches, sites
 from .imports import ImportWatch
 from .trace import Pipeline

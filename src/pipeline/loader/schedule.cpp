@@ -8,41 +8,51 @@
 namespace forebay::detail {
 
 Schedule::Schedule(const Options& options)
-    : options_(options), first_steps_(steps_from(options.offset)), later_steps_(steps_from(0)) {}
+    : options_(options), first_(share_from(options.offset)), later_(share_from(0)) {}
 
-std::uint64_t Schedule::share_from(std::uint64_t offset) const {
+Schedule::Share Schedule::share_from(std::uint64_t offset) const {
   const std::uint64_t left = options_.length - offset;
-  const std::uint64_t others = options_.equal_shards ? 0 : std::min(left, options_.rank);
-  return divide_up(left - others, options_.world_size);
+  const std::uint64_t size = options_.batch_size;
+  const std::uint64_t least = left / options_.world_size;
+  const std::uint64_t most = divide_up(left, options_.world_size);
+  const std::uint64_t own = least + (options_.rank < left % options_.world_size ? 1 : 0);
+  if (!options_.equal_steps) {
+    const std::uint64_t samples = options_.equal_shards ? most : own;
+    return {samples, options_.drop_last ? samples / size : divide_up(samples, size), false};
+  }
+  if (options_.drop_last) return {own, least / size, false};
+  const std::uint64_t steps = divide_up(most, size);
+  if (least < steps) return {most, steps, false};
+  return {own, steps, divide_up(least, size) < steps};
 }
 
-std::uint64_t Schedule::steps_from(std::uint64_t offset) const {
-  const std::uint64_t share = share_from(offset);
-  return options_.drop_last ? share / options_.batch_size : divide_up(share, options_.batch_size);
+std::uint64_t Schedule::taken_in(std::uint64_t steps, const Share& share) const {
+  return steps * options_.batch_size - (share.saves_one && steps + 1 == share.steps ? 1 : 0);
 }
 
 Ticket Schedule::start_of(std::uint64_t epoch) const {
-  return epoch == options_.epoch ? 0 : first_steps_ + (epoch - options_.epoch - 1) * later_steps_;
+  return epoch == options_.epoch ? 0 : first_.steps + (epoch - options_.epoch - 1) * later_.steps;
 }
 
 std::uint64_t Schedule::offset_at(std::uint64_t epoch, Ticket ticket) const {
-  const std::uint64_t start = epoch == options_.epoch ? options_.offset : 0;
-  const std::uint64_t taken = std::min((ticket - start_of(epoch)) * options_.batch_size,
-                                       divide_up(options_.length - start, options_.world_size));
+  const bool is_first = epoch == options_.epoch;
+  const std::uint64_t start = is_first ? options_.offset : 0;
+  const std::uint64_t taken =
+      std::min(taken_in(ticket - start_of(epoch), is_first ? first_ : later_),
+               divide_up(options_.length - start, options_.world_size));
   return std::min(options_.length, start + taken * options_.world_size);
 }
 
 Schedule::Step Schedule::step(Ticket ticket) const {
-  std::uint64_t epoch = options_.epoch;
-  std::uint64_t offset = options_.offset;
-  if (ticket >= first_steps_) {
-    if (later_steps_ == 0) throw std::out_of_range("the schedule has no batches");
-    epoch += 1 + (ticket - first_steps_) / later_steps_;
-    offset = 0;
-  }
-  const std::uint64_t taken = (ticket - start_of(epoch)) * options_.batch_size;
-  return {epoch, offset + options_.rank + taken * options_.world_size,
-          std::min(options_.batch_size, share_from(offset) - taken)};
+  const bool is_first = ticket < first_.steps;
+  if (!is_first && later_.steps == 0) throw std::out_of_range("the schedule has no batches");
+  const std::uint64_t epoch =
+      options_.epoch + (is_first ? 0 : 1 + (ticket - first_.steps) / later_.steps);
+  const Share& share = is_first ? first_ : later_;
+  const std::uint64_t number = ticket - start_of(epoch);
+  const std::uint64_t taken = taken_in(number, share);
+  return {epoch, (is_first ? options_.offset : 0) + options_.rank + taken * options_.world_size,
+          std::min(taken_in(number + 1, share), share.samples) - taken};
 }
 
 void Schedule::pick(const Step& step, std::vector<std::int64_t>& indices) const {

@@ -26,6 +26,10 @@ class Schedule {
     bool equal_shards = true;
     std::uint64_t epoch = 0;   // of ticket 0,
     std::uint64_t offset = 0;  // and how much of that epoch's order all ranks have had
+
+    // Instead of repeating samples, makes the last batches smaller so that all ranks have as many.
+    // Samples are still repeated if a rank would otherwise need an empty batch.
+    bool equal_steps = false;
   };
 
   // Positions are in the epoch's global order. Those past the length wrap round to its start.
@@ -53,8 +57,15 @@ class Schedule {
   [[nodiscard]] std::uint64_t key(const Step& step, std::uint64_t sample) const;
 
  private:
-  [[nodiscard]] std::uint64_t share_from(std::uint64_t offset) const;
-  [[nodiscard]] std::uint64_t steps_from(std::uint64_t offset) const;
+  // This rank's part of an epoch, from some offset on.
+  struct Share {
+    std::uint64_t samples;
+    std::uint64_t steps;
+    bool saves_one;  // the last batch but one leaves a sample for the last
+  };
+
+  [[nodiscard]] Share share_from(std::uint64_t offset) const;
+  [[nodiscard]] std::uint64_t taken_in(std::uint64_t steps, const Share& share) const;
   [[nodiscard]] std::shared_ptr<const Shuffle> order_of(std::uint64_t epoch) const;
 
   struct Order {
@@ -63,8 +74,8 @@ class Schedule {
   };
 
   const Options options_;
-  const std::uint64_t first_steps_;
-  const std::uint64_t later_steps_;
+  const Share first_;
+  const Share later_;
   mutable std::mutex mutex_;
   mutable std::array<Order, 2> orders_;  // of an even epoch and an odd one
 };
