@@ -1,6 +1,7 @@
 """`prefetch`: any iterable, brought to the device ahead of need."""
 
 import functools
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Literal, TypeVar
 
@@ -42,12 +43,24 @@ def prefetch(
         borrow: A promise that the source never changes an array once it has yielded it. Arrays
             for the host are then not copied, and pinned ones go straight to the GPU.
     """
-    return _class_for(source)(
-        source, device, framework=framework, depth=depth, keep_on_host=keep_on_host, borrow=borrow
-    )
+    options: dict[str, Any] = {
+        "device": device,
+        "framework": framework,
+        "depth": depth,
+        "keep_on_host": list(keep_on_host) if isinstance(keep_on_host, Iterator) else keep_on_host,
+        "borrow": borrow,
+    }
+    prefetcher = object.__new__(_class_for(source, options))
+    Prefetcher.__init__(prefetcher, source, **options)
+    return prefetcher
 
 
-def _class_for(source: object) -> type["Prefetcher"]:
+def _class_for(source: Any, options: dict[str, Any]) -> type["Prefetcher"]:
+    # By its type: a loader that Accelerate has prepared only claims to be a DataLoader.
+    if issubclass(type(source), getattr(sys.modules.get("torch.utils.data"), "DataLoader", ())):
+        from ._torch.prefetched import class_for
+
+        return class_for(source, options)
     return Prefetcher
 
 
