@@ -9,7 +9,6 @@ from pathlib import Path
 
 import lightning
 import pytest
-import torch
 from accelerate import Accelerator
 from lightning.fabric.plugins.environments import LightningEnvironment
 from torchdata.stateful_dataloader import StatefulDataLoader
