@@ -4,6 +4,7 @@
 #include "arrays.hpp"
 #include "core/layout.hpp"
 #include "core/text.hpp"
+#include "device/framework_caches.hpp"
 #include "dlpack.hpp"
 #include "forebay/error.hpp"
 #include "gil.hpp"
@@ -45,7 +46,13 @@ void translate_errors(nb::module_& module) {
   closed.attr("__doc__") = "The pipeline was closed before or during the call.";
 }
 
+void release_framework_caches(int gpu) {
+  const nb::gil_scoped_acquire held;
+  nb::module_::import_("forebay._frameworks.gpu_sharing").attr("release_caches")(gpu);
+}
+
 void bind(nb::module_& module) {
+  detail::FrameworkCaches::set_release(&release_framework_caches);
   nb::set_leak_warnings(false);  // daemon threads and forked children leak on purpose
   translate_errors(module);
   bind_memory(module);
@@ -81,6 +88,14 @@ void bind(nb::module_& module) {
   module.def("require_gpu", [](const std::string& operation, int index) {
     const WithoutGil released;
     detail::Runtime::get().require_gpu(operation, index);
+  });
+  module.def("has_context", [](const std::string& operation, int index) {
+    const WithoutGil released;
+    return detail::Runtime::get().has_context(operation, index);
+  });
+  module.def("relax_capture_mode", [] {
+    const WithoutGil released;
+    detail::Runtime::get().relax_capture_mode();
   });
 }
 

@@ -1,6 +1,7 @@
 #include "table.hpp"
 
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 
 #include <chrono>
@@ -26,7 +27,8 @@ using detail::Table;
 class PyTable {
  public:
   PyTable(std::string operation, const nb::object& rows, detail::TableId id, std::optional<int> gpu,
-          int method, std::size_t device_cache, nb::handle hot)
+          int method, std::size_t device_cache, nb::handle hot,
+          std::pair<std::uintptr_t, std::size_t> allocation)
       : operation_(std::move(operation)), rows_(rows) {
     const TableOptions options{gpu ? Device::cuda(*gpu) : Device::cpu(),
                                static_cast<GatherMethod>(method), device_cache,
@@ -34,28 +36,27 @@ class PyTable {
     const auto source = rows_of(rows);
     WithoutGil released;
     table_ = Table::open(detail::Runtime::get(), source, {operation_, id}, options,
-                         [&] { released.poll(); });
+                         [&] { released.poll(); },
+                         {reinterpret_cast<const std::byte*>(allocation.first), allocation.second});
     ending_ = table_->ending();
   }
   PyTable(const PyTable&) = delete;
 
   ~PyTable() {
-    close();
-    rows_.release();  // if it is still here, it is better leaked than freed under a read
+    std::ignore = let_go();
+    release_rows();
   }
 
+  // Waits until the cache and the pin are given back, unless a batch still needs them.
   void close() {
-    constexpr std::chrono::seconds kPatience{1};
-    auto table = std::exchange(table_, nullptr);
-    bool ended = false;
-    {
-      const WithoutGil released;
-      if (table) table->unlist();
-      table.reset();
-      const auto patience = birthplace_.inherited() ? std::chrono::seconds{0} : kPatience;
-      ended = ending_.wait_for(patience) == std::future_status::ready;
+    const bool was_last = let_go();
+    if (was_last && !birthplace_.inherited()) {
+      WithoutGil released;
+      while (ending_.wait_for(detail::Wait::kCheckPeriod) != std::future_status::ready) {
+        released.poll();
+      }
     }
-    if (ended) rows_.reset();
+    release_rows();
   }
 
   void read(nb::handle array, nb::handle target) const {
@@ -96,6 +97,39 @@ class PyTable {
   }
 
  private:
+  // Whether nothing else held the table.
+  bool let_go() {
+    const std::weak_ptr<Table> watched = table_;
+    if (auto table = std::exchange(table_, nullptr)) {
+      const WithoutGil released;
+      table->unlist();
+      table.reset();
+      return watched.expired();
+    }
+    return false;
+  }
+
+  // A paused pipeline may keep the table for any time, so a Python thread waits for its end.
+  void release_rows() noexcept {
+    nb::object rows = std::move(rows_);
+    if (!rows || ending_.wait_for(std::chrono::seconds(0)) == std::future_status::ready) return;
+    const nb::handle kept = rows.release();  // better leaked than freed under a read
+    if (birthplace_.inherited()) return;
+    const nb::error_scope pending;
+    try {
+      const auto release = nb::cpp_function([kept, ending = ending_] {
+        {
+          const WithoutGil released;
+          ending.wait();
+        }
+        kept.dec_ref();
+      });
+      // Unlike `threading`, this takes no lock, so the garbage collector may call it anywhere.
+      nb::module_::import_("_thread").attr("start_new_thread")(release, nb::tuple());
+    } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the interpreter is exiting
+    }
+  }
+
   const detail::Birthplace birthplace_;
   std::string operation_;
   nb::object rows_;
@@ -108,9 +142,9 @@ class PyTable {
 void bind_table(nb::module_& module) {
   nb::class_<PyTable>(module, "Table")
       .def(nb::init<std::string, const nb::object&, detail::TableId, std::optional<int>, int,
-                    std::size_t, nb::handle>(),
+                    std::size_t, nb::handle, std::pair<std::uintptr_t, std::size_t>>(),
            nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg(), nb::arg(),
-           nb::arg().none())
+           nb::arg().none(), nb::arg() = std::pair(0, 0))
       .def("id", [](const PyTable& self) { return self.get()->id(); })
       .def("read", &PyTable::read)
       .def("stats", &PyTable::stats)

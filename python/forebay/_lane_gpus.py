@@ -1,11 +1,21 @@
 """Chooses the GPUs that a pipeline's lane uploads to. Creates no CUDA context."""
 
+import os
 from collections.abc import Sequence
 from typing import Any
 
-from . import _native
+from . import _gpus, _native
 from ._devices import Device
 from ._frameworks import imported
+
+# The innermost launcher comes first: torchrun may run under mpirun or srun, and mpirun under srun.
+_LOCAL_RANK_VARIABLES = (
+    "LOCAL_RANK",
+    "OMPI_COMM_WORLD_LOCAL_RANK",
+    "MV2_COMM_WORLD_LOCAL_RANK",
+    "MPI_LOCALRANKID",
+    "SLURM_LOCALID",
+)
 
 
 def for_carriers(
@@ -22,11 +32,33 @@ def for_carriers(
         return ()
     if kind == "auto" and framework != "cupy" and user is None:
         # The source may yet import torch.
-        return (0,) if framework is None and not torch and sees_gpu(operation) else ()
+        may_upload = framework is None and not torch and sees_gpu(operation)
+        return (_rank_gpu(operation),) if may_upload else ()
     current = user.current_gpu() if user else 0
+    if kind == "auto" and user:
+        default = user.default_gpu()
+        current = (current or _rank_gpu(operation)) if default is None else default
     return _require(
         operation, [current if each.number is None else each.number for each in devices]
     )
+
+
+def local_rank() -> int:
+    """This process's number among those that a launcher has started on this machine."""
+    values = (os.environ.get(name, "") for name in _LOCAL_RANK_VARIABLES)
+    return next((int(value) for value in values if value.isdecimal()), 0)
+
+
+def _rank_gpu(operation: str) -> int:
+    """What "auto" means while GPU 0 is current, as it is in a program that has chosen none.
+
+    Selecting or using a GPU makes a context on it, which tells the two apart. Ranks that see fewer
+    GPUs than there are ranks, such as one each, take them in turn.
+    """
+    rank = local_rank()
+    if rank == 0 or _native.has_context(operation, 0):
+        return 0
+    return rank % len(_gpus.visible())
 
 
 def for_slots(operation: str, sender: Any, devices: Sequence[Any]) -> tuple[int, ...]:

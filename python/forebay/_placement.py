@@ -1,7 +1,6 @@
 """Works out from `device=` and `framework=` where batches go, and as what."""
 
 import contextlib
-import os
 import sys
 import warnings
 from collections.abc import Collection
@@ -230,6 +229,9 @@ class Placement:
             gpus = self.gpus if self.requested else ()
             return Spot(adapter, load("slots" if gpus else "numpy"), gpus, self._find_devices(name))
         if name == "torch" and not self.gpus and (kind := adapter.other_accelerator(self._kind)):
+            if self._kind == "auto" and (rank := _lane_gpus.local_rank()):
+                device = adapter.find_device(kind, adapter.device_of_rank(kind, rank))
+                return Spot(adapter, adapter, (), (device,))
             return Spot(adapter, adapter, (), self._find_devices(name, kind))
         if name == "torch" and self._kind not in ("auto", "cpu", "cuda"):
             raise RuntimeError(
@@ -245,14 +247,6 @@ class Placement:
         if not usable:
             adapter = adapter if name == "torch" else load("numpy")
             return Spot(adapter, adapter)
-        rank = os.environ.get("LOCAL_RANK", "0")
-        misplaced = self._kind == "auto" and self.gpus == (0,) and rank not in ("", "0", "-1")
-        if misplaced and adapter.gpu_count() > 1:
-            call = "torch.cuda.set_device" if name == "torch" else "cupy.cuda.runtime.setDevice"
-            self.warning = (
-                f'{self.operation}: device="auto" chose cuda:0, but LOCAL_RANK is {rank}. Call '
-                f'{call}({rank}) first, or pass device="cuda:{rank}".'
-            )
         return Spot(adapter, adapter, self.gpus)
 
     def _find_devices(self, name: str, kind: str | None = None) -> tuple[Any, ...]:

@@ -110,4 +110,12 @@ std::optional<int> Driver::attribute(int gpu, int number) const noexcept {
   return value;
 }
 
+bool Driver::has_context(int gpu) const noexcept {
+  CUdevice handle = 0;
+  unsigned flags = 0;
+  int active = 0;
+  return device(&handle, gpu) == CUDA_SUCCESS &&
+         context_state(handle, &flags, &active) == CUDA_SUCCESS && active != 0;
+}
+
 }  // namespace forebay::detail

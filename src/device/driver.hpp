@@ -22,6 +22,7 @@
   CALL(cuDeviceGetPCIBusId, 4010, device_bus_id)            \
   CALL(cuDeviceTotalMem, 3020, device_memory)               \
   CALL(cuDevicePrimaryCtxRetain, 7000, retain_context)      \
+  CALL(cuDevicePrimaryCtxGetState, 7000, context_state)     \
   CALL(cuCtxPushCurrent, 4000, push_context)                \
   CALL(cuCtxPopCurrent, 4000, pop_context)                  \
   CALL(cuThreadExchangeStreamCaptureMode, 10010, swap_mode) \
@@ -74,6 +75,9 @@ struct Driver {
   // takes a CUdevice_attribute, and gives nothing if the driver is too old to know it, or fails.
   [[nodiscard]] GpuFacts facts(std::string_view operation, int gpu) const;
   [[nodiscard]] std::optional<int> attribute(int gpu, int number) const noexcept;
+
+  // Whether anything in this process has taken up the GPU's primary context.
+  [[nodiscard]] bool has_context(int gpu) const noexcept;
 
   int version = 0;  // 12040 is CUDA 12.4
   int gpus = 0;

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "device/gather.hpp"
+#include "device/releaser.hpp"
 #include "forebay/device.hpp"
 
 struct CUctx_st;
@@ -45,6 +46,7 @@ class Gpu {
   Gpu(const Driver& driver, int index);
   Gpu(const Gpu&) = delete;
 
+  [[nodiscard]] int index() const { return index_; }
   [[nodiscard]] const std::string& name() const { return name_; }  // "cuda:0"
 
   [[nodiscard]] Stream create_stream();  // non-blocking; lasts as long as the process
@@ -76,6 +78,8 @@ class Gpu {
   void gather(const DeviceGather& job, Stream stream);
 
   // Freeing and unpinning are no fence: the caller must have seen all work on the memory end.
+  // Yet they may wait for the whole device, so leave them to the releaser.
+  [[nodiscard]] Releaser& releaser() { return releaser_; }
   [[nodiscard]] DeviceAddress allocate(std::size_t bytes);  // zero when the device is full
   void free(DeviceAddress address, std::size_t bytes) noexcept;
   [[nodiscard]] std::size_t allocated_bytes() const { return allocated_; }
@@ -114,6 +118,8 @@ class Gpu {
   CUfunc_st* kernel_ = nullptr;
   std::size_t most_blocks_ = 1;
   std::string refusal_;
+
+  Releaser releaser_;  // last, since what it runs uses the rest
 };
 
 }  // namespace forebay::detail

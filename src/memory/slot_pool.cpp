@@ -46,20 +46,23 @@ void SlotUse::finish() {
   }
 }
 
-SlotPool::~SlotPool() { shed(0, {}); }
+SlotPool::~SlotPool() {
+  shed(0, {});
+  gpu_.releaser().await_idle();
+}
 
 std::shared_ptr<Slot> SlotPool::acquire(std::size_t bytes, Draining account) {
   const std::size_t size = buffer_size_for(bytes);
   std::unique_ptr<Slot> slot;
   if (const Lock lock(mutex_); auto idle = idle_.take(size)) slot = std::move(*idle);
   if (!slot) {
-    DeviceAddress address = gpu_.allocate(size);
+    const DeviceAddress address = gpu_.allocate(size);
     if (address == 0) {
       shed(0, {});
-      address = gpu_.allocate(size);
+      return nullptr;
     }
-    if (address == 0) return nullptr;
     slot = std::make_unique<Slot>(gpu_, address, size);
+    ++allocations_;
   }
   return {slot.release(), [this, account = std::move(account)](Slot* spent) {
             take_back(std::unique_ptr<Slot>(spent), account);
@@ -110,11 +113,12 @@ void SlotPool::reclaim() {
 
 void SlotPool::shed(std::size_t keep, Clock::duration age) {
   std::vector<std::unique_ptr<Slot>> unwanted;
-  {
-    const Lock lock(mutex_);
-    idle_.shed(keep, age, unwanted);
+  const Lock lock(mutex_);  // throughout, so that has_spare() never misses them
+  idle_.shed(keep, age, unwanted);
+  for (const auto& slot : unwanted) {
+    gpu_.releaser().post(
+        [&gpu = gpu_, address = slot->address_, size = slot->size_] { gpu.free(address, size); });
   }
-  for (const auto& slot : unwanted) gpu_.free(slot->address_, slot->size_);
 }
 
 void SlotPool::abandon_draining() {
@@ -124,7 +128,7 @@ void SlotPool::abandon_draining() {
 
 bool SlotPool::has_spare() const {
   const Lock lock(mutex_);
-  return idle_.bytes() > 0 || !draining_.empty() || checking_ > 0;
+  return idle_.bytes() > 0 || !draining_.empty() || checking_ > 0 || gpu_.releaser().is_busy();
 }
 
 }  // namespace forebay::detail

@@ -77,20 +77,22 @@ class SlotPool {
   SlotPool(const SlotPool&) = delete;
   ~SlotPool();
 
-  // Lends at least `bytes` that no work is using. Null when the device is full.
+  // Lends at least `bytes` that no work is using. Null when the device is full: the idle slots are
+  // then shed, so a later call may succeed.
   [[nodiscard]] std::shared_ptr<Slot> acquire(std::size_t bytes, Draining account);
 
   // Makes idle the dropped slots that the device is done with. Never waits.
   void reclaim();
 
-  // Frees slots idle for `age`, down to `keep` bytes. This may stall the device.
+  // Has the GPU's releaser free slots idle for `age`, down to `keep` bytes. Never waits.
   void shed(std::size_t keep, Clock::duration age);
 
   // Gives up on the slots that are still in use. Their events may be of other GPUs, so this must
   // come before any GPU is destroyed.
   void abandon_draining();
 
-  [[nodiscard]] bool has_spare() const;  // idle or draining
+  [[nodiscard]] std::size_t allocations() const { return allocations_; }  // of slots, so far
+  [[nodiscard]] bool has_spare() const;  // idle, draining, or about to be freed
 
  private:
   struct Dropped {
@@ -106,6 +108,7 @@ class SlotPool {
   mutable std::mutex mutex_;
   std::vector<Dropped> draining_;
   std::atomic<std::size_t> checking_ = 0;  // draining too, but in the hands of a reclaim()
+  std::atomic<std::size_t> allocations_ = 0;
   Shelf<std::unique_ptr<Slot>> idle_;
 };
 

@@ -40,22 +40,31 @@ Backing backing_of(const void* data) {
 
 }  // namespace
 
-UserPins::Answer UserPins::pin(Gpu& gpu, std::span<const std::byte> range, bool files_too) {
-  const Lock lock(mutex_);
+UserPins::Answer UserPins::find(std::span<const std::byte> range) {
   const auto* end = range.data() + range.size();
   for (auto pin = pins_.begin(); pin != pins_.end(); ++pin) {
     if (pin->range.data() <= range.data() && end <= pin->range.data() + pin->range.size()) {
       return hold(pin);
     }
   }
-  if (gpu.is_pinned(range.data(), range.size())) return {std::make_shared<int>()};  // by its owner
+  return {};
+}
+
+UserPins::Answer UserPins::share(std::span<const std::byte> range) {
+  const Lock lock(mutex_);
+  return find(range);
+}
+
+UserPins::Answer UserPins::pin(Gpu& gpu, std::span<const std::byte> range) {
+  const Lock lock(mutex_);
+  if (Answer shared = find(range); shared.hold) return shared;
 
   const Backing backing = backing_of(range.data());
-  if (backing.is_file && !files_too) return {.refusal = "it is a mapped file"};
   if (!blocks_.charge_pinned(range.size())) {
-    return {.refusal = concat(
-                "its ", format_size(range.size()), " do not fit in the pinned limit of ",
-                format_size(blocks_.stats().pinned_limit), ", which set_pinned_limit raises")};
+    return {.refusal = concat("the ", format_size(range.size()),
+                              " of its array do not fit in the pinned limit of ",
+                              format_size(blocks_.stats().pinned_limit),
+                              ", which set_pinned_limit raises")};
   }
   // Pinned as writable, a private mapping of a file would be copied whole.
   auto* data = const_cast<std::byte*>(range.data());

@@ -25,8 +25,12 @@ class UserPins {
 
   explicit UserPins(BlockPool& blocks) : blocks_(blocks) {}
 
-  // Pinning a mapped file reads all of it into memory, so that needs `files_too`.
-  [[nodiscard]] Answer pin(Gpu& gpu, std::span<const std::byte> range, bool files_too);
+  // No hold, unless an earlier call has pinned all of the range.
+  [[nodiscard]] Answer share(std::span<const std::byte> range);
+
+  // The driver refuses any copy that is only partly in a pinned range, the user's own included. So
+  // give a whole allocation, not a slice of one.
+  [[nodiscard]] Answer pin(Gpu& gpu, std::span<const std::byte> range);
 
  private:
   struct Pin {
@@ -36,6 +40,7 @@ class UserPins {
     std::size_t holders = 0;
   };
 
+  Answer find(std::span<const std::byte> range);
   Answer hold(std::list<Pin>::iterator pin);
 
   BlockPool& blocks_;

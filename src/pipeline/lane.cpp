@@ -4,11 +4,16 @@
 #include <utility>
 
 #include "core/text.hpp"
+#include "device/framework_caches.hpp"
 #include "forebay/error.hpp"
 #include "pipeline/split.hpp"
 
 namespace forebay::detail {
 namespace {
+
+// One would do, but another thread may take the memory first, or have begun a try before it is
+// free.
+constexpr int kMaxCacheReleases = 2;
 
 bool is_refusal(const std::exception_ptr& error) {
   try {
@@ -33,6 +38,8 @@ class Counted {
 };
 
 }  // namespace
+
+bool Lane::Entry::is_refused() const { return failed != 0 && is_refusal(error); }
 
 std::shared_ptr<Lane> Lane::open(Runtime& runtime, LaneOptions options) {
   if (options.depth > kMostDepth) {
@@ -127,7 +134,6 @@ void Lane::connect() {
     uplinks_.push_back({device, device->open({.operation = options_.operation,
                                               .counters = options_.counters,
                                               .settle = options_.settle,
-                                              .retries = options_.stores,
                                               .answer = answered,
                                               .faulted = faulted})});
   }
@@ -201,6 +207,26 @@ std::exception_ptr Lane::fault() const {
 
 std::optional<Lane::Front> Lane::front(const Wait& wait) {
   Lock lock = enter();
+  await_front(wait, lock);
+  for (int tries = 0; tries < kMaxCacheReleases && !entries_.empty(); ++tries) {
+    if (!release_caches(entries_.front(), lock)) break;
+    await_front(wait, lock);
+  }
+  throw_if_closed();
+  if (end_ == popped_) {
+    shut_down();
+    return std::nullopt;
+  }
+  if (const auto error = entries_.front().error) {
+    if (options_.stores) std::rethrow_exception(error);
+    drop_front();
+    room_.notify_one();
+    std::rethrow_exception(error);
+  }
+  return Front{popped_, entries_.front().parcel};
+}
+
+void Lane::await_front(const Wait& wait, Lock& lock) {
   if (!entries_.empty() && entries_.front().error) retry_refused();
   if (!front_is_known()) {
     const Counted waiter(waiting_consumers_);
@@ -219,18 +245,6 @@ std::optional<Lane::Front> Lane::front(const Wait& wait) {
     }
     if (!front_is_known()) std::rethrow_exception(fault_);
   }
-  throw_if_closed();
-  if (end_ == popped_) {
-    shut_down();
-    return std::nullopt;
-  }
-  if (const auto error = entries_.front().error) {
-    if (options_.stores) std::rethrow_exception(error);
-    drop_front();
-    room_.notify_one();
-    std::rethrow_exception(error);
-  }
-  return Front{popped_, entries_.front().parcel};
 }
 
 void Lane::pop(Ticket ticket, bool counted) {
@@ -274,11 +288,15 @@ bool Lane::await_uploads(std::size_t most, const Wait& wait) {
     return !awaits_uploads_ || uplinks_.empty() || entries_.size() <= first() + most;
   };
   if (few()) return true;
-  retry_refused();
   const Stopwatch::Interval waiting(counters().producer_wait);
-  if (!wait.until(arrival_, lock, [&] { return few() || entries_[first()].error; })) return false;
-  if (!few()) std::rethrow_exception(entries_[first()].error);
-  return true;
+  for (int tries = 0;; ++tries) {
+    retry_refused();
+    if (!wait.until(arrival_, lock, [&] { return few() || entries_[first()].error; })) return false;
+    if (few()) return true;
+    if (tries == kMaxCacheReleases || !release_caches(entries_[first()], lock)) {
+      std::rethrow_exception(entries_[first()].error);
+    }
+  }
 }
 
 void Lane::stop_awaiting_uploads() {
@@ -287,16 +305,30 @@ void Lane::stop_awaiting_uploads() {
   arrival_.notify_all();
 }
 
-// Uploads go in order, so only the first that is outstanding can have been refused. A fault is
-// final, and the uploader may no longer have the parcel.
+// Only the first upload that is outstanding is tried again. A fault is final, and the uploader no
+// longer has the parcel.
 void Lane::retry_refused() {
-  const std::size_t first = std::max(answered_, popped_) - popped_;
-  if (!options_.stores || first >= entries_.size() || !is_refusal(entries_[first].error)) return;
+  const std::size_t first = options_.stores ? std::max(answered_, popped_) - popped_ : 0;
+  if (first >= entries_.size() || !entries_[first].is_refused()) return;
   Entry& entry = entries_[first];
+  for (std::size_t shard = 0; shard < uplinks_.size(); ++shard) {
+    if (entry.has_failed_on(shard)) uplinks_[shard].uploader->retry(*uplinks_[shard].channel);
+  }
   entry.state = Entry::State::kUploading;
   entry.error = nullptr;
   entry.awaited |= std::exchange(entry.failed, 0);
-  announce_depth();
+}
+
+// False, having kept the lock, if that cannot help the entry.
+bool Lane::release_caches(const Entry& entry, Lock& lock) {
+  if (!entry.is_refused() || !FrameworkCaches::can_release()) return false;
+  std::vector<int> full;
+  for (std::size_t shard = 0; shard < uplinks_.size(); ++shard) {
+    if (entry.has_failed_on(shard)) full.push_back(uplinks_[shard].uploader->gpu().index());
+  }
+  const Unlocked unlocked(lock);
+  for (const int gpu : full) FrameworkCaches::release(gpu);
+  return true;
 }
 
 std::size_t Lane::room() const {

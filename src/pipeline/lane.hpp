@@ -34,7 +34,7 @@ struct LaneOptions {
   std::size_t most_on_device = SIZE_MAX;
 
   // For a lane that stores data, and not just reads ahead. Tickets are unlimited, `depth` bounds
-  // only what is on the device, a refused upload can be tried again, and the owner counts batches.
+  // only what is on the device, a batch that failed is never popped, and the owner counts batches.
   bool stores = false;
 
   std::shared_ptr<Counters> counters = std::make_shared<Counters>();
@@ -71,13 +71,14 @@ class Lane : public std::enable_shared_from_this<Lane> {
   void finish(Ticket ticket);  // the stream ends before this ticket
 
   // Waits for the oldest batch; nothing at the end. Rethrows a failure, and pops it unless the lane
-  // stores. Throws Closed or Timeout, or the fault() if it would have to wait.
+  // stores. Throws Closed or Timeout, or the fault() if it would have to wait. If the device has no
+  // room for the batch, the frameworks are first asked for their cached memory, on this thread.
   [[nodiscard]] std::optional<Front> front(const Wait& wait = {});
   // Does nothing unless that ticket is the front. A parcel that was no batch is not `counted`.
   void pop(Ticket ticket, bool counted = true);
 
   // In a lane that stores and settles: waits until at most `most` parcels are still on the host.
-  // False at the deadline. Rethrows the failure that holds them up.
+  // False at the deadline. Rethrows the failure that holds them up, having tried as front() does.
   [[nodiscard]] bool await_uploads(std::size_t most, const Wait& wait);
   void stop_awaiting_uploads();  // those calls return true from now on
 
@@ -118,6 +119,11 @@ class Lane : public std::enable_shared_from_this<Lane> {
     std::exception_ptr error = nullptr;
     std::uint64_t awaited = 0;  // a bit for each GPU that has yet to answer,
     std::uint64_t failed = 0;   // and for each whose answer was an error
+
+    [[nodiscard]] bool has_failed_on(std::size_t shard) const {
+      return (failed >> shard & 1U) != 0;
+    }
+    [[nodiscard]] bool is_refused() const;  // for lack of device memory
   };
 
   struct Uplink {
@@ -133,7 +139,9 @@ class Lane : public std::enable_shared_from_this<Lane> {
   void submit(Ticket ticket, Entry& entry);
   void answer(std::size_t shard, Ticket ticket, std::exception_ptr error);
   void note_fault(std::exception_ptr error);
+  void await_front(const Wait& wait, Lock& lock);
   void retry_refused();
+  [[nodiscard]] bool release_caches(const Entry& entry, Lock& lock);
   void drop_front();
   void announce_depth();
   void offer_room();

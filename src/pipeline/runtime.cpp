@@ -6,6 +6,7 @@
 
 #include "core/text.hpp"
 #include "device/driver.hpp"
+#include "device/exit_gate.hpp"
 #include "forebay/error.hpp"
 
 namespace forebay {
@@ -39,6 +40,7 @@ Runtime::~Runtime() {
   for (const auto& [index, uploader] : uploaders_) uploader->stop();
   for (const auto& [index, uploader] : uploaders_) uploader->slots().abandon_draining();
   for (const auto& [index, downloader] : downloaders_) downloader->stop();
+  for (const auto& [index, uploader] : uploaders_) uploader->gpu().releaser().await_idle();
   blocks_.reset();
 }
 
@@ -55,6 +57,19 @@ const Driver& Runtime::driver_for(std::string_view operation, int index) {
 void Runtime::require_gpu(std::string_view operation, int index) {
   const Lock starting(start_mutex_);
   driver_for(operation, index);
+}
+
+bool Runtime::has_context(std::string_view operation, int index) {
+  const Lock starting(start_mutex_);
+  return driver_for(operation, index).has_context(index);
+}
+
+void Runtime::relax_capture_mode() {
+  const Lock starting(start_mutex_);
+  if (!driver_ || !exit_gate::enter()) return;
+  auto mode = CU_STREAM_CAPTURE_MODE_RELAXED;
+  driver_->swap_mode(&mode);
+  exit_gate::leave();
 }
 
 Uploader& Runtime::uploader(std::string_view operation, int index) {

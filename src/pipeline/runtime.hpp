@@ -39,6 +39,13 @@ class Runtime {
   // Throws DeviceError, with the reason, unless that GPU exists. Creates no context.
   void require_gpu(std::string_view operation, int index);
 
+  // Whether anything in this process has made a context on it. Throws as require_gpu does.
+  [[nodiscard]] bool has_context(std::string_view operation, int index);
+
+  // From now on, no CUDA call on this thread spoils a graph that another thread is capturing. Does
+  // nothing before a GPU has been required.
+  void relax_capture_mode();
+
   // The first call for a GPU takes up its primary context, which can take seconds.
   [[nodiscard]] Uploader& uploader(std::string_view operation, int index);
   [[nodiscard]] Downloader& downloader(int index);

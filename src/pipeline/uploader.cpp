@@ -7,6 +7,7 @@
 
 #include "core/system.hpp"
 #include "core/text.hpp"
+#include "device/framework_caches.hpp"
 #include "forebay/error.hpp"
 
 namespace forebay::detail {
@@ -30,7 +31,7 @@ class Uploader::Channel {
   std::deque<Job> queued;
   std::uint64_t first = 0;
   std::size_t window = 0;
-  bool stalled = false;  // its current parcel failed, and waits for another try
+  bool stalled = false;  // there was no room for its current parcel, which waits for another try
   bool closed = false;
 
   // The uploader's thread alone uses these.
@@ -75,6 +76,13 @@ void Uploader::set_window(Channel& channel, std::uint64_t first, std::size_t cou
     const Lock lock(mutex_);
     channel.first = first;
     channel.window = count;
+  }
+  wake();
+}
+
+void Uploader::retry(Channel& channel) {
+  {
+    const Lock lock(mutex_);
     channel.stalled = false;
   }
   wake();
@@ -160,6 +168,12 @@ Uploader::Step Uploader::visit(const std::shared_ptr<Channel>& channel) {
     channel->client.faulted(fault_);
     return Step::kAdvanced;
   }
+  if (job && job->ticket < channel->first) {  // the consumer has given up on it
+    channel->stalled = false;
+    lock.unlock();
+    job.reset();
+    return Step::kAdvanced;
+  }
   if (channel->stalled) return Step::kIdle;
   if (!job) {
     auto& queued = channel->queued;
@@ -194,7 +208,7 @@ Uploader::Step Uploader::visit(const std::shared_ptr<Channel>& channel) {
   }
 
   const std::uint64_t ticket = job->ticket;
-  if (error && channel->client.retries) {
+  if (error && !fault_) {
     lock.lock();
     channel->stalled = true;
     lock.unlock();
@@ -222,21 +236,32 @@ Uploader::Step Uploader::take_slot(Channel& channel, Job& job) {
     if (ahead + *channel.draining > channel.window) return Step::kNeedsSlot;
   }
   channel.largest = std::max(channel.largest, buffer_size_for(bytes));
-  const std::size_t allocated = gpu_.allocated_bytes();
+  const std::size_t allocations = slots_.allocations();
+  const bool had_spare = slots_.has_spare();  // which may be freed just after a failed attempt
   job.parcel->slot = slots_.acquire(bytes, channel.draining);
-  if (gpu_.allocated_bytes() > allocated) slots_.shed(worth_keeping(slot_demand()), {});
+  if (slots_.allocations() > allocations) slots_.shed(worth_keeping(slot_demand()), {});
   if (job.parcel->slot) return Step::kAdvanced;
 
   // On a nearly full device, make do with the slots that there are, the last epoch's included.
-  if (slots_.has_spare()) return Step::kNeedsSlot;
+  if (had_spare || slots_.has_spare()) return Step::kNeedsSlot;
   // A producer may be waiting for a settled parcel, so that one cannot wait for the consumer.
   if (ahead > 0 && !channel.client.settle) return Step::kIdle;
   refuse(channel.client.operation, bytes);
 }
 
+void Uploader::make_room() {
+  slots_.reclaim();
+  slots_.shed(0, {});
+  FrameworkCaches::release(gpu_.index());
+  gpu_.releaser().await_idle();
+}
+
 std::shared_ptr<Slot> Uploader::lend_slot(std::string_view operation, std::size_t bytes) {
   slots_.reclaim();
-  auto slot = slots_.acquire(bytes, std::make_shared<std::atomic<std::size_t>>(0));
+  const auto account = std::make_shared<std::atomic<std::size_t>>(0);
+  if (auto slot = slots_.acquire(bytes, account)) return slot;
+  make_room();
+  auto slot = slots_.acquire(bytes, account);
   if (!slot) refuse(operation, bytes);
   return slot;
 }

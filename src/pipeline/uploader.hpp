@@ -39,9 +39,6 @@ class Uploader {
     std::shared_ptr<Counters> counters;
     bool settle = false;  // answer when the copy has finished, not when it is enqueued
 
-    // A parcel that fails keeps its place, and is tried again at the next set_window.
-    bool retries = false;
-
     // Called for each parcel, or each try, on the uploader's thread, with no lock held.
     std::function<void(std::uint64_t ticket, std::exception_ptr error)> answer;
     // Called likewise once the driver has failed, whether or not the lane has a parcel here.
@@ -60,9 +57,15 @@ class Uploader {
   void submit(Channel& channel, std::uint64_t ticket, std::shared_ptr<Parcel> parcel);
   // Parcels from ticket `first` on are undelivered; `count` of them may be on the device.
   void set_window(Channel& channel, std::uint64_t first, std::size_t count);
+  // A parcel that is answered with OutOfMemory holds up the later ones, until this has it tried
+  // again or the window moves past it.
+  void retry(Channel& channel);
   void close(Channel& channel);
   void wake();  // a parcel was filled further
 
+  // These two are for a user's thread, since they may call FrameworkCaches::release.
+  // Gives the driver back all unused device memory, ours and the frameworks'.
+  void make_room();
   // A slot outside any lane's quota, for a consumer to fill. Throws OutOfMemory.
   [[nodiscard]] std::shared_ptr<Slot> lend_slot(std::string_view operation, std::size_t bytes);
 

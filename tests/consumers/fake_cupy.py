@@ -125,6 +125,10 @@ def from_dlpack(array):
     return ndarray(raw, raw.shape, np.uint8)
 
 
+def get_default_memory_pool():
+    return types.SimpleNamespace(free_all_blocks=torch.cuda.empty_cache)
+
+
 def ascontiguousarray(array):
     return array
 

@@ -113,6 +113,6 @@ def test_a_table_reads_cupys_ids_and_gives_cupys_rows():
     on_gpu = next(fb.prefetch([ids], "cuda", framework="cupy"))
     with fb.FeatureTable(array, "cuda", framework="cupy", device_cache=240) as table:
         rows = table[on_gpu]
-        assert table.stats()["pinned"]
+        assert table.stats()["hits"] == 2
     assert type(rows) is cupy.ndarray
     np.testing.assert_array_equal(rows.get(), array[ids])

@@ -191,15 +191,18 @@ TEST_F(Tables, OnlyATablesOwnBytesAreTimedForIt) {
   EXPECT_GT(table->stats().gather_s, 0);
 }
 
-TEST_F(Tables, AutoPinsTheTableOnlyForIdsFromTheDevice) {
+TEST_F(Tables, AutoPinsNothingAndReadsAPinnedTableDirectlyForIdsFromTheDevice) {
   const Features features(100, 40);
   const auto table = table_of(features.view);
   const Ids ids{7, 99};
-  expect_rows(*table, features, ids);
-  EXPECT_FALSE(table->residence()->is_mapped());
   const auto lane = open(1, 0, true);
   Input input = deferred_rows(*table, ids);
   input.deferral.ids_from_device = true;
+  ask(*lane, {input});
+  step(nullptr, take(*lane), {features.rows_at(ids)});
+  EXPECT_FALSE(table->residence()->is_mapped());
+
+  const auto pinning = table_of(features.view, {kGpu, kDirect});
   ask(*lane, {input});
   step(nullptr, take(*lane), {features.rows_at(ids)});
   EXPECT_EQ(standin_count("kernel_launches"), 1U);

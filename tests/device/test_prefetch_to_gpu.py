@@ -1,7 +1,6 @@
 """prefetch delivers right bytes to real CUDA tensors, with no race and no steady-state cost."""
 
 import collections
-import contextlib
 import itertools
 import threading
 import time
@@ -240,16 +239,6 @@ def test_auto_warns_once_when_it_leaves_numpy_beside_a_gpu():
     assert len(caught) == 1
     assert {type(batch) for batch in batches} == {np.ndarray}
     assert (pipeline.device, pipeline.framework) == ("cpu", "numpy")
-
-
-@pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize(("rank", "device"), [("1", "auto"), ("0", "auto"), ("1", "cuda:0")])
-@pytest.mark.gpus(2)
-def test_auto_warns_when_a_rank_lands_on_gpu_zero(monkeypatch, rank, device):
-    monkeypatch.setenv("LOCAL_RANK", rank)
-    expected = (rank, device) == ("1", "auto")
-    with pytest.warns(match="LOCAL_RANK is 1") if expected else contextlib.nullcontext():
-        assert next(fb.prefetch([torch.ones(1)], device)).is_cuda
 
 
 def test_keep_on_host_follows_the_path_when_batches_look_alike():

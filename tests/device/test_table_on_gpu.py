@@ -83,15 +83,14 @@ def test_with_a_fifth_cached_only_the_misses_and_ids_cross_the_bus(method):
     assert min(stats["gather_s"], stats["upload_s"]) > 0
 
 
-def test_auto_reads_directly_for_ids_on_the_gpu_but_never_pins_a_memmap(tmp_path):
-    np.save(tmp_path / "x.npy", FEATURES)
+def test_auto_reads_directly_only_a_pinned_table_for_ids_on_the_gpu():
     ids = torch.tensor([59, 2])
-    for array, pins in [(np.load(tmp_path / "x.npy", "r"), False), (FEATURES.copy(), True)]:
+    for array, direct in [(FEATURES.copy(), False), (torch.tensor(FEATURES).pin_memory(), True)]:
         table = fb.FeatureTable(array)
         assert table[ids].is_cuda
         assert not table.stats()["pinned"]
         assert holds(table[ids.cuda()], FEATURES[ids])
-        assert table.stats()["pinned"] == pins
+        assert table.stats()["pinned"] == direct
 
 
 @pytest.mark.parametrize("mode", ["r", "r+", "c"])

@@ -81,6 +81,10 @@ void standin_fail(const char* name, int error, int skip, int times);
 // The capacity of each device. The default is 16 GiB.
 void standin_set_device_memory(size_t bytes);
 
+// Until standin_reset, freeing or unregistering through the driver API first waits for all work on
+// the device, and so blocks behind a gate. It gives the host no ordering.
+void standin_make_frees_wait(void);
+
 // What every device reports for a CUdevice_attribute. With 113 at 0, read-only registration fails.
 void standin_set_attribute(int attribute, int value);
 

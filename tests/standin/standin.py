@@ -39,6 +39,7 @@ step = _bind("step", c_uint64, c_void_p, c_uint64, c_size_t)
 step_result = _bind("step_result", c_uint32, c_uint64)
 fill = _bind("fill", None, c_void_p, c_uint64, c_size_t, c_uint8)
 set_device_memory = _bind("set_device_memory", None, c_size_t)
+make_frees_wait = _bind("make_frees_wait", None)
 set_attribute = _bind("set_attribute", None, c_int, c_int)
 
 _take_violations = _bind("take_violations", c_size_t, c_char_p, c_size_t)

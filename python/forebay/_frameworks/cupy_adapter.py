@@ -38,6 +38,16 @@ def current_gpu() -> int:
     return int(cupy.cuda.runtime.getDevice()) if gpu_count() else 0
 
 
+def default_gpu() -> None:
+    """CuPy has no default device apart from the current one."""
+
+
+def release_cache(gpu: int) -> None:
+    with cupy.cuda.Device(gpu):
+        if not cupy.cuda.get_current_stream().is_capturing():  # which freeing would ruin
+            cupy.get_default_memory_pool().free_all_blocks()
+
+
 def holds_numbers(array: Any) -> bool:
     return True
 

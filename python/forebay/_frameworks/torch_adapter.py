@@ -12,10 +12,12 @@ import torch.utils.dlpack
 from . import Unsupported
 from .torch_elsewhere import capture as capture
 from .torch_elsewhere import device_name as device_name
+from .torch_elsewhere import device_of_rank as device_of_rank
 from .torch_elsewhere import find_device as find_device
 from .torch_elsewhere import is_accelerator as is_accelerator
 from .torch_elsewhere import other_accelerator as other_accelerator
 from .torch_elsewhere import prepare as prepare
+from .torch_elsewhere import record_stream as record_stream
 from .torch_elsewhere import send as send
 
 NAME = "torch"
@@ -111,7 +113,7 @@ def _carry_on_gpu(tensor: Any, device: torch.device, borrow: bool) -> Callable[[
                 raise Unsupported("cannot be delivered to a stream that is capturing a CUDA graph.")
         stream = torch.cuda.current_stream(device)
         stream.wait_event(ready)
-        held.record_stream(stream)
+        record_stream(held, stream)
         return held
 
     return deliver
@@ -262,9 +264,23 @@ def gpu_count() -> int:
     return torch.cuda.device_count() if torch.version.cuda and torch.cuda.is_available() else 0
 
 
-def _cuda_has_started() -> bool:
+def cuda_has_started() -> bool:
     return bool(torch.cuda.is_initialized())  # type: ignore[no-untyped-call]
 
 
 def current_gpu() -> int:
-    return torch.cuda.current_device() if _cuda_has_started() else 0
+    return torch.cuda.current_device() if cuda_has_started() else 0
+
+
+def default_gpu() -> int | None:
+    """The GPU that the program has made torch's default device, if any."""
+    probe = torch.empty(0)
+    return probe.get_device() if probe.is_cuda else None
+
+
+def release_cache(gpu: int) -> None:
+    if not cuda_has_started():
+        return
+    with torch.cuda.device(gpu):
+        if not torch.cuda.is_current_stream_capturing():  # which freeing would ruin
+            torch.cuda.empty_cache()

@@ -52,6 +52,31 @@ def find_device(kind: str, index: int | None) -> Any:
     return torch.device(kind, index)
 
 
+def device_of_rank(kind: str, rank: int) -> int | None:
+    """The index that "auto" means for a local rank. None if the program has chosen the current one.
+
+    These backends do not show their contexts, so a program that has started one, and keeps nothing
+    on the rank's device, is taken to mean device 0.
+    """
+    module = getattr(torch, kind, None)
+    if module is None or kind not in _WITH_STREAMS:
+        return None
+    own = rank % int(module.device_count())
+    if module.is_initialized() and (module.current_device() or not module.memory_reserved(own)):
+        return None
+    return own
+
+
+def record_stream(tensor: torch.Tensor, stream: Any) -> None:
+    """Keeps torch from reusing the tensor's memory before the stream's work so far has run."""
+    try:
+        tensor.record_stream(stream)
+    except RuntimeError:
+        # The cudaMallocAsync backend refuses another library's memory, which the usual one ignores.
+        if tensor.untyped_storage().resizable():
+            raise
+
+
 def device_name(device: Any) -> str:
     return str(device)
 
@@ -80,7 +105,7 @@ def send(
         results = list(map(_move, uploaded(), devices))
         for result, device in zip(results, devices, strict=True):
             if result.layout is torch.strided and result.device == device:
-                result.record_stream(module.current_stream(device))
+                record_stream(result, module.current_stream(device))
         return results
 
     return finish

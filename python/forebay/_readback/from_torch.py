@@ -7,7 +7,7 @@ import torch
 
 from .. import _native
 from .._frameworks import Framework, Unsupported, load
-from .._frameworks.torch_adapter import PLAIN_TYPES, as_subclass
+from .._frameworks.torch_adapter import PLAIN_TYPES, as_subclass, record_stream
 from .snapshot import Arrival, Snapshot
 
 _ADAPTER: Framework = load("torch")
@@ -68,7 +68,7 @@ def _download(tensor: Any, snapshot: Snapshot) -> Arrival:
     gpu = tensor.get_device()
     stream = torch.cuda.current_stream(gpu)
     # If another stream allocated it, that one must not have it back before this one has read it.
-    tensor.record_stream(stream)
+    record_stream(tensor, stream)
     return snapshot.download(
         (gpu, stream.cuda_stream),
         tensor.data_ptr() if is_dense and not tensor.is_neg() else None,
@@ -111,7 +111,7 @@ def _fetch(tensor: Any, snapshot: Snapshot) -> Arrival:
     if not has_streams:
         return snapshot.fetch(device, held.cpu)
     stream = backend.current_stream(device)
-    tensor.record_stream(stream)
+    record_stream(tensor, stream)
     ready = backend.Event(blocking=True) if device.type == "cuda" else backend.Event()
     ready.record(stream)
 

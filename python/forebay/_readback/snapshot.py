@@ -7,6 +7,7 @@ from typing import Any
 
 from .. import _native, _nest
 from .._frameworks import Framework, Unsupported
+from .._frameworks.gpu_sharing import release_caches
 from . import desk
 from .future import Part, Readback, finished
 from .libraries import taker_for
@@ -156,6 +157,9 @@ class Snapshot:
         if self.must_wait:
             for part in parts:
                 part.wait(None)
+            for (gpu, _), stream in self._streams.items():
+                if stream.download.in_place:  # so that the next snapshot has room
+                    release_caches(gpu)
         future._held = self.held
         future._expect(parts, functools.partial(_assemble, self._spec, self._arrivals))
         return future

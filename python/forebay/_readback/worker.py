@@ -4,6 +4,7 @@ import queue
 import threading
 from collections.abc import Callable
 
+from .._frameworks.gpu_sharing import relax_capture_mode
 from .._reader import interrupt
 
 MOST_QUEUED = 1024
@@ -69,6 +70,7 @@ class Worker:
         with self._starting:
             if self._thread is not threading.current_thread():
                 return  # an interrupt cut its start short, and another takes its place
+        relax_capture_mode()
         while (job := self._jobs.get()) is not None and not self._closed:
             self._begun += 1
             if not self._room.is_set() and self._jobs.qsize() < MOST_QUEUED:

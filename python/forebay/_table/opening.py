@@ -1,5 +1,6 @@
 """Takes what a table is made from: any framework's array, or a file."""
 
+import mmap
 import os
 from typing import Any, NamedTuple
 
@@ -52,6 +53,22 @@ def open_rows(given: Any) -> tuple[Contents, _native.Rows, Anchor | None]:
     contents = Contents(shape, dtype, adapter.dtype_name(dtype), kind, None)
     anchor = Anchor(array) if adapter.NAME == "torch" else None
     return contents, rows_in_memory(OPERATION, array), anchor
+
+
+def allocation_of(given: object) -> tuple[int, int]:
+    """The address and size of all the memory that an array is a view of, as far as it shows."""
+    bounds = 0, 0
+    while isinstance(given, np.ndarray | memoryview):
+        if isinstance(given, np.ndarray) and (given.flags.c_contiguous or given.flags.f_contiguous):
+            bounds = given.ctypes.data, given.nbytes
+        given = given.base if isinstance(given, np.ndarray) else given.obj
+    if owner_of(type(given)) == "torch":
+        storage = given.untyped_storage()  # type: ignore[attr-defined]
+        return storage.data_ptr(), storage.nbytes()
+    if isinstance(given, bytes | bytearray | mmap.mmap):
+        whole = np.frombuffer(given, np.uint8)
+        return whole.ctypes.data, whole.nbytes
+    return bounds
 
 
 def _as_array(given: Any) -> Any:

@@ -18,7 +18,7 @@ from .._memory import parse_size
 from . import OPERATION
 from .deferred import DeferredRows, defer, gathered, stack_rows
 from .ids import is_on_gpu, read_ids
-from .opening import open_rows
+from .opening import allocation_of, open_rows
 from .source import Source, deferring
 
 _METHODS = ("auto", "staged", "direct")  # as the native table numbers them
@@ -40,8 +40,9 @@ class FeatureTable:
         device: As for `prefetch`, but only one.
         framework: What rows arrive as. With None they are the table's kind or, for a NumPy table,
             the ids'.
-        method: "staged" gathers on CPU threads into pinned memory. "direct" pins the table, and
-            has a kernel read it across the bus. "auto" stages, unless the ids are on the GPU.
+        method: "staged" gathers on CPU threads into pinned memory. "direct" pins the table, with
+            all of any array that it is a slice of, and has a kernel read it across the bus. "auto"
+            stages, unless the ids are on the GPU and the table is pinned already.
         device_cache: Bytes of the GPU, or a string such as "2GiB", for a copy of the hot rows.
         hot: Their ids, hottest first. By default the first rows.
     """
@@ -70,7 +71,10 @@ class FeatureTable:
         placement = desk.delivery.placement
         kind = desk.settle(contents.kind, contents.dtype_name)
         gpu = placement.gpus[0] if placement.gpus and contents.dtype_name else None
-        core = _native.Table(OPERATION, rows, 0, gpu, _METHODS.index(method), cache_bytes, hot)
+        whole = allocation_of(array_or_path) if method == "direct" else (0, 0)
+        core = _native.Table(
+            OPERATION, rows, 0, gpu, _METHODS.index(method), cache_bytes, hot, whole
+        )
         self._join(Source(contents, core.id(), os.getpid(), core), kind, desk)
         self._source.anchor = anchor
 

@@ -60,6 +60,7 @@ FeatureTable::~FeatureTable() {
     return;
   }
   const auto ending = state_->table->ending();
+  state_->table->unlist();
   state_.reset();
   ending.wait();  // after a failure, the uploader may have it for a moment longer
 }

@@ -10,7 +10,8 @@
 namespace forebay::detail {
 
 Residence::Residence(Runtime& runtime, std::string operation, const Rows& rows,
-                     const TableOptions& options, const Read& read)
+                     const TableOptions& options, const Read& read,
+                     std::span<const std::byte> allocation)
     : runtime_(runtime),
       operation_(std::move(operation)),
       rows_(rows),
@@ -28,25 +29,51 @@ Residence::Residence(Runtime& runtime, std::string operation, const Rows& rows,
   hot_ = std::move(hot);
   if (hot_.size() > 0) fill_cache(read);
   if (method_ != GatherMethod::kDirect) return;
-  if (const std::string refusal = map(); !refusal.empty()) {
+  if (const std::string refusal = pin(allocation); !refusal.empty()) {
     fallback_reason_ = concat("the table is staged, not read directly: ", refusal, ".");
   }
 }
 
-std::string Residence::map() {
+std::span<const std::byte> Residence::extent() const {
   const auto run = rows_.dense_rows();
-  if (!run) return "that needs each row to lie in memory in one piece, in native byte order";
-  if (!gpu().load_gather()) return gpu().gather_refusal();
-  const auto first = reinterpret_cast<DeviceAddress>(run->first);
-  const auto extent = gather_kernel::extent_of(first, run->step, rows_.count(), rows_.row_bytes());
-  auto* lowest = reinterpret_cast<std::byte*>(extent.begin);
-  auto answer = runtime_.user_pins().pin(gpu(), {lowest, extent.end - extent.begin},
-                                         method_ == GatherMethod::kDirect);
+  if (!run || rows_.count() == 0) return {};
+  const auto [begin, end] = gather_kernel::extent_of(reinterpret_cast<DeviceAddress>(run->first),
+                                                     run->step, rows_.count(), rows_.row_bytes());
+  return {reinterpret_cast<const std::byte*>(begin), end - begin};
+}
+
+std::string Residence::pin(std::span<const std::byte> allocation) {
+  const auto range = extent();
+  if (range.empty()) {
+    return "that needs each row to lie in memory in one piece, in native byte order";
+  }
+  if (map() != 0) return {};
+  const bool holds_rows = allocation.data() <= range.data() &&
+                          range.data() + range.size() <= allocation.data() + allocation.size();
+  auto answer = runtime_.user_pins().pin(gpu(), holds_rows ? allocation : range);
   if (!answer.hold) return answer.refusal;
-  far_ = gpu().mapped_address(lowest) + (first - extent.begin);
+  keep(std::move(answer));
+  is_mapped_ = true;
+  return {};
+}
+
+void Residence::keep(UserPins::Answer answer) {
+  if (!answer.hold) return;
   pin_ = std::move(answer.hold);
   burdens_forks_ = answer.burdens_forks;
-  return {};
+  releaser_ = &gpu().releaser();
+}
+
+// It asks the driver each time, since the user may undo a pin of their own.
+DeviceAddress Residence::map() {
+  const auto run = rows_.dense_rows();
+  const auto range = extent();
+  const auto is_pinned = [&] { return gpu().is_pinned(range.data(), range.size()); };
+  const Lock lock(pin_mutex_);
+  if (!pin_ && !range.empty() && is_pinned()) keep(runtime_.user_pins().share(range));
+  is_mapped_ = !range.empty() && (pin_ || is_pinned()) && gpu().load_gather();
+  if (!run || !is_mapped_) return 0;
+  return gpu().mapped_address(const_cast<std::byte*>(range.data())) + (run->first - range.data());
 }
 
 // Each piece has arrived before the next is read, so an exception leaves no copy under way.
@@ -54,7 +81,11 @@ void Residence::fill_cache(const Read& read) {
   const std::size_t width = rows_.row_bytes();
   const std::size_t bytes = hot_.size() * width;
   Gpu& device = gpu();
-  const DeviceAddress address = device.allocate(bytes);
+  DeviceAddress address = device.allocate(bytes);
+  if (address == 0) {
+    runtime_.uploader(operation_, device_.index()).make_room();
+    address = device.allocate(bytes);
+  }
   if (address == 0) {
     throw OutOfMemory(
         operation_, concat(device.name(), " has no room for a cache of ", format_size(bytes), "; ",
@@ -66,6 +97,7 @@ void Residence::fill_cache(const Read& read) {
               slot->gpu().free(slot->address(), bytes);
               delete slot;
             }};
+  releaser_ = &device.releaser();
 
   const auto lane = Lane::open(
       runtime_, {.operation = operation_, .device = device_, .depth = 1, .settle = true});
@@ -88,14 +120,13 @@ void Residence::fill_cache(const Read& read) {
 }
 
 DeviceGather Residence::sources(bool ids_from_device) {
-  const bool by_choice = method_ == GatherMethod::kAuto && ids_from_device;
-  if (by_choice) std::call_once(tried_mapping_, [this] { std::ignore = map(); });
+  const bool is_direct =
+      method_ == GatherMethod::kDirect || (method_ == GatherMethod::kAuto && ids_from_device);
   DeviceGather job{.row_bytes = rows_.row_bytes(),
                    .near = cache_ ? cache_->address() : 0,
                    .near_rows = hot_.size()};
-  if (const auto run = rows_.dense_rows();
-      run && is_mapped() && (by_choice || method_ == GatherMethod::kDirect)) {
-    job.far = far_;
+  if (is_direct) job.far = map();
+  if (const auto run = rows_.dense_rows(); run && job.far != 0) {
     job.far_step = run->step;
     job.far_rows = rows_.count();
   }

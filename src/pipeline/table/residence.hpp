@@ -5,7 +5,7 @@
 #include <functional>
 #include <memory>
 #include <mutex>
-#include <optional>
+#include <span>
 #include <string>
 
 #include "device/gather.hpp"
@@ -22,23 +22,29 @@ class Residence {
  public:
   using Read = std::function<void(RowIds ids, std::byte* to)>;
 
-  // Starts the GPU only if the options need it. `read` fills the cache, a piece at a time.
+  // Starts the GPU only if the options need it. `read` fills the cache, a piece at a time. If
+  // `allocation` holds the rows, it is pinned in their place.
   Residence(Runtime& runtime, std::string operation, const Rows& rows, const TableOptions& options,
-            const Read& read);
+            const Read& read, std::span<const std::byte> allocation);
 
   [[nodiscard]] const HotRows& hot() const { return hot_; }
 
-  // A job with only its tables filled in; `far` is zero if the misses must be staged. Under kAuto,
-  // the first call whose ids came from the device tries to pin the table.
+  // A job with only its tables filled in; `far` is zero if the misses must be staged. kAuto pins
+  // nothing, since that can make the user's own CUDA calls fail. It reads directly if the ids came
+  // from the device and the table is pinned already.
   [[nodiscard]] DeviceGather sources(bool ids_from_device);
 
-  [[nodiscard]] bool is_mapped() const { return far_ != 0; }
+  [[nodiscard]] Releaser* releaser() const { return releaser_; }  // null if it holds no memory
+  [[nodiscard]] bool is_mapped() const { return is_mapped_; }
   [[nodiscard]] bool burdens_forks() const { return burdens_forks_; }
   [[nodiscard]] const std::string& fallback_reason() const { return fallback_reason_; }
 
  private:
   [[nodiscard]] Gpu& gpu() const { return runtime_.uploader(operation_, device_.index()).gpu(); }
-  [[nodiscard]] std::string map();  // gives the reason for a refusal
+  [[nodiscard]] std::span<const std::byte> extent() const;  // of the rows; empty unless dense
+  [[nodiscard]] std::string pin(std::span<const std::byte> allocation);  // gives why it did not
+  void keep(UserPins::Answer answer);
+  [[nodiscard]] DeviceAddress map();  // of the first row; zero unless all are pinned
   void fill_cache(const Read& read);
 
   Runtime& runtime_;
@@ -51,9 +57,10 @@ class Residence {
   HotRows hot_;
   std::shared_ptr<Slot> cache_;
 
-  std::once_flag tried_mapping_;
-  std::shared_ptr<const void> pin_;
-  std::atomic<DeviceAddress> far_ = 0;
+  std::mutex pin_mutex_;
+  std::shared_ptr<const void> pin_;  // null if the user has pinned it
+  std::atomic<Releaser*> releaser_ = nullptr;
+  std::atomic<bool> is_mapped_ = false;
   std::atomic<bool> burdens_forks_ = false;
 };
 

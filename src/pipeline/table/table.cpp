@@ -65,16 +65,18 @@ void check_ids(std::string_view operation, RowIds ids, std::size_t rows) {
 
 std::shared_ptr<Table> Table::open(Runtime& runtime, std::shared_ptr<const Rows> rows,
                                    const Identity& identity, const TableOptions& options,
-                                   const std::function<void()>& poll) {
+                                   const std::function<void()>& poll,
+                                   std::span<const std::byte> allocation) {
   if (options.hot) check_ids(concat(identity.operation, ": hot"), *options.hot, rows->count());
   const TableId id = identity.id != 0 ? identity.id : new_table_id();
-  std::shared_ptr<Table> table(new Table(std::move(rows), id, options.device));
+  std::shared_ptr<Table> table(new Table(std::move(rows), id, options.device), &destroy);
   if (options.device.is_cuda()) {
+    const auto read = [&](RowIds ids, std::byte* to) {
+      if (poll) poll();
+      table->read(runtime, ids, to, {}, poll);
+    };
     table->residence_ = std::make_unique<Residence>(runtime, identity.operation, table->rows(),
-                                                    options, [&](RowIds ids, std::byte* to) {
-                                                      if (poll) poll();
-                                                      table->read(runtime, ids, to, {}, poll);
-                                                    });
+                                                    options, read, allocation);
   }
   Directory& directory = Directory::get();
   const Lock lock(directory.mutex);
@@ -84,6 +86,15 @@ std::shared_ptr<Table> Table::open(Runtime& runtime, std::shared_ptr<const Rows>
 
 Table::Table(std::shared_ptr<const Rows> rows, TableId id, Device device)
     : rows_(std::move(rows)), id_(id), device_(device) {}
+
+void Table::destroy(Table* table) {
+  const Residence* residence = table->unlisted_ ? table->residence() : nullptr;
+  if (Releaser* releaser = residence != nullptr ? residence->releaser() : nullptr) {
+    releaser->post([table] { delete table; });
+  } else {
+    delete table;
+  }
+}
 
 Table::~Table() {
   unlist();
@@ -100,7 +111,8 @@ std::shared_ptr<Table> Table::find(TableId id) {
   return found == directory.tables.end() ? nullptr : found->second.second.lock();
 }
 
-void Table::unlist() const {
+void Table::unlist() {
+  unlisted_ = true;
   Directory& directory = Directory::get();
   const Lock lock(directory.mutex);
   const auto found = directory.tables.find(id_);

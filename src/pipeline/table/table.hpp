@@ -6,6 +6,7 @@
 #include <functional>
 #include <future>
 #include <memory>
+#include <span>
 #include <string>
 #include <string_view>
 
@@ -52,15 +53,19 @@ class Table {
     TableId id = 0;  // of the table that this one stands for in another process; else it gets one
   };
 
-  // `poll` runs now and then while the cache is filled, and may throw.
+  // `poll` runs now and then while the cache is filled, and may throw. `allocation` is all of the
+  // array that the rows are a slice of, if that is known.
   static std::shared_ptr<Table> open(Runtime& runtime, std::shared_ptr<const Rows> rows,
                                      const Identity& identity, const TableOptions& options,
-                                     const std::function<void()>& poll = {});
+                                     const std::function<void()>& poll = {},
+                                     std::span<const std::byte> allocation = {});
   Table(const Table&) = delete;
   ~Table();
 
   static std::shared_ptr<Table> find(TableId id);  // null if it is not listed
-  void unlist() const;  // batches that have found it still get their rows
+  // Batches that have found it still get their rows. Whoever lets go of it last, which may be the
+  // uploader, then leaves its memory on the GPU to the releaser.
+  void unlist();
 
   // Ready once the table is destroyed, so that neither a thread nor a GPU will read its rows again.
   [[nodiscard]] std::shared_future<void> ending() const { return ending_; }
@@ -85,6 +90,7 @@ class Table {
   enum class Heat { kUnknown, kCold, kWarm };
 
   Table(std::shared_ptr<const Rows> rows, TableId id, Device device);
+  static void destroy(Table* table);
 
   const Birthplace birthplace_;
   const std::shared_ptr<const Rows> rows_;
@@ -92,6 +98,7 @@ class Table {
   const Device device_;
   std::unique_ptr<Residence> residence_;
   mutable std::atomic<Heat> heat_ = Heat::kUnknown;
+  std::atomic<bool> unlisted_ = false;
   Tally tally_;
   std::promise<void> ended_;
   const std::shared_future<void> ending_ = ended_.get_future();

@@ -65,6 +65,7 @@ void standin_reset() {
   machine.fault = CUDA_SUCCESS;
   machine.injections = {};
   machine.attributes.clear();
+  machine.frees_wait = false;
   machine.upload_seconds_per_byte = 0;
   machine.violations = {};
   machine.counters = {};
@@ -214,6 +215,8 @@ void standin_fail(const char* name, int error, int skip, int times) {
 void standin_set_device_memory(size_t bytes) {
   Call(Api::kControl, __func__).machine.memory.set_capacity(bytes);
 }
+
+void standin_make_frees_wait() { Call(Api::kControl, __func__).machine.frees_wait = true; }
 
 void standin_set_attribute(int attribute, int value) {
   Call(Api::kControl, __func__).machine.attributes[attribute] = value;

@@ -276,6 +276,33 @@ CUresult cudaFree(void* pointer) {
   });
 }
 
+// Enough of a memory pool for PyTorch's cudaMallocAsync backend. It never gives memory back, and
+// has no attributes. Freeing counts as a write, so it must follow every use.
+CUresult cudaMallocAsync(void** pointer, size_t bytes, CUstream /*stream*/) {
+  return on_current_device(__func__, [&](Call& call) {
+    out(pointer) =
+        reinterpret_cast<void*>(call.machine.memory.allocate_device(call.device(), bytes));
+  });
+}
+
+CUresult cudaFreeAsync(void* pointer, CUstream stream) {
+  return on_current_device(__func__, [&](Call& call) {
+    const Location location = call.machine.memory.locate(address_of(pointer));
+    require(location.on_device());
+    enqueue_fill(call, stream_of(call, stream), address_of(pointer), location.allocation->size, 0);
+  });
+}
+
+CUresult cudaDeviceGetDefaultMemPool(CUmemoryPool* pool, int device) {
+  return after_start(__func__, [&](Call& call) {
+    checked_device(call, device);
+    out(pool) = nullptr;
+  });
+}
+
+CUresult cudaMemPoolSetAttribute() { return CUDA_SUCCESS; }
+CUresult cudaMemPoolTrimTo() { return CUDA_SUCCESS; }
+
 CUresult cudaMemGetInfo(size_t* available, size_t* total) {
   return on_current_device(__func__, [&](Call& call) {
     out(available) = call.machine.memory.available(call.device());

@@ -52,6 +52,8 @@ void release_memory(Call& call, Address base, Allocation::Kind kind) {
     for (int device = 0; device < call.machine.config.devices; ++device) {
       if (device == owner || kind != Allocation::Kind::kDevice) synchronize_device(call, device);
     }
+  } else if (call.machine.frees_wait) {  // which is no fence: the host has still seen nothing
+    call.wait(call.machine.scheduler.device_horizon(allocation_at(call, base, kind)->device));
   }
   release(call, *allocation_at(call, base, kind));
 }

@@ -104,7 +104,8 @@ struct Machine {
   std::uintptr_t next_module = 0xD000'0000;
   StepResults steps;
   double upload_seconds_per_byte = 0;  // Simulated.
-  std::map<int, int> attributes;       // Those that a test has set.
+  bool frees_wait = false;
+  std::map<int, int> attributes;  // Those that a test has set.
 
   Injections injections;
   Violations violations;

@@ -95,6 +95,15 @@ TEST_F(Memory, AFullDeviceRefusesUntilSomethingIsFreed) {
   EXPECT_EQ(standin_count("device_bytes"), 101U);
 }
 
+TEST_F(Memory, AFreeCanBeMadeToWaitForTheWholeDevice) {
+  standin_make_frees_wait();
+  const auto gate = standin_gate(a);
+  auto freed = on_another_thread([&] { return cuMemFree(device); });
+  EXPECT_TRUE(is_blocked(freed));
+  standin_open(gate);
+  EXPECT_OK(freed.get());
+}
+
 TEST_F(Memory, ARegisteredRangeIsPinnedUnderASecondAddress) {
   const Mapping mapping;
   EXPECT_OK(mapping.pin());
