@@ -129,3 +129,52 @@ def test_pinning_keeps_timeouts_and_delivery_out_of_order():
         next(iterator)
     dataset.open()
     assert [batch.item() for batch in iterator] == [0, 2]
+
+
+class Threads(list):
+    def pin_memory(self):
+        return torch.get_num_threads()
+
+
+def test_the_thread_that_pins_uses_no_others():
+    before = torch.get_num_threads()
+    torch.set_num_threads(2)
+    try:
+        loader = DataLoader(range(2), collate_fn=Threads, pin_memory=True, num_workers=1)
+        assert (list(loader), torch.get_num_threads()) == ([1, 1], 2)
+    finally:
+        torch.set_num_threads(before)
+
+
+def test_only_a_device_that_the_constructor_was_given_moves_batches():
+    class Mover(DataLoader):
+        def __init__(self):
+            self.device = "cuda"
+            super().__init__(range(8), 4)
+
+    tagged, given = DataLoader(range(8), 4), DataLoader(range(8), 4, device="cpu")
+    tagged.device = given.device = "cuda"
+    assert [next(iter(each)).is_cuda for each in (Mover(), tagged, given)] == [False, False, True]
+
+
+@pytest.mark.parametrize("way", ["inline", "workers", "tensors"])
+def test_an_iterator_that_a_subclass_renews_or_wraps_keeps_the_device(way):
+    class Wrapping(DataLoader):
+        def _get_iterator(self):
+            return Transformed(super()._get_iterator())
+
+    class Transformed:
+        def __init__(self, iterator):
+            self.iterator, self._reset = iterator, iterator._reset
+
+        def __iter__(self):
+            return self
+
+        def __next__(self):
+            return torch.from_numpy(next(self.iterator)[1].numpy())
+
+    with DataLoader(batch_size=2, device="cuda", **WAYS[way]) as loader:
+        assert next(loader._get_iterator())[0].is_cuda
+    with Wrapping(batch_size=2, device="cuda", **WAYS[way]) as loader:
+        for _ in range(2):
+            assert [batch.is_cuda for batch in loader] == [True] * (LENGTH // 2)

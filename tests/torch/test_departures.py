@@ -18,6 +18,7 @@ from torch.utils import data
 
 import forebay as fb
 from forebay._frameworks import torch_private
+from forebay._torch.books import books_of
 from loading import (
     WIDE,
     Counted,
@@ -38,7 +39,7 @@ either = pytest.mark.parametrize("workers", [0, 2])
 
 
 def copied_bytes(loader):
-    return loader._books().delivery(loader.device, loader.keep_on_host).counters.copied_bytes()
+    return books_of(loader).delivery(loader.device, loader.keep_on_host).counters.copied_bytes()
 
 
 def test_a_batch_that_will_not_pickle_raises_and_later_ones_follow():
@@ -328,16 +329,6 @@ def test_a_private_name_that_torch_has_dropped_costs_only_speed(module, name, mo
         )
 
 
-def test_a_subclass_keeps_a_device_that_it_set_first():
-    class Placed(DataLoader):
-        def __init__(self, dataset):
-            self.device = torch.device("cpu")
-            super().__init__(dataset)
-
-    loader = Placed(range(2))
-    assert (loader.device, flat(loader)) == (torch.device("cpu"), [0, 1])
-
-
 def test_closing_ends_the_workers_and_every_iterator():
     before = worker_pids()
     with DataLoader(range(9), num_workers=2) as loader:
@@ -358,7 +349,9 @@ def test_prefetch_over_it_reads_ahead_and_adds_no_copy(workers):
     ) as batches:
         assert is_wide(next(batches), [0, 1])
         eventually(lambda: dataset.asked >= 6)
-        assert batches.state_dict()["epoch"]["next"] == 1
+        resumed = DataLoader(range(12), 2)
+        resumed.load_state_dict(batches.state_dict())
+        assert flat(resumed) == list(range(2, 12))
         assert is_wide(np.concatenate([next(batches) for _ in range(5)]), range(2, 12))
         assert batches._passes.shared.delivery.counters.copied_bytes() == 12 * WIDE * 4
 

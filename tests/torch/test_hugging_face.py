@@ -1,6 +1,7 @@
 """Beneath Accelerate and the Trainer, Forebay changes nothing that the loop can see."""
 
 import copy
+import inspect
 import os
 import pickle
 import threading
@@ -305,7 +306,16 @@ def test_a_copy_of_an_enabled_trainer_builds_its_own_loaders():
     for twin in (copy.deepcopy(trainer), pickle.loads(pickle.dumps(trainer))):
         twin.loader = new_accelerator().prepare(Stock(range(4)))
         assert twin.get_train_dataloader() is twin.loader
-        assert isinstance(twin.loader.base_dataloader, DataLoader)
+        assert [batch.item() for batch in twin.loader] == [0, 1, 2, 3]
+        assert twin.loader.stats()["batches"] == 4
+
+
+def test_the_loader_beneath_has_no_state_however_one_looks_for_it():
+    base = fb.hf.enable(new_accelerator().prepare(Stock(range(4)))).base_dataloader
+    for name in ("state_dict", "load_state_dict"):
+        assert not hasattr(base, name)
+        assert inspect.getattr_static(base, name, None) is None
+        assert inspect.isfunction(inspect.getattr_static(DataLoader(range(4)), name))
 
 
 def new_trainer(folder, way, streaming=False, **options):

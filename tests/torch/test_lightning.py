@@ -2,6 +2,7 @@
 
 import functools
 import os
+import pickle
 from pathlib import Path
 
 import lightning
@@ -225,6 +226,7 @@ def test_one_instances_options_do_not_reach_the_next():
 CHECKPOINTS = {
     "after an epoch's last batch": (6, {"every_n_train_steps": 6}),
     "in a later epoch": (8, {"every_n_train_steps": 8}),
+    "at an epoch's end, from which Lightning loads no loader": (6, {}),
 }
 
 
@@ -236,14 +238,9 @@ def test_a_checkpoint_resumes_with_exactly_the_rest(tmp_path, step, when, worker
     assert resumed == unbroken
 
 
-def test_whole_epochs_follow_an_end_of_epoch_checkpoint_as_with_torchs_loader(tmp_path):
-    """Lightning loads no loader's state from it."""
-    (theirs, _), (ours, unbroken) = (
-        broken_and_unbroken(tmp_path / str(number), functools.partial(shuffled, kind), 6, {})
-        for number, kind in enumerate((Stock, DataLoader))
-    )
-    assert ours == theirs
-    assert [each[:2] for each in ours[0]] == [each[:2] for each in unbroken[0]]
+def test_torchs_loader_resumes_from_the_drop_ins_end_of_epoch_checkpoint(tmp_path):
+    fit(shuffled, saving(tmp_path))
+    assert len(fit(functools.partial(shuffled, Stock), resume=tmp_path / "6.ckpt").seen) == 12
 
 
 @pytest.mark.parametrize("batches", [6, 4])
@@ -284,15 +281,28 @@ def test_a_checkpoint_written_after_validation_resumes_with_the_rest(tmp_path, s
         assert sorted(index for *_, batch in epoch for index in batch) == list(range(SAMPLES))
 
 
-@pytest.mark.parametrize("workers", [0, 1])
-def test_an_iterable_dataset_checkpoints_and_starts_again(tmp_path, workers):
+@pytest.mark.parametrize(
+    ("step", "when", "options"),
+    [
+        (2, {"every_n_train_steps": 1}, {}),  # Lightning is a batch ahead, and has seen the end
+        (4, {"every_n_train_steps": 4}, {}),
+        (3, {}, {}),
+        (3, {}, {"max_steps": 9}),
+        (2, {"every_n_train_steps": 2}, {"limit_train_batches": 2, "max_steps": 6}),
+    ],
+)
+def test_an_iterable_dataset_resumes_with_the_rest(tmp_path, step, when, options):
     def make():
-        return DataLoader(Stream([8], sample), 4, num_workers=workers)
+        return DataLoader(Stream([12], sample), 4)
 
-    whole = fit(make, saving(tmp_path, every_n_train_steps=1))
-    with pytest.warns(UserWarning, match="start from its beginning"):
-        rest = fit(make, resume=tmp_path / "1.ckpt")
-    assert [batch for *_, batch in rest.seen] == [batch for *_, batch in whole.seen]
+    resumed, unbroken = broken_and_unbroken(tmp_path, make, step, when, **options)
+    assert [batch for *_, batch in resumed[0]] == [batch for *_, batch in unbroken[0]]
+
+
+def test_a_trainer_pickles_with_its_callback():
+    callbacks = new_trainer().callbacks
+    assert "ForebayLoaderStates" in [type(each).__name__ for each in callbacks]
+    assert list(map(type, pickle.loads(pickle.dumps(callbacks)))) == list(map(type, callbacks))
 
 
 DDP_CHECKPOINTS = {
@@ -314,6 +324,18 @@ def under_ddp(folder):
                 folder / f"{staffing} {step}", make, step, when
             )
     results["at an epoch's end"] = broken_and_unbroken(folder / "end", shuffled, 3, {})
+
+    def seeded_by_rank():
+        generator = torch.Generator().manual_seed(torch.distributed.get_rank())
+        return shuffled(generator=generator)
+
+    results["seeded by rank"] = broken_and_unbroken(
+        folder / "seeded",
+        seeded_by_rank,
+        8,
+        {"every_n_train_steps": 8},
+        use_distributed_sampler=False,
+    )
     for name, build in BUILDS.items():
         for in_hook in (True, False):
             trainer = new_trainer(max_steps=1)
@@ -341,9 +363,15 @@ def test_ddp_shards_and_reshuffles_as_with_torchs_loader(ranks, staffing):
 
 @pytest.mark.parametrize("staffing", DDP_WORKERS)
 @pytest.mark.parametrize("checkpoint", DDP_CHECKPOINTS)
-def test_every_rank_resumes_from_the_first_ranks_state(ranks, checkpoint, staffing):
+def test_every_rank_resumes_with_the_rest_of_its_share(ranks, checkpoint, staffing):
     for results in ranks:
         resumed, unbroken = results[staffing, checkpoint]
+        assert resumed == unbroken
+
+
+def test_ranks_that_are_seeded_apart_resume_each_in_its_own_order(ranks):
+    for results in ranks:
+        resumed, unbroken = results["seeded by rank"]
         assert resumed == unbroken
 
 

@@ -5,6 +5,7 @@ Where one is missing, the result is the same, only slower.
 
 import functools
 import importlib
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -30,12 +31,25 @@ def _module(name: str) -> Any:
 _collate, _worker, _pin_memory = map(_module, ("collate", "worker", "pin_memory"))
 
 
+# Its `_is_profiler_enabled` says whether torch's profiler is running, at the cost of no call.
+profiler: Any = torch.autograd.profiler
+if not hasattr(profiler, "_is_profiler_enabled"):
+    profiler = types.SimpleNamespace(_is_profiler_enabled=True)
+
+
+def range_name(workers: bool) -> str:
+    """Of a batch in torch's profiler. Tools know the time that goes into loading by it."""
+    kind = "_MultiProcessingDataLoaderIter" if workers else "_SingleProcessDataLoaderIter"
+    return f"enumerate(DataLoader)#{kind}.__next__"
+
+
 def can_stand_in(loader: Any, workers: bool, pins: bool) -> bool:
     """Whether torch's own iterator can be done without."""
     stock = torch.utils.data.DataLoader
-    hooks = ("_get_iterator", "_index_sampler", "_auto_collation")
+    hooks = ("_index_sampler", "_auto_collation")
     return (
-        all(getattr(type(loader), name, None) is getattr(stock, name, None) for name in hooks)
+        hasattr(stock, "_get_iterator")
+        and all(getattr(type(loader), name, None) is getattr(stock, name, None) for name in hooks)
         and (not workers or (hasattr(_worker, "_worker_info") and hasattr(_worker, "WorkerInfo")))
         and (not pins or hasattr(_pin_memory, "pin_memory"))
     )

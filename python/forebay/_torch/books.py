@@ -12,20 +12,25 @@ from .._frameworks import torch_private
 from .._frameworks.torch_adapter import defaults_to_cpu
 from . import OPERATION
 from .passes import Pass, Position
+from .states import Saved
+from .stock import Untracked
 
 if TYPE_CHECKING:
     from .iterator import LoaderIterator
+
+ATTRIBUTE = "_forebay_books"
 
 
 class Books:
     """Nothing native is made before the first iteration, since the loader may yet be forked."""
 
-    def __init__(self, saved: dict[str, Any] | None = None) -> None:
+    def __init__(self, saved: Saved | None = None) -> None:
         self.pid = os.getpid()
         self.saved = saved  # the epoch that the next iterator resumes
-        self.latest: Pass | Position | None = None
+        self.latest: Pass | Position | Untracked | None = None
         self.iterators: weakref.WeakSet[LoaderIterator] = weakref.WeakSet()
         self.promised_length: int | None = None
+        self.moves_later = False  # a subclass is wrapping the iterator, whose batches then stay
         self.has_warned = self.closed = False
         self._delivery: tuple[Any, Delivery] | None = None
         self._pinning: _native.Counters | None = None
@@ -34,6 +39,11 @@ class Books:
 
     def __reduce__(self) -> Any:
         return Books, (self.saved,)
+
+    def lose_track(self) -> Untracked:
+        """For an epoch that an iterator other than Forebay's runs."""
+        self.latest = untracked = Untracked()
+        return untracked
 
     def delivery(self, device: Any, keep_on_host: Any) -> Delivery:
         def make() -> Delivery:
@@ -78,3 +88,17 @@ class Books:
         for iterator in list(self.iterators):
             iterator.close(wait=True)
         self._demand = self._memo = None
+
+
+def books_of(loader: object) -> Books:
+    """A forked child has its own."""
+    books: Books | None = vars(loader).get(ATTRIBUTE)
+    if books is None or books.pid != os.getpid():
+        books = vars(loader)[ATTRIBUTE] = Books(books and books.saved)
+    return books
+
+
+def attributes_for_a_copy(loader: object) -> dict[str, Any]:
+    attributes = vars(loader) | {ATTRIBUTE: Books(books_of(loader).saved)}
+    torch_private.keep_iterator(attributes, None)
+    return attributes

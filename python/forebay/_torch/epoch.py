@@ -1,51 +1,59 @@
 """One epoch of a sampler, and enough about it to replay it in another process.
 
-A sampler cannot be asked where it is. So a state holds the generators as the epoch found them,
-and resuming runs the sampler again up to the same place, loading nothing.
+Few samplers can be asked where they are. So a state holds the generators, and the samplers' own
+states, as the epoch found them. Resuming runs the sampler again up to the same place, loading
+nothing, and checks that it gave the same batches.
 """
 
-import copy
-import warnings
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
-from . import OPERATION, random_state
-from .random_state import GLOBAL, TORCH, States
+from . import OPERATION, random_state, samplers, states
+from .random_state import GLOBAL, States
 from .sampling import END, ArrayDraws, Draws, draw_seed, is_stock
-
-STATE_VERSION = 1
-_KEYS = {"batches", "rank", "sampler_epoch", "base_seed", "at_iter", "at_first_draw", "at_save"}
-_KEYS |= {"first_batch", "next", "missing", "exhausted"}
+from .states import Saved
 
 
 class Epoch:
     """Tasks are numbered from 0. After a resume, they stand for the batches that were left."""
 
-    def __init__(self, sampler: Any, generator: Any, is_iterable: bool) -> None:
+    def __init__(self, sampler: Any, generator: torch.Generator | None) -> None:
         self.base_seed = 0
         self._sampler, self._generator = sampler, generator
         self.in_arrays = is_stock(sampler)  # whether tasks are slices of an array
-        self._generators = (
-            {} if is_iterable else random_state.find(sampler, generator, self.in_arrays)
-        )
-        self._sampler_epoch = _epoch_of(sampler)
+        self._is_torchs = self.in_arrays or samplers.is_torchs(sampler)
+        self._generators = random_state.find(sampler, generator, self.in_arrays)
+        self._own = samplers.OwnStates(None if self.in_arrays else sampler)
+        self._sampler_epoch: int | None = None
+        self._own_at_iter: dict[str, Any] = {}
+        self._after_iter: tuple[int | None, dict[str, Any]] = None, {}  # those two, just after
         self._draws: Draws | None = None
         self._at_iter: States = {}
         self._at_first_draw: States | None = None
-        self._uses_torch = False  # the sampler has drawn from the global generator
+        self._used: set[str] = set()  # the global generators that the sampler has drawn from
         self._first_batch: Any = None
+        self._last_batch: Any = None
+        self._drawn, self._has_run_out = 0, False
+        self._replayed: dict[int, Any] = {}  # by place: drawn before the save, and not delivered
         self._missing: Sequence[int] = ()  # places before the next that are still to come
         self._next = 0
 
-    def begin(self, workers: bool, base_seed: int | None, saved: Mapping[str, Any] | None) -> None:
-        """Draws as torch does. `base_seed` is that of workers that have persisted."""
+    @property
+    def may_draw_ahead(self) -> bool:
+        """Whether asking the sampler early leaves the loop's random numbers as they would be."""
+        has_begun = self._at_first_draw is not None
+        return has_begun and (not self._used or self._is_torchs)
+
+    def begin(self, workers: bool, base_seed: int | None, saved: Saved | None) -> None:
+        """Draws as torch does. `base_seed` is that of an iterator that is used again."""
         if saved is not None and self._resume(saved):
             # The same seed would give the rest of the epoch its first batches' augmentation.
-            self.base_seed = (saved["base_seed"] + 1024 * saved["next"]) % 2**63
+            offset = 1024 * saved["next"] + ((states.rank() - saved["rank"]) << 40)
+            self.base_seed = (saved["base_seed"] + offset) % 2**63
             return
         if workers and base_seed is None:
             self._new_draws()
@@ -55,48 +63,39 @@ class Epoch:
 
     def task(self, number: int) -> Any:
         """Its indices, or END. Numbers must not go back."""
-        draws = self._draws
-        if draws is None:
-            return END
-        if self._at_first_draw is None:
-            self._draw_first(draws)
         missing = self._missing
-        return draws.at(missing[number] if number < len(missing) else self._place(number))
+        place = self._place(number) if missing else self._next + number
+        return self._replayed[place] if place in self._replayed else self._draw(place)
 
-    def _draw_first(self, draws: Draws) -> None:
-        before = random_state.capture(self._generators)
-        try:
-            first = draws.at(0)  # a sampler may refill its list, and a slice holds the whole order
-            self._first_batch = first.copy() if type(first) in (list, np.ndarray) else first
-            self._uses_torch |= TORCH in before if self.in_arrays else _has_drawn(before)
-            self._at_first_draw = before
-        except BaseException:
-            if self.in_arrays:  # or, after Ctrl-C, the next try would shuffle differently
-                random_state.apply(self._generators, before)
-                self._draws = self._new_draws()
-            raise
+    def renumber(self, number: int) -> None:
+        """Makes that task the first."""
+        self._missing, self._next = self._missing[number:], self._unsent_place(number)
 
     def end(self) -> None:
         self._draws = None  # and with it, an index for each sample
+        self._last_batch = _kept(self._last_batch)
 
-    def state(self, owed: Sequence[int], unsent: int, exhausted: bool) -> dict[str, Any]:
+    def state(self, owed: Sequence[int], unsent: int, exhausted: bool) -> Saved:
         """`owed` are the tasks before `unsent` that have not been delivered."""
-        missing = [*map(self._place, owed), *self._missing[unsent:]]
-        now = random_state.capture(self._generators)
-        may_use_torch = self._uses_torch or self._at_first_draw is None
-        for name in GLOBAL[1:] if may_use_torch else GLOBAL:
-            now.pop(name, None)
-        return {
-            "batches": _length(self._sampler),
-            "rank": _rank(),
+        has_begun = self._at_first_draw is not None
+        if not has_begun:
+            self._note_late_choices()
+        return states.blank("map") | {
+            "batches": samplers.length(self._sampler),
+            "shuffle": samplers.shuffles(self._sampler),
             "sampler_epoch": self._sampler_epoch,
+            "sampler_epoch_at_save": samplers.epoch_of(self._sampler),
             "base_seed": self.base_seed,
             "at_iter": random_state.to_json(self._at_iter),
             "at_first_draw": random_state.to_json(self._at_first_draw),
-            "at_save": random_state.to_json(now),
-            "first_batch": _digest(self._first_batch),
-            "next": self._place(max(unsent, len(self._missing))),
-            "missing": missing,
+            "at_save": random_state.to_json(random_state.capture(self._generators)),
+            "used": [n for n in GLOBAL if n in (self._used if has_begun else self._generators)],
+            "own": {"at_iter": self._own_at_iter, "at_save": self._own.get()},
+            "drawn": self._drawn,
+            "first_batch": _checksum(self._first_batch),
+            "last_batch": _checksum(self._last_batch),
+            "next": self._unsent_place(unsent),
+            "missing": [*map(self._place, owed), *self._missing[unsent:]],
             "exhausted": exhausted,
         }
 
@@ -104,132 +103,158 @@ class Epoch:
         extra = number - len(self._missing)
         return self._missing[number] if extra < 0 else self._next + extra
 
+    def _unsent_place(self, number: int) -> int:
+        return self._next + max(number - len(self._missing), 0)
+
+    def _draw(self, place: int) -> Any:
+        if self._draws is None:
+            return END
+        if self._at_first_draw is None:
+            self._draw_first(self._draws)
+        task = self._draws.at(place)
+        if task is not END:
+            self._last_batch = task
+            self._drawn = place + 1
+        elif not self._has_run_out:
+            self._drawn, self._has_run_out = self._drawn + 1, True
+        return task
+
+    def _draw_first(self, draws: Draws) -> None:
+        before = random_state.capture(self._generators)
+        self._note_late_choices()
+        try:
+            self._first_batch = _kept(draws.at(0))
+            self._note_use(before)
+            self._at_first_draw = before
+        except BaseException:
+            if self.in_arrays:  # or, after Ctrl-C, the next try would shuffle differently
+                random_state.apply(self._generators, before)
+                self._draws = self._new_draws()
+            raise
+
+    def _note_late_choices(self) -> None:
+        """On resuming, Lightning calls set_epoch between iter() and the first batch."""
+        if self.in_arrays:
+            return
+        now = samplers.epoch_of(self._sampler), self._own.peek()
+        if not samplers.equal(now, self._after_iter):
+            self._sampler_epoch, self._own_at_iter = self._after_iter = now
+
+    def _note_use(self, before: States) -> None:
+        moved = before if self.in_arrays else random_state.moved(self._generators, before)
+        self._used.update(name for name in moved if name in GLOBAL)
+
     def _open(self) -> None:
         self._at_iter = random_state.capture(self._generators)
+        self._at_first_draw = self._first_batch = self._last_batch = None
+        self._drawn, self._has_run_out, self._replayed = 0, False, {}
+        if self.in_arrays:
+            self._draws = self._new_draws()
+            return
+        self._sampler_epoch, self._own_at_iter = samplers.epoch_of(self._sampler), self._own.peek()
         self._draws = self._new_draws()
-        self._uses_torch |= not self.in_arrays and _has_drawn(self._at_iter)
-        self._at_first_draw = None
+        self._after_iter = samplers.epoch_of(self._sampler), self._own.peek()
+        self._note_use(self._at_iter)
 
     def _new_draws(self) -> Draws:
         return ArrayDraws(self._sampler) if self.in_arrays else Draws(self._sampler)
 
-    def _resume(self, saved: Mapping[str, Any]) -> bool:
+    def _resume(self, saved: Saved) -> bool:
         """False if the epoch that was saved is over, and a new one is to begin."""
-        if saved["sampler_epoch"] != self._sampler_epoch and not saved["exhausted"]:
-            return False
-        generators, same_rank = self._generators, saved["rank"] == _rank()
-        shared = {name: each for name, each in generators.items() if name in GLOBAL}
-        before = random_state.capture(shared)
-        over = saved["exhausted"] or (saved["next"] == saved["batches"] and not saved["missing"])
+        before = random_state.capture(self._generators)
         try:
-            if saved["exhausted"]:
-                random_state.apply(generators, saved["at_save"])
-            else:
-                self._replay(saved, over)
-        finally:
-            random_state.apply(shared, before)
-        # Later epochs' orders come from this. Another rank's would give all ranks one stream.
-        if same_rank and TORCH in generators:
-            random_state.apply({TORCH: generators[TORCH]}, saved["at_save"])
-        expected = saved["first_batch"]
-        if (
-            not over
-            and same_rank
-            and expected is not None
-            and expected != _digest(self._first_batch)
-        ):
-            warnings.warn(
-                f"{OPERATION}: the sampler did not repeat the saved epoch's order, so the rest of "
-                "this epoch may repeat some samples and miss others. Give the sampler the same "
-                "arguments, and have it draw from a generator that is one of its attributes.",
-                stacklevel=5,
-            )
-        return not over
+            goes_on = self._restore(saved)
+        except BaseException:
+            random_state.apply(self._generators, before)
+            raise
+        # Later orders come from those that were used. Another rank's would give all one stream.
+        if saved["rank"] == states.rank():
+            unused = set(GLOBAL) - self._used - set(saved["used"])
+        else:
+            is_samplers = self._generator in random_state.held(self._sampler).values()
+            unused = {*GLOBAL} if is_samplers else {*GLOBAL, "generator"}
+        random_state.apply(self._generators, {n: before[n] for n in unused & before.keys()})
+        if goes_on:
+            self._missing, self._next = sorted(saved["missing"]), saved["next"]
+        return goes_on
 
-    def _replay(self, saved: Mapping[str, Any], to_the_end: bool) -> None:
+    def _restore(self, saved: Saved) -> bool:
+        own, is_over = self._own.peek(), states.is_over(saved)
+        is_same_epoch = saved["sampler_epoch"] in (None, samplers.epoch_of(self._sampler))
+        replays = is_same_epoch and not saved["exhausted"]
+        if replays and self._replay(saved):
+            random_state.apply(self._generators, saved["at_save"])
+            if not is_over:
+                return True
+            self._draw(saved["next"])  # as the loop would have, to find the end
+            if samplers.equal(own, saved["own_at_load"]):  # or the program has moved it on since
+                return False
+        elif replays and not is_over:
+            raise ValueError(
+                f"{OPERATION}: the sampler does not repeat the saved epoch's order, so resuming "
+                "would repeat some samples and miss others. Use the same sampler, seed and batch "
+                "size, and have the sampler draw from a generator that is one of its attributes, "
+                "or give it a state_dict(). To start a whole epoch instead, load no state."
+            )
+        else:
+            random_state.apply(self._generators, saved["at_save"])
+        now = random_state.capture(self._generators)
+        self._own.load_for_a_new_epoch(own)
+        random_state.apply(self._generators, now)
+        return False
+
+    def _replay(self, saved: Saved) -> bool:
+        """Asks the sampler as often as the saved run had. Whether its answers are the same."""
+        own_at_iter = saved["own"].get("at_iter", {})
+        if saved["at_first_draw"] is None:
+            self._own.load_for_a_new_epoch(own_at_iter)
+            self._open_as(saved)
+            return True
+        self._own.load(own_at_iter)
+        is_alike = self._draw_again(saved)
+        if own_at_iter and not is_alike:
+            self._own.load_for_a_new_epoch(own_at_iter)
+            is_alike = self._draw_again(saved)
+        self._own.update(saved["own"].get("at_save", {}))
+        return is_alike
+
+    def _open_as(self, saved: Saved) -> None:
+        samplers.set_epoch(self._sampler, saved["sampler_epoch"])
         random_state.apply(self._generators, saved["at_iter"])
         self._open()
-        assert self._draws is not None
-        if saved["at_first_draw"] is None:  # it was saved before the first batch
-            random_state.apply(self._generators, saved["at_save"])
-            return
+
+    def _draw_again(self, saved: Saved) -> bool:
+        self._open_as(saved)
         random_state.apply(self._generators, saved["at_first_draw"])
-        self.task(0)
-        if to_the_end:
-            self._draws.at(saved["next"])
-        else:
-            self._missing, self._next = sorted(saved["missing"]), saved["next"]
-            self._draws.at(max(self._place(0) - 1, 0))
+        before, missing = random_state.capture(self._generators), set(saved["missing"])
+        for place in range(saved["drawn"]):
+            task = self._draw(place)
+            if place >= saved["next"] or place in missing:
+                self._replayed[place] = _kept(task)
+        self._note_use(before)
+        if saved["rank"] != states.rank():  # whose indices are other ones
+            return True
+        pairs = (saved["first_batch"], self._first_batch), (saved["last_batch"], self._last_batch)
+        return all(expected in (None, _checksum(batch)) for expected, batch in pairs)
 
 
-def wrap_state(epoch: dict[str, Any] | None, resumable: bool = True) -> dict[str, Any]:
-    return {"version": STATE_VERSION, "resumable": resumable, "epoch": copy.deepcopy(epoch)}
+def _kept(task: Any) -> Any:
+    """A sampler may refill its list, and a slice holds the whole order."""
+    return task.copy() if type(task) in (list, np.ndarray) else task
 
 
-def unwrap_state(state: Any, sampler: Any) -> dict[str, Any] | None:
-    """Checks it, and puts a sampler that has epochs in the saved one."""
-    operation = f"{OPERATION}.load_state_dict"
-    if not isinstance(state, Mapping):
-        raise TypeError(f"{operation}: the state is a {type(state).__name__}. Give a state_dict().")
-    if state.get("version", STATE_VERSION) != STATE_VERSION:
-        raise ValueError(
-            f"{operation}: the state has version {state['version']!r}, and this Forebay reads "
-            f"version {STATE_VERSION}. Upgrade Forebay."
-        )
-    saved = state.get("epoch")
-    is_whole = saved is None or (isinstance(saved, Mapping) and saved.keys() >= _KEYS)
-    if not (is_whole and state.keys() >= {"version", "resumable", "epoch"}):
-        raise ValueError(f"{operation}: this is not a state of Forebay's DataLoader.")
-    if not state["resumable"]:
-        warnings.warn(
-            f"{operation}: a position in an iterable dataset or a DataPipe cannot be saved, so it "
-            "will start from its beginning.",
-            stacklevel=3,
-        )
-    if saved is None:
-        return None
-    if saved["batches"] != _length(sampler):
-        is_over = saved["exhausted"] or saved["next"] == saved["batches"]
-        if is_over:
-            return None
-        raise ValueError(
-            f"{operation}: the state is from the middle of an epoch of {saved['batches']} batches, "
-            f"and this loader has {_length(sampler)}. Use the same dataset and batch size."
-        )
-    for _, each in random_state.chain(sampler):
-        if saved["sampler_epoch"] is not None and _has_epochs(each):
-            each.set_epoch(saved["sampler_epoch"])
-    return copy.deepcopy(dict(saved))
+def _checksum(indices: object) -> int | None:
+    text = _spelled(indices)
+    return None if text is None else zlib.crc32(text.encode(errors="replace"))
 
 
-def _has_drawn(before: States) -> bool:
-    return TORCH in before and not torch.equal(before[TORCH], torch.get_rng_state())
-
-
-def _has_epochs(sampler: Any) -> bool:
-    return hasattr(sampler, "set_epoch") and isinstance(getattr(sampler, "epoch", None), int)
-
-
-def _epoch_of(sampler: Any) -> int | None:
-    return next((s.epoch for _, s in random_state.chain(sampler) if _has_epochs(s)), None)
-
-
-def _length(sampler: Any) -> int | None:
-    try:
-        return len(sampler)
-    except (TypeError, NotImplementedError):
-        return None
-
-
-def _rank() -> int:
-    group = torch.distributed
-    return group.get_rank() if group.is_available() and group.is_initialized() else 0
-
-
-def _digest(indices: Any) -> int | None:
+def _spelled(indices: object) -> str | None:
+    """None for other objects than numbers and strings, whose repr may hold an address."""
     if isinstance(indices, np.ndarray | torch.Tensor):
         indices = indices.tolist()
-    items = indices if type(indices) in (list, tuple) else [indices]
-    if not all(isinstance(item, int | str | np.integer) for item in items):
-        return None  # its repr may hold an address
-    return zlib.crc32(" ".join(map(str, items)).encode(errors="replace"))
+    if isinstance(indices, int | float | str | slice | range | np.number):
+        return str(indices)
+    if not isinstance(indices, list | tuple):
+        return None
+    parts = list(map(_spelled, indices))
+    return None if None in parts else " ".join(map(str, parts))

@@ -24,7 +24,7 @@ from .._table.deferred import DeferredRows
 from .._table.source import deferring
 from .._workers import child, errors
 from .._workers.shipping import END_NOTE, Shipper, Unpicklable, error_note
-from . import OPERATION
+from . import OPERATION, tensor_datasets
 from .rules import TorchRules, readable
 
 _NOTHING: Any = object()
@@ -38,6 +38,11 @@ class Recipe:
     is_iterable: bool
     batched: bool
     drop_last: bool
+
+    def find_tensors(self) -> tensor_datasets.Tensors | None:
+        """If batches are just their rows."""
+        is_plain = self.batched and self.collate is default_collate and not self.is_iterable
+        return tensor_datasets.recognise(self.dataset) if is_plain else None
 
     def open(self) -> Iterator[Any] | None:
         return iter(self.dataset) if self.is_iterable else None
@@ -61,6 +66,7 @@ class Fetcher:
         self._samples: Iterator[Any] = iter(())
         self._ended = False
         self.culprit: Any = _NOTHING  # the index of the sample that raised
+        self.tensors: tensor_datasets.Tensors | None = None  # if nothing can change the dataset
 
     def start_epoch(self, samples: Iterator[Any] | None) -> None:
         if samples is not None:
@@ -84,6 +90,8 @@ class Fetcher:
     def _from_map(self, task: Any) -> Packed:
         if not self._recipe.batched:
             return self._pack(next(self._indexed([task])))
+        if self.tensors is not None and (rows := self.tensors.select(task)):
+            return self._packing.pack(rows, ())
         dataset = self._recipe.dataset
         if getattr(dataset, "__getitems__", None):
             samples = dataset.__getitems__(task)
@@ -238,6 +246,7 @@ class _Worker:
         try:
             if job.init is not None:
                 job.init(number)
+            self._fetcher.tensors = job.recipe.find_tensors()
         except Exception as error:
             self._failure = self._describe(error)
 

@@ -12,11 +12,10 @@ from typing import Any, TypeVar
 import torch.utils.data
 
 from .._delivery import Delivery, is_prepared_by_accelerate
-from .._frameworks import torch_private
 from .._receiver import closed_error
 from . import OPERATION
-from .books import Books
-from .loader import DataLoader
+from .books import attributes_for_a_copy, books_of
+from .loader import DataLoader, can_stand_in
 
 _Target = TypeVar("_Target")
 _TRAINER_HOOKS = (
@@ -64,8 +63,7 @@ def go_beneath(prepared: Any, depth: Any = None) -> bool:
     """With a `depth` above 0, as for `prefetch`, a loader that has no workers gets a thread."""
     base = vars(prepared).get("base_dataloader")
     if type(base) is torch.utils.data.DataLoader:
-        attributes = vars(base) | {"device": None, "keep_on_host": (), "_forebay_books": Books()}
-        torch_private.keep_iterator(attributes, None)
+        attributes = attributes_for_a_copy(base)
         base = _Beneath.__new__(_Beneath)
         vars(base).update(attributes)
         # One that dispatches has no device of its own: it moves batches after it has joined them.
@@ -81,19 +79,26 @@ def go_beneath(prepared: Any, depth: Any = None) -> bool:
     return True
 
 
-class _Beneath(DataLoader[Any]):
+class _Beneath(torch.utils.data.DataLoader[Any]):
+    """It has no `state_dict`: Accelerate would take one for torchdata's, and call it at each batch.
+
+    Nor has it `__getstate__`, to which the outer loader would forward before Python 3.11.
+    """
+
+    stats = DataLoader.stats
+    close = DataLoader.close
     _gpu: Any = None
     _thread_depth: Any = 0
 
     def __iter__(self) -> Any:
-        books = self._books()
+        books = books_of(self)
         if books.closed:
             raise closed_error(OPERATION)
-        if not self._can_stand_in():
-            return torch.utils.data.DataLoader.__iter__(self)  # Accelerate will move its batches
+        if not can_stand_in(self):
+            return super().__iter__()  # Accelerate will move its batches
         settings = str(self._gpu), self._thread_depth
         delivery = books.delivery_for(settings, self._make_delivery)
-        return self._iterate(delivery, self._gpu is not None)
+        return DataLoader._iterate(self, delivery, self._gpu is not None)  # type: ignore[arg-type]
 
     def _make_delivery(self) -> Delivery:
         delivery = Delivery(
@@ -103,15 +108,5 @@ class _Beneath(DataLoader[Any]):
         delivery.placement.tensors_only = True  # as Accelerate's own move
         return delivery
 
-    @property
-    def state_dict(self) -> Any:
-        """Accelerate would take one for torchdata's, and call it at each batch."""
-        raise AttributeError("state_dict")
-
-    @property
-    def __getstate__(self) -> Any:
-        """Before Python 3.11, the outer loader would forward to this one, and pickle its state."""
-        raise AttributeError("__getstate__")
-
     def __reduce__(self) -> Any:
-        return object.__new__, (_Beneath,), DataLoader.__getstate__(self)
+        return object.__new__, (_Beneath,), attributes_for_a_copy(self)

@@ -5,22 +5,27 @@ import os
 import sys
 import threading
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from torch.utils.data import IterableDataset, default_collate
+from torch.utils.data import IterableDataset
 
 from .. import _lifetime, _native
 from .._batch import Signal
 from .._delivery import Delivery
 from .._feeds import count_threads
+from .._feeds.processes import WorkerTimeout
+from .._receiver import closed_error
 from .._workers import ctrl_c, generators
 from .._workers.processes import Processes
-from . import OPERATION, tensor_datasets
+from . import OPERATION, samplers
 from .epoch import Epoch
 from .fetching import Job, Recipe
-from .passes import Overdue, Pass
+from .passes import Pass, Stale
 from .staff import InProcess, InWorkers, Natively, Staff
+from .states import Saved
+from .stream import StreamEpoch
+from .tensor_datasets import Tensors
 
 if TYPE_CHECKING:
     from .books import Books
@@ -41,6 +46,8 @@ class LoaderIterator:
         self._books, self._moves, self._pins = books, moves, pins
         self._pass: Pass | None = None
         self._processes: Processes | None = None
+        self._snapshot: Tensors | None = None  # which stands for the workers' own
+        self._replacing = threading.Lock()
         self._workers: list[Any] = []  # torch's name, by which training scripts watch them
         self._closed = False
         self._patience = PATIENCE_S
@@ -62,7 +69,6 @@ class LoaderIterator:
             loader.dataset, loader.collate_fn, is_iterable, batched, loader.drop_last
         )
         self._sampler = loader.batch_sampler if batched else loader.sampler
-        self._per_batch = (loader.batch_size or 1) if is_iterable else None
         self._generator, self._init = loader.generator, loader.worker_init_fn
         self._context = loader.multiprocessing_context
         self._in_order = loader.in_order
@@ -81,34 +87,71 @@ class LoaderIterator:
         """To another epoch, with the same workers."""
         return self._pid == os.getpid() and not self._closed
 
-    def begin(self, saved: Mapping[str, Any] | None) -> None:
-        self._end_pass()
+    def _reset(self, _loader: object = None, _first_iter: bool = False) -> None:
+        """Begins an epoch. It is torch's name, which its loader and others' wrappers call."""
+        if self._books.closed:
+            raise closed_error(OPERATION)
         self._promised, self._yielded = self._books.promised_length, 0
-        epoch = Epoch(self._sampler, self._generator, self._recipe.is_iterable)
+        running = self._begin(self._books.saved)
+        try:
+            goes_on = not isinstance(running.epoch, StreamEpoch) or running.epoch.catch_up(running)
+        except BaseException as error:
+            self.close()
+            self._explain(running, error)
+            raise
+        if not goes_on:
+            if not self._persistent:
+                self.close()
+                self._base_seed = None
+            self._begin(None)
+        self._books.saved = None
+
+    def _begin(self, saved: Saved | None) -> Pass:
+        self._end_pass()
+        if self._closed:  # new workers must not repeat the old ones' random numbers
+            self._closed, self._processes = False, None
+            self._base_seed = None if self._count else self._base_seed
+        recipe = self._recipe
+        epoch: Epoch | StreamEpoch
+        if recipe.is_iterable:
+            batches = self._sampler if recipe.batched else None
+            epoch = StreamEpoch(
+                recipe.dataset, batches, self._generator, self._count, self._in_order
+            )
+        else:
+            epoch = Epoch(self._sampler, self._generator)
         if saved is not None and self._persistent and self._base_seed is None:
             self._base_seed = saved["base_seed"] // 2  # the unbroken run would draw none
         epoch.begin(self._count > 0, self._base_seed, saved)
-        if self._persistent and self._processes is None:
+        if self._processes is None:
             self._base_seed = epoch.base_seed
         self._epochs += 1
+        running = self._start_pass(epoch)
+        # On resuming, Lightning calls the sampler's set_epoch only after iter().
+        if saved is None or not samplers.can_set_epoch(self._sampler):
+            running.top_up()
+        return running
+
+    def _start_pass(self, epoch: Epoch | StreamEpoch) -> Pass:
         with ctrl_c.deferred():  # until the threads that start here have an owner
             staff = self._hire(epoch)
-            window = self._window or staff.feed.depth * staff.feed.reads_ahead
             in_order = self._in_order or not isinstance(staff, InWorkers)
             pinning = self._books.pinning_counters() if self._pins else None
-            self._pass = Pass(staff, epoch, window, in_order, self._per_batch, pinning)
-        self._books.latest = None if self._recipe.is_iterable else self._pass
-        # On resuming, Lightning calls the sampler's set_epoch only after iter().
-        if saved is None or saved["sampler_epoch"] is None:
-            self._pass.top_up()
+            self._books.latest = self._pass = Pass(staff, epoch, self._window, in_order, pinning)
+        return self._pass
 
-    def _hire(self, epoch: Epoch) -> Staff:
+    def _replace(self, stale: Pass) -> None:
+        with self._replacing, ctrl_c.deferred():
+            latest = self._books.latest
+            if stale.give_way():
+                self._start_pass(stale.epoch)
+                if latest is not stale:
+                    self._books.latest = latest
+
+    def _hire(self, epoch: Epoch | StreamEpoch) -> Staff:
         recipe, delivery, arrays = self._recipe, self.delivery, epoch.in_arrays
-        plain = recipe.batched and recipe.collate is default_collate and not recipe.is_iterable
-        if plain and self._processes is None and not (self._count and self._init):
-            tensors = tensor_datasets.recognise(recipe.dataset)
-            if tensors is not None:
-                return Natively(recipe, tensors, delivery, self._count, self._window or None)
+        if (tensors := self._tensors_to_gather()) is not None:
+            return Natively(recipe, tensors, delivery, self._count, self._window or None)
         if self._count == 0:
             moves = self._moves or count_threads(delivery, 0) > 0
             return InProcess(recipe, delivery, moves, arrays, self._books.memo(delivery, moves))
@@ -129,6 +172,15 @@ class LoaderIterator:
             arrays,
         )
 
+    def _tensors_to_gather(self) -> Tensors | None:
+        if self._count == 0:
+            return self._recipe.find_tensors()
+        has_started = self._processes is not None or self._snapshot is not None
+        if not (has_started or self._init) and (tensors := self._recipe.find_tensors()):
+            context = self._context or multiprocessing.get_context()
+            self._snapshot = tensors.snapshot(context.get_start_method() == "fork")
+        return self._snapshot
+
     def _warn_of_generators(self) -> None:
         """Hugging Face's streams share a seed on purpose, and an init function may reseed."""
         library = type(self._recipe.dataset).__module__.partition(".")[0]
@@ -137,7 +189,7 @@ class LoaderIterator:
         self._books.has_warned = True
         roots = {"dataset": self._recipe.dataset, "collate_fn": self._recipe.collate}
         if text := generators.warning_about(OPERATION, roots):
-            warnings.warn(text, stacklevel=6)
+            warnings.warn(text, stacklevel=9)
 
     def __iter__(self) -> "LoaderIterator":
         return self
@@ -152,19 +204,23 @@ class LoaderIterator:
         raise NotImplementedError(f"{OPERATION}: an iterator cannot be pickled.")
 
     def __next__(self) -> Any:
-        running = self._pass
-        assert running is not None
-        try:
-            batch = running.take()
-        except StopIteration:
-            if self._persistent:
-                self._end_pass()
-            else:
-                self.close()
-            raise
-        except BaseException as error:
-            self._explain(running, error)
-            raise
+        while True:
+            running = self._pass
+            assert running is not None
+            try:
+                batch = running.take()
+                break
+            except Stale:
+                self._replace(running)
+            except StopIteration:
+                if self._persistent:
+                    self._end_pass()
+                else:
+                    self.close()
+                raise
+            except BaseException as error:
+                self._explain(running, error)
+                raise
         # Python looks for Ctrl-C at a call, which from here on would lose what has been taken.
         if batch.__class__ is Signal:
             try:
@@ -185,9 +241,9 @@ class LoaderIterator:
         elif isinstance(error, _native.Closed):
             if _lifetime.exiting and threading.current_thread().daemon:
                 raise SystemExit from None  # ends the thread without a traceback
-        elif isinstance(error, KeyboardInterrupt | Overdue):
+        elif isinstance(error, KeyboardInterrupt | WorkerTimeout):
             self._patience = SHORT_PATIENCE_S
-            if isinstance(error, Overdue):
+            if isinstance(error, WorkerTimeout):
                 raise RuntimeError(
                     f"{OPERATION} timed out after {self._timeout} seconds in which no worker "
                     "finished a batch. Raise timeout, or look for a sample that hangs."
@@ -217,7 +273,7 @@ class LoaderIterator:
     def close(self, wait: bool = False) -> None:
         if self._pid != os.getpid():
             return
-        self._closed = True
+        self._closed, self._snapshot = True, None
         self._end_pass()
         if self._processes is not None:
             self._processes.dismiss(SHORT_PATIENCE_S if wait else self._patience)

@@ -1,7 +1,7 @@
 """`forebay.torch.DataLoader`."""
 
+import functools
 import inspect
-import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
@@ -13,9 +13,10 @@ from .._frameworks import torch_private
 from .._keep import KeepOnHost
 from .._prefetch import prefetch
 from .._receiver import closed_error
-from . import OPERATION, epoch, lightning, pinning
-from .books import Books
+from . import OPERATION, lightning, pinning, resuming
+from .books import attributes_for_a_copy, books_of
 from .iterator import LoaderIterator
+from .stock import StockIterator
 
 _T_co = TypeVar("_T_co", covariant=True)
 _Self = TypeVar("_Self", bound="DataLoader[Any]")
@@ -36,7 +37,12 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         keep_on_host: Paths of leaves that do not go to the device, such as "lengths" or "1".
     """
 
+    # A subclass of torch's loader may have its own use for any name. So this class reads only the
+    # options that its constructor was given, and calls none of its new methods through `self`.
     framework = "torch"
+    device: Any
+    keep_on_host: Iterable[str | int]
+    _forebay_options: tuple[str, ...] = ()
 
     def __new__(cls, *_args: Any, **options: Any) -> Any:
         if cls is not DataLoader and (given := [name for name in _OWN_OPTIONS if name in options]):
@@ -86,94 +92,82 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
             pin_memory_device=pin_memory_device,
             in_order=in_order,
         )
-        # Trainers build the loader again from attributes that are named as its arguments.
-        if device is not None or not hasattr(self, "device"):  # a subclass may have set it
-            self.device = device
-        self.keep_on_host = keep_on_host
         if isinstance(keep_on_host, Iterator):
-            self.keep_on_host = list(keep_on_host)
-            lightning.replace_argument(self, keep_on_host, self.keep_on_host)
-        KeepOnHost(OPERATION, self.keep_on_host)
-        self._forebay_books = Books()
+            spent, keep_on_host = keep_on_host, list(keep_on_host)
+            lightning.replace_argument(self, spent, keep_on_host)
+        keeps = bool(KeepOnHost(OPERATION, keep_on_host).paths)
+        # Trainers build the loader again from attributes that are named as its arguments.
+        for name, value, is_given in (
+            ("device", device, device is not None),
+            ("keep_on_host", keep_on_host, keeps),
+        ):
+            is_free = not (name in vars(self) or _class_provides(self, name))
+            if is_given or is_free:
+                vars(self)[name] = value
+            if is_given or (is_free and device is not None):
+                self._forebay_options += (name,)
 
     __new__.__signature__ = inspect.signature(__init__)  # type: ignore[attr-defined]
 
     def __iter__(self) -> Any:
-        books = self._books()
+        books = books_of(self)
         if books.closed:
             raise closed_error(OPERATION)
-        return self._iterate(
-            books.delivery(self.device, self.keep_on_host), self.device is not None
-        )
+        if not _wraps_its_iterator(self):
+            if not can_stand_in(self):
+                return super().__iter__()
+            return DataLoader._iterate(self, *_destination(self))
+        books.lose_track()  # unless the subclass asks for Forebay's iterator
+        books.moves_later = True
+        try:
+            batches = super().__iter__()
+        finally:
+            books.moves_later = False
+        return _moved(*_options(self), batches)
 
-    def _iterate(self, delivery: Delivery, moves: bool) -> Any:
-        books = self._books()
-        on_gpu = moves and delivery.placement.leaves_host("torch")
-        if not self._can_stand_in():
-            stock = super().__iter__()
-            if not moves:
-                return stock
-            device, keep = delivery.placement.device, delivery.keep.paths
-            return iter(
-                prefetch(stock, device, framework="torch", depth=0, keep_on_host=keep, borrow=True)
-            )
+    def _get_iterator(self) -> Any:
+        """torch's name for a new iterator. Subclasses call it, or wrap what it returns."""
+        books = books_of(self)
+        device, keep_on_host = (None, ()) if books.moves_later else _options(self)
+        if can_stand_in(self):
+            return _new_iterator(self, books.delivery(device, keep_on_host), device is not None)
+        move = functools.partial(_moved, device, keep_on_host)
+        return StockIterator(super()._get_iterator(), move, books.lose_track)
 
+    def _iterate(self, delivery: Delivery, moves: bool) -> Iterator[Any]:
+        if not (self.persistent_workers and self.num_workers > 0):
+            return _new_iterator(self, delivery, moves)
         iterator = torch_private.persistent_iterator(self)
-        if isinstance(iterator, LoaderIterator) and iterator.delivery is not delivery:
+        if isinstance(iterator, LoaderIterator):
+            if iterator.delivery is delivery and iterator.can_go_on:
+                iterator._reset(self)
+                return iterator
             iterator.close()
-        if not (isinstance(iterator, LoaderIterator) and iterator.can_go_on):
-            if self.num_workers:
-                self.check_worker_number_rationality()
-            pins = self.pin_memory and not on_gpu and pinning.can_pin(self.pin_memory_device)
-            iterator = LoaderIterator(self, books, delivery, moves, pins)
-            books.iterators.add(iterator)
-        iterator.begin(books.saved)
-        books.saved = None
-        if self.persistent_workers and self.num_workers > 0:
-            torch_private.keep_iterator(vars(self), iterator)
+        iterator = _new_iterator(self, delivery, moves)
+        torch_private.keep_iterator(vars(self), iterator)
         return iterator
-
-    def _can_stand_in(self) -> bool:
-        """DataPipes are seeded and sharded by code of torch's that only its iterator runs."""
-        return not isinstance(self.dataset, _PIPES) and torch_private.can_stand_in(
-            self, self.num_workers > 0, self.pin_memory
-        )
-
-    def _books(self) -> Books:
-        books: Books = self._forebay_books
-        if books.pid != os.getpid():
-            books = vars(self)["_forebay_books"] = Books(books.saved)
-        return books
 
     def __len__(self) -> int:
         if isinstance(self.dataset, torch.utils.data.IterableDataset):
-            self._books().promised_length = len(self.dataset)  # type: ignore[arg-type]
+            books_of(self).promised_length = len(self.dataset)  # type: ignore[arg-type]
         return super().__len__()
 
     def state_dict(self) -> dict[str, Any]:
         """The latest iterator's position after its last delivered batch, as plain JSON."""
-        books = self._books()
-        if isinstance(self.dataset, torch.utils.data.IterableDataset) or not self._can_stand_in():
-            return epoch.wrap_state(None, resumable=False)
-        state = books.saved or (books.latest.state() if books.latest else None)
-        if state and lightning.is_saving_a_finished_epoch():
-            state = state | {"exhausted": True}
-        return epoch.wrap_state(state)
+        return resuming.save(self)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Makes the next iterator give the rest of that epoch or, if it was over, the next one."""
-        books = self._books()
-        sampler = self.sampler if self.batch_sampler is None else self.batch_sampler
-        books.saved, books.latest = epoch.unwrap_state(state, sampler), None
+        resuming.load(self, state, can_stand_in(self))
 
     def stats(self) -> dict[str, Any]:
         """Totals over all epochs so far. The manual explains each."""
-        return self._books().stats()
+        return books_of(self).stats()
 
     @_lifetime.unless_finalizing
     def close(self) -> None:
         """Ends every iterator and its workers. Further iteration raises `forebay.Closed`."""
-        self._books().close()
+        books_of(self).close()
 
     def __enter__(self: _Self) -> _Self:
         return self
@@ -183,26 +177,77 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         DataLoader.close(self)
 
     def __getstate__(self) -> dict[str, Any]:
-        attributes = vars(self) | {"_forebay_books": Books(self._forebay_books.saved)}
-        torch_private.keep_iterator(attributes, None)
-        return attributes
+        return attributes_for_a_copy(self)
 
     def _forebay_underlay(self) -> Underlay | None:
-        own = type(self).__iter__ is DataLoader.__iter__ and self._can_stand_in()
-        return _Underlay(self) if own else None
+        is_own = type(self).__iter__ is DataLoader.__iter__ and not _wraps_its_iterator(self)
+        return _Underlay(self) if is_own and can_stand_in(self) else None
+
+
+def can_stand_in(loader: torch.utils.data.DataLoader[Any]) -> bool:
+    """DataPipes are seeded and sharded by code of torch's that only its iterator runs."""
+    if isinstance(loader.dataset, _PIPES):
+        return False
+    if not torch_private.can_stand_in(loader, loader.num_workers > 0, loader.pin_memory):
+        return False
+    if not isinstance(loader, DataLoader):
+        return True
+    # A later base class may have an iterator of its own.
+    inherited: Any = super(DataLoader, loader)._get_iterator
+    return inherited.__func__ is torch.utils.data.DataLoader._get_iterator
+
+
+def _wraps_its_iterator(loader: DataLoader[Any]) -> bool:
+    return getattr(loader._get_iterator, "__func__", None) is not DataLoader._get_iterator
+
+
+def _class_provides(loader: DataLoader[Any], name: str) -> bool:
+    return hasattr(type(loader), name) or hasattr(type(loader), "__getattr__")
+
+
+def _options(loader: DataLoader[Any]) -> tuple[Any, Any]:
+    """`device` and `keep_on_host`, as they are now."""
+    own = {name: vars(loader)[name] for name in loader._forebay_options if name in vars(loader)}
+    return own.get("device"), own.get("keep_on_host", ())
+
+
+def _destination(loader: DataLoader[Any]) -> tuple[Delivery, bool]:
+    device, keep_on_host = _options(loader)
+    return books_of(loader).delivery(device, keep_on_host), device is not None
+
+
+def _new_iterator(loader: DataLoader[Any], delivery: Delivery, moves: bool) -> LoaderIterator:
+    if loader.num_workers:
+        loader.check_worker_number_rationality()
+    on_gpu = moves and delivery.placement.leaves_host("torch")
+    pins = loader.pin_memory and not on_gpu and pinning.can_pin(loader.pin_memory_device)
+    books = books_of(loader)
+    iterator = LoaderIterator(loader, books, delivery, moves, pins)
+    books.iterators.add(iterator)
+    iterator._reset(loader)
+    return iterator
+
+
+def _moved(device: Any, keep_on_host: Any, batches: Iterator[Any]) -> Iterator[Any]:
+    """For an iterator that is not Forebay's."""
+    if device is None:
+        return batches
+    return iter(
+        prefetch(
+            batches, device, framework="torch", depth=0, keep_on_host=keep_on_host, borrow=True
+        )
+    )
 
 
 class _Underlay:
     def __init__(self, loader: DataLoader[Any]) -> None:
         self._loader = loader
-        self.delivery = loader._books().delivery(loader.device, loader.keep_on_host)
+        self.delivery, _ = _destination(loader)
 
     def iterate(self, delivery: Delivery) -> Iterator[Any]:
-        if self._loader._books().closed:
-            raise closed_error(OPERATION)
-        return self._loader._iterate(delivery, True)  # type: ignore[no-any-return]
+        return DataLoader._iterate(self._loader, delivery, True)
 
     def release(self, delivery: Delivery) -> None:
-        for iterator in list(self._loader._books().iterators):
+        for iterator in list(books_of(self._loader).iterators):
             if iterator.delivery is delivery:
                 iterator.close(wait=True)

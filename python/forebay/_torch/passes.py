@@ -4,57 +4,64 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
+from torch.profiler import record_function
+
 from .. import _native
 from .._batch import Signal
 from .._feeds import Ended
+from .._frameworks.torch_private import profiler, range_name
 from .._receiver import Receiver, closed_error
 from . import OPERATION
 from .epoch import Epoch
 from .pinning import Pinner, pinned
 from .sampling import END
 from .staff import Staff
+from .states import Saved
+from .stream import StreamEpoch
 
 
-class Overdue(Exception):  # noqa: N818
-    """No worker has answered within the timeout."""
+class Stale(Exception):  # noqa: N818
+    """The dataset has changed so that the rest of the epoch needs another pass."""
 
 
 @dataclass(frozen=True)
 class Position:
     """How far a pass has come. `owed` are the tasks before `unsent` that are not delivered."""
 
-    epoch: Epoch
+    epoch: Epoch | StreamEpoch
     owed: list[int]
     unsent: int
     exhausted: bool
 
-    def state(self) -> dict[str, Any]:
+    def state(self) -> Saved:
         return self.epoch.state(self.owed, self.unsent, self.exhausted)
 
 
 class Pass(Receiver):
     """Every step may be repeated, so Ctrl-C between any two of them loses nothing.
 
-    `window` tasks are kept outstanding; with 0, each is asked for inside `next()`. A task for an
-    iterable dataset is `per_batch`. `pinning` is the counters for that stage, if there is one.
+    `window` tasks are kept outstanding, for workers. With 0, the feed's depth says how many, and
+    may be 0 too: each is then asked for inside `next()`. `pinning` is that stage's counters.
     A batch that failed is taken like any other, as a Signal, so that its error is not lost either.
     """
 
     def __init__(
         self,
         staff: Staff,
-        epoch: Epoch,
+        epoch: Epoch | StreamEpoch,
         window: int,
         in_order: bool,
-        per_batch: int | None,
         pinning: _native.Counters | None,
     ) -> None:
         self.staff, self.epoch = staff, epoch
         self.exhausted = self.stopped = False
         self.failure: str | None = None  # a worker has died
-        self._window, self._in_order, self._per_batch = window, in_order, per_batch
-        self._pinner = Pinner(staff.feed, window, pinning) if pinning and window else None
-        self._pins_here = pinning is not None and not window
+        self._window, self._in_order = window, in_order
+        self._follows_depth = not window and staff.feed.reads_ahead
+        self._stream = epoch if isinstance(epoch, StreamEpoch) else None
+        depth = window or staff.feed.depth * staff.feed.reads_ahead
+        self._pinner = Pinner(staff.feed, depth, pinning) if pinning and depth else None
+        self._pins_here = pinning is not None and not depth
         self._feed = self._pinner or staff.feed
         super().__init__(self._feed.lane)
         self._sent = 0
@@ -63,15 +70,34 @@ class Pass(Receiver):
         self._owed: dict[int, int] = {}  # out of order: each undelivered task's worker
         self._settling: tuple[int, int] | None = None  # the front ticket, and its task
         self._failed = -1  # the latest ticket that held an error
+        self._ends: set[int] = set()  # the tickets that found an iterable at its end
+        self._is_stale = self._is_replaced = False
 
     def top_up(self) -> None:
-        self._send(self._lane.popped() + self._window)
+        self._send(self._lane.popped() + self._ahead())
+
+    def has_more(self) -> bool:
+        """Waits for the next batch, and leaves it there."""
+        try:
+            with self._lock:
+                self._build()
+        except StopIteration:
+            return False
+        return True
+
+    def _ahead(self) -> int:
+        if self._follows_depth and self.epoch.may_draw_ahead:
+            return self.staff.feed.depth
+        return self._window
 
     def _send(self, limit: int) -> None:
         staff = self.staff
+        if staff.is_stale and (self._is_stale or staff.is_stale()):
+            self._is_stale = True
+            return
         while self._sent < limit and self._active:
             number = self._sent
-            task = self.epoch.task(number) if self._per_batch is None else self._per_batch
+            task = self.epoch.task(number)
             if task is END:
                 return
             worker = self._choose_worker() if staff.count > 1 else 0
@@ -90,16 +116,25 @@ class Pass(Receiver):
         owing, share = Counter(self._owed.values()), self._window // len(active)
         return next((w for w in in_turn if owing[w] < share), min(in_turn, key=owing.__getitem__))
 
-    def _build(self) -> tuple[int, Any]:
+    def _build(self, is_marked: bool = False) -> tuple[int, Any]:
+        if profiler._is_profiler_enabled and not is_marked:
+            with record_function(range_name(self._window > 0)):
+                return self._build(True)
         while True:
             if self.exhausted:
                 raise StopIteration
             if self.stopped:
+                if self._is_replaced:
+                    raise Stale
                 raise RuntimeError(self.failure) if self.failure else closed_error(OPERATION)
             popped = self._lane.popped()
             if self._sent <= popped:
-                self._send(popped + max(self._window, 1))
+                if self._follows_depth:
+                    self.staff.before_wait()
+                self._send(popped + (self._window or 1))
                 if self._sent <= popped:
+                    if self._is_stale:
+                        raise Stale
                     self.exhausted = not self.stopped  # by another thread, just now
                     continue
             try:
@@ -107,8 +142,6 @@ class Pass(Receiver):
             except Ended:
                 self.stop()
                 continue
-            except TimeoutError:  # a sample's own comes as a Signal
-                raise Overdue from None
             if type(item) is not Signal:
                 made, item = item, self.staff.finish(ticket, item)
                 unpinned = self._pins_here or (item is not made and self._pinner)
@@ -119,6 +152,8 @@ class Pass(Receiver):
                     self._heed(ticket, item)
                     continue
                 self._failed = ticket
+            if self._stream:
+                self._stream.note_batch(None if type(item) is Signal else item)
             if not self._in_order:
                 self._note_origin(ticket)
             return ticket, item
@@ -130,6 +165,7 @@ class Pass(Receiver):
             return
         origin = self._note_origin(ticket)
         self._active = [worker for worker in self._active if worker != origin]
+        self._ends.add(ticket)
         self._feed.discard(ticket)
         self._settle(ticket)
 
@@ -154,15 +190,16 @@ class Pass(Receiver):
         if self._settling:
             self._owed.pop(self._settling[1], None)
         self.staff.forget(ticket)
-        if self._window and not self.stopped:
-            self._send(ticket + 1 + self._window)
+        if (self._window or self._follows_depth) and not self.stopped:
+            self._send(ticket + 1 + self._ahead())
 
-    def state(self) -> dict[str, Any]:
+    def state(self) -> Saved:
         return self.position().state()
 
     def position(self) -> Position:
         delivered = self.delivered()
-        if self._in_order:
+        if self._in_order or self._stream:
+            delivered -= sum(ticket < delivered for ticket in list(self._ends))
             return Position(self.epoch, [], delivered, self.exhausted)
         owed = set(self._owed)
         if self._settling:
@@ -171,9 +208,21 @@ class Pass(Receiver):
         sent = sorted(task for task in owed if 0 <= task < self._sent)
         return Position(self.epoch, sent, self._sent, self.exhausted)
 
+    def give_way(self) -> bool:
+        """Stops a stale pass, and leaves its epoch for another. False if it had stopped."""
+        with self._lock:
+            if self.stopped:
+                return False
+            assert isinstance(self.epoch, Epoch)
+            self._is_replaced = True
+            self.stop()
+            self.epoch.renumber(self.delivered())
+            return True
+
     def stop(self) -> None:
         if not self.stopped:
             self.stopped = self.staff.feed.stopped = True
             self._close_lane()
         self._feed.stop()
-        self.epoch.end()
+        if not self._is_replaced:
+            self.epoch.end()

@@ -26,13 +26,13 @@ def can_pin(device: str) -> bool:
         warnings.warn(
             "pin_memory_device is deprecated, the current accelerator will be used as the device,"
             f"ignore pin_memory_device='{device}'.",
-            stacklevel=4,
+            stacklevel=5,
         )
     if not torch.accelerator.is_available():
         warnings.warn(
             "'pin_memory' argument is set as true but no accelerator is found, then device pinned "
             "memory won't be used.",
-            stacklevel=4,
+            stacklevel=5,
         )
         return False
     return True
@@ -58,11 +58,13 @@ class Pinner:
             self._timeout, inner.timeout = inner.timeout, None
         self._reader: Reader | None = Reader("forebay-pin")
         self._device = torch.accelerator.current_device_index()
+        torch.get_num_threads()  # settles this thread's number, before the other sets its own
         _lifetime.register(self)
         self._reader.start(self._run)
 
     def _run(self, _settings: object) -> None:
         inner, lane = self._inner, self.lane
+        torch.set_num_threads(1)  # as torch's does, or each copy would take every core
         with contextlib.suppress(Exception):  # pinning will then say what is wrong
             torch.accelerator.set_device_index(self._device)
         with contextlib.suppress(_native.Closed, Ended):

@@ -3,11 +3,12 @@
 import base64
 import functools
 import random
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import torch
+
+from .samplers import chain
 
 TORCH = "torch"
 GLOBAL = (TORCH, "random", "numpy")
@@ -16,31 +17,23 @@ States = dict[str, Any]
 _KINDS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
 
 
-def chain(sampler: Any) -> Iterator[tuple[str, Any]]:
-    """A sampler and those that it wraps, with their paths."""
-    path = "sampler"
-    for _ in range(8):
-        yield path, sampler
-        attributes = getattr(sampler, "__dict__", {})
-        name = next((n for n in ("batch_sampler", "sampler", "_sampler") if n in attributes), None)
-        if name is None:
-            return
-        path, sampler = f"{path}.{name}", attributes[name]
-
-
-def find(sampler: Any, generator: Any, is_stock: bool) -> dict[str, Any]:
-    """By name. `generator` is the loader's own."""
-    found = {} if generator is None else {"generator": generator}
-    held = {
+def held(sampler: object) -> dict[str, Any]:
+    """The generators that are attributes of a sampler, or of one that it wraps, by path."""
+    return {
         f"{path}.{name}": value
         for path, each in chain(sampler)
         for name, value in getattr(each, "__dict__", {}).items()
         if _is_generator(type(value))  # type: ignore[arg-type]
     }
-    found |= {name: value for name, value in held.items() if value is not generator}
+
+
+def find(sampler: Any, generator: Any, is_stock: bool) -> dict[str, Any]:
+    """By name. `generator` is the loader's own."""
+    found, own = {} if generator is None else {"generator": generator}, held(sampler)
+    found |= {name: value for name, value in own.items() if value is not generator}
     if not is_stock:
         return found | {TORCH: torch.default_generator, "random": random, "numpy": np.random}
-    uses_global = hasattr(sampler.sampler, "generator") and not held
+    uses_global = hasattr(sampler.sampler, "generator") and not own
     return found | {TORCH: torch.default_generator} if uses_global else found
 
 
@@ -57,6 +50,19 @@ def apply(generators: dict[str, Any], states: States) -> None:
     for name, generator in generators.items():
         if name in states:
             _set(generator, states[name])
+
+
+def moved(generators: dict[str, Any], since: States) -> list[str]:
+    """The names of those whose states are other ones now."""
+    return [name for name, state in since.items() if not _equal(state, _get(generators[name]))]
+
+
+def _equal(one: Any, other: Any) -> bool:
+    if isinstance(one, dict):
+        return all(_equal(each, other[key]) for key, each in one.items())
+    if isinstance(one, torch.Tensor):
+        return torch.equal(one, other)
+    return bool(np.array_equal(one, other) if isinstance(one, np.ndarray) else one == other)
 
 
 def _get(generator: Any) -> Any:

@@ -44,41 +44,67 @@ class Draws:
 
 
 class ArrayDraws(Draws):
-    """The stock samplers' batches as slices of one array, with no Python for each index."""
+    """The stock samplers' batches as slices of one array, with no Python for each index.
+
+    It reads each of their attributes when torch does, since a program may change them.
+    """
 
     def __init__(self, batches: Any) -> None:
-        self._sampler, self._size = batches.sampler, batches.batch_size
-        self._drop_last = batches.drop_last
+        self._batches = batches
+        self._latest: tuple[int, Any] = -1, None
+        self._stop = 0  # in the order, of the latest batch
         self._length = -1
         self._order: Any = None
-        self._has_run_out = False
+        self._generator: torch.Generator | None = None  # until its second order is drawn
+        self._whole_size: int | None = None  # with drop_last, it is fixed for the epoch
+        self._plain: Draws | None = None
 
     def at(self, place: int) -> Any:
         if self._length < 0:
             self._start()
-        start, stop, length = place * self._size, (place + 1) * self._size, self._length
-        if stop > length:
-            self._run_out()
-            if self._drop_last or start >= length:
-                return END
-            stop = length
-        return np.arange(start, stop) if self._order is None else self._order[start:stop]
+        if self._plain is not None:
+            return self._plain.at(place)
+        while self._latest[0] < place and self._latest[1] is not END:
+            start = self._stop
+            stop = start + (self._whole_size or self._batches.batch_size)
+            if stop > self._length:
+                self._run_out()
+                stop = (
+                    start if self._whole_size and stop > self._length else min(stop, self._length)
+                )
+            if stop == start:
+                task = END
+            else:
+                task = np.arange(start, stop) if self._order is None else self._order[start:stop]
+            self._latest, self._stop = (self._latest[0] + 1, task), stop
+        return self._latest[1]
 
     def _start(self) -> None:
+        batches = self._batches
+        if not _has_stock_settings(batches):  # any more
+            self._plain, self._length = Draws(batches), 0
+            return
+        self._sampler = batches.sampler
+        self._whole_size = batches.batch_size if batches.drop_last else None
         length = len(self._sampler)
         if type(self._sampler) is RandomSampler:
             generator = self._sampler.generator
             if generator is None:
                 generator = torch.Generator().manual_seed(draw_seed(None))
             self._order = torch.randperm(length, generator=generator).numpy()
+            self._generator = generator
         self._length = length
 
     def _run_out(self) -> None:
-        """RandomSampler draws one more order, and uses none of it."""
-        generator = getattr(self._sampler, "generator", None)
-        if generator is not None and not self._has_run_out:
-            self._has_run_out = True
-            torch.randperm(self._length, generator=generator)
+        """RandomSampler draws one more order, and uses none of it unless its length has changed."""
+        generator, self._generator = self._generator, None
+        if generator is None:
+            return
+        extra = self._sampler.num_samples % self._length
+        if extra or self._sampler.generator is not None:
+            more = torch.randperm(self._length, generator=generator).numpy()[:extra]
+            if extra:
+                self._order, self._length = np.append(self._order, more), self._length + extra
 
 
 def draw_seed(generator: Any) -> int:
@@ -86,13 +112,19 @@ def draw_seed(generator: Any) -> int:
 
 
 def is_stock(sampler: Any) -> bool:
-    if type(sampler) is not BatchSampler:
+    if not _has_stock_settings(sampler):
+        return False
+    return type(sampler.sampler) is SequentialSampler or _draws_as_known()
+
+
+def _has_stock_settings(sampler: Any) -> bool:
+    if type(sampler) is not BatchSampler or type(sampler.batch_size) is not int:
         return False
     inner: Any = sampler.sampler
     if type(inner) is not RandomSampler:
         return type(inner) is SequentialSampler
     whole = not inner.replacement and 0 < inner.num_samples == len(inner.data_source)
-    return whole and defaults_to_cpu() and _draws_as_known()
+    return whole and defaults_to_cpu()
 
 
 @functools.cache

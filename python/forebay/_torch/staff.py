@@ -2,6 +2,7 @@
 
 import pickle
 import signal
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,8 @@ from .._batch import Signal
 from .._collate.collator import Memo
 from .._delivery import Delivery
 from .._feeds import Feed
-from .._feeds.native import NativeFeed
+from .._feeds.memory_rows import rows_in_memory
+from .._feeds.native import NativeFeed, NativeSource
 from .._feeds.processes import ProcessFeed
 from .._feeds.threads import ThreadFeed
 from .._receiver import not_an_ending
@@ -24,10 +26,14 @@ from .tensor_datasets import Tensors
 class Staff:
     feed: Feed
     count = 1  # of those that tasks are given to in turn
+    is_stale: Callable[[], bool] | None = None  # whether the dataset has changed too much for it
 
     def send(self, number: int, worker: int, task: Any) -> None:
         """May be repeated."""
         raise NotImplementedError
+
+    def before_wait(self) -> None:
+        """The loop has asked for a batch that is not begun. May be repeated."""
 
     def finish(self, number: int, batch: Any) -> Any:
         """The last word on a batch, on the consumer's thread."""
@@ -42,11 +48,13 @@ class Staff:
 
 
 def _listed(task: Any, from_array: bool) -> Any:
-    return task.tolist() if from_array else task
+    return task.tolist() if from_array and type(task) is np.ndarray else task
 
 
 class InProcess(Staff):
     """The caller's thread or, under `prefetch`, one other."""
+
+    feed: ThreadFeed
 
     def __init__(
         self, recipe: Recipe, delivery: Delivery, moves: bool, arrays: bool, memo: Memo
@@ -62,6 +70,9 @@ class InProcess(Staff):
             return maker
 
         self.feed = ThreadFeed(delivery, 0, equip)
+
+    def before_wait(self) -> None:
+        self.feed.before_wait()
 
     def send(self, number: int, worker: int, task: Any) -> None:
         kept = task.copy() if self.feed.reads_ahead and type(task) is list else task
@@ -110,12 +121,15 @@ class Natively(Staff):
         self, recipe: Recipe, tensors: Tensors, delivery: Delivery, workers: int, depth: int | None
     ) -> None:
         self._recipe, self._tensors = recipe, tensors
-        self._picks = _native.Picks(tensors.length)
+        self._picks = _native.Picks(len(tensors.tensors[0]))
+        self.is_stale = None if workers else tensors.has_changed  # workers have a snapshot
         self._counts: dict[int, int] = {}
         self._refused: dict[int, Any] = {}
         threads = min(workers, max(1, _native.allowance()[0] - 1), 4) if workers else 0
         count = self._counts.__getitem__
-        self.feed = NativeFeed(delivery, threads, tensors.source, self._picks, count, depth)
+        rows = [rows_in_memory(OPERATION, tensor) for tensor in tensors.tensors]
+        source = NativeSource(tensors.tensors, rows, list)
+        self.feed = NativeFeed(delivery, threads, source, self._picks, count, depth)
 
     def send(self, number: int, worker: int, task: Any) -> None:
         rows = self._tensors.rows_for(task)
@@ -130,7 +144,7 @@ class Natively(Staff):
     def finish(self, number: int, batch: Any) -> Any:
         if number not in self._refused:
             return batch
-        dataset = self._recipe.dataset
+        dataset = self._tensors.dataset
         try:
             leaves = self._recipe.collate([dataset[index] for index in self._refused[number]])
             count = self.feed.delivery.placement.shares

@@ -1,0 +1,131 @@
+"""What can be learned of a sampler and those that it wraps, and their own saved states."""
+
+import copy
+import itertools
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from torch.utils.data import (
+    BatchSampler,
+    DistributedSampler,
+    RandomSampler,
+    Sampler,
+    SequentialSampler,
+)
+
+MAX_WRAPPERS = 8
+_WRAPPED = ("batch_sampler", "sampler", "_sampler")
+
+
+def chain(sampler: object) -> Iterator[tuple[str, Any]]:
+    """A sampler and those that it wraps, with their paths."""
+    path = "sampler"
+    for _ in range(MAX_WRAPPERS):
+        yield path, sampler
+        attributes = getattr(sampler, "__dict__", {})
+        name = next((name for name in _WRAPPED if name in attributes), None)
+        name = name or next((name for name, a in attributes.items() if _leads_on(a)), None)
+        if name is None:
+            return
+        path, sampler = f"{path}.{name}", attributes[name]
+
+
+def _leads_on(attribute: object) -> bool:
+    """Lightning's distributed wrapper keeps the sampler inside a dataset."""
+    kind = type(attribute)
+    return issubclass(kind, Sampler) or kind.__name__ == "_DatasetSamplerWrapper"
+
+
+def length(sampler: Any) -> int | None:
+    try:
+        return len(sampler)
+    except (TypeError, NotImplementedError, AttributeError):
+        return None
+
+
+def shuffles(sampler: Any) -> bool | None:
+    """None unless it is one of torch's that says so."""
+    inner = sampler.sampler if type(sampler) is BatchSampler else sampler
+    if type(inner) is DistributedSampler:
+        return bool(inner.shuffle)
+    return {RandomSampler: True, SequentialSampler: False}.get(type(inner))
+
+
+def is_torchs(sampler: object) -> bool:
+    """Those draw from a global generator only for an epoch's first batch."""
+    return all(type(s).__module__.startswith("torch.utils.data.") for _, s in chain(sampler))
+
+
+def knows_its_rank(sampler: object) -> bool:
+    names = (name for _, each in chain(sampler) for name in getattr(each, "__dict__", ()))
+    return any("rank" in name or name == "process_index" for name in names)
+
+
+def can_set_epoch(sampler: object) -> bool:
+    return any(hasattr(each, "set_epoch") for _, each in chain(sampler))
+
+
+def epoch_of(sampler: object) -> int | None:
+    return next((each.epoch for _, each in chain(sampler) if _has_epoch(each)), None)
+
+
+def set_epoch(sampler: object, epoch: int | None) -> None:
+    for _, each in chain(sampler):
+        if epoch is not None and _has_epoch(each):
+            each.set_epoch(epoch)
+
+
+def _has_epoch(sampler: object) -> bool:
+    return hasattr(sampler, "set_epoch") and isinstance(getattr(sampler, "epoch", None), int)
+
+
+class OwnStates:
+    """The samplers that have `state_dict` and `load_state_dict`. Their states go by path."""
+
+    def __init__(self, sampler: object) -> None:
+        self.samplers = {
+            path: each
+            for path, each in chain(sampler)
+            if hasattr(each, "state_dict") and hasattr(each, "load_state_dict")
+        }
+
+    def get(self) -> dict[str, Any]:
+        return {path: copy.deepcopy(each.state_dict()) for path, each in self.samplers.items()}
+
+    def peek(self) -> dict[str, Any]:
+        """For when the program has asked for no state, and so must not get its errors."""
+        try:
+            return self.get()
+        except Exception:
+            return {}
+
+    def load(self, states: Mapping[str, Any]) -> None:
+        for path, each in self.samplers.items():
+            if path in states:
+                each.load_state_dict(copy.deepcopy(states[path]))
+
+    def update(self, states: Mapping[str, Any]) -> None:
+        """Loads only what differs, since a sampler may apply a loaded state to its next epoch."""
+        now = self.peek()
+        self.load({path: new for path, new in states.items() if not equal(now.get(path), new)})
+
+    def load_for_a_new_epoch(self, states: Mapping[str, Any]) -> None:
+        """A state may hold a position in the last epoch, whose rest must not pass for the next."""
+        self.load(states)
+        for path, each in self.samplers.items():
+            if path in states:
+                whole = length(each) or 1
+                if sum(1 for _ in itertools.islice(each, whole)) == whole:
+                    self.load(states)
+                return
+
+
+def equal(one: object, other: object) -> bool:
+    """Whether two states are, even if one has been through JSON."""
+
+    def plain(value: Any) -> object:
+        return value.tolist() if hasattr(value, "tolist") else repr(value)
+
+    texts = [json.dumps(each, default=plain, skipkeys=True) for each in (one, other)]
+    return texts[0] == texts[1]
