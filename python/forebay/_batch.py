@@ -199,8 +199,8 @@ class Packer:
         return movable.value if stays else movable
 
 
-def _take_object(placement: Placement, borrow: bool, value: Any, alone: bool) -> Any:
-    value = value if borrow else capture(value, is_data=alone)
+def _take_object(placement: Placement, borrow: bool, value: Any, is_data: bool) -> Any:
+    value = value if borrow else capture(value, is_data)
     device = torch_device(placement) if is_movable(value) else None
     return value if device is None else Movable(value, device)
 

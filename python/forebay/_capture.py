@@ -29,14 +29,14 @@ _CTYPES = ctypes.Array, ctypes.Structure, ctypes.Union, ctypes._SimpleCData
 # Those whose copy() copies their data
 _OF_LIBRARIES = {
     "cupy": ("ndarray",),
-    "pandas": ("DataFrame", "Series"),
     "pandas.api.extensions": ("ExtensionArray",),
     "scipy.sparse": ("spmatrix", "sparray"),
     "xarray": ("DataArray",),
 }
 # An object with one of these is a model, a transform, a reader or a resource, and not data.
 _NOT_OF_DATA = ("__call__", "__next__", "__enter__", "__del__")
-_OF_BATCHES = ("to", "cuda", "pin_memory")
+# One with one of these is a batch class or a record, whatever other methods it has.
+_OF_DATA = ("to", "cuda", "pin_memory", "__attrs_attrs__", "__pydantic_fields__")
 
 
 def capture(value: Any, is_data: bool = False) -> Any:
@@ -152,7 +152,7 @@ def _is_constant(kind: type) -> bool:
     return (
         is_own
         or kind_of(kind) != "dlpack"  # JAX's and TensorFlow's arrays never change
-        or not (kind.__dictoffset__ or _slots_of(kind))
+        or not (kind.__dictoffset__ or _slots_of(kind))  # type: ignore[arg-type]
         or issubclass(kind, enum.Enum | types.ModuleType | BaseException)
         or _is_a(kind, "torch.utils.data", "Dataset")
         or any(name in vars(base) for base in kind.__mro__ for name in _NOT_OF_DATA)
@@ -162,7 +162,7 @@ def _is_constant(kind: type) -> bool:
 @functools.lru_cache(maxsize=1024)
 def _looks_like_data(kind: type) -> bool:
     """Whether it is a batch class, or has no method that could change it or look something up."""
-    if any(hasattr(kind, name) for name in _OF_BATCHES):
+    if any(hasattr(kind, name) for name in _OF_DATA):
         return True
     members = {name: each for base in kind.__mro__ for name, each in vars(base).items()}
     return not any(
@@ -193,6 +193,8 @@ def _copier_for(kind: type) -> Copier | None:
         return _copy_map
     if _is_a(kind, "PIL.Image", "Image"):
         return _copy_image
+    if _is_a(kind, "pandas", "DataFrame") or _is_a(kind, "pandas", "Series"):
+        return _copy_frame
     if _tensordicts.is_non_tensor(kind):
         return lambda entry: entry.clone()
     known = (_is_a(kind, module, name) for module, names in _OF_LIBRARIES.items() for name in names)
@@ -239,6 +241,19 @@ def _copy_map(mapped: mmap.mmap) -> mmap.mmap:
     result = mmap.mmap(-1, len(mapped), mmap.MAP_PRIVATE)
     result.write(mapped)
     result.seek(mapped.tell())
+    return result
+
+
+def _copy_frame(frame: Any) -> Any:
+    """pandas' own copy shares the objects in the cells."""
+    result, series = frame.copy(), sys.modules["pandas"].Series
+    if frame.ndim == 1:
+        if frame.dtype == object:
+            result.iloc[:] = _copy_array(frame.to_numpy())
+        return result
+    for position in np.flatnonzero(frame.dtypes == np.dtype(object)).tolist():
+        cells = _copy_array(frame.iloc[:, position].to_numpy())
+        result.isetitem(position, series(cells, result.index, object))
     return result
 
 

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -15,11 +16,12 @@ MOST_NODES = 1_000_000
 
 # The shape of a nest. None is an array; a node with no builder is a value that passes through.
 Spec = tuple[Build | None, Any, Sequence[Any], list[Any]] | None
-# Given a leaf, and whether the nest has no arrays
+# Given a leaf, and whether it must be data: the nest has no arrays, or nothing else refers to it
 Replace = Callable[[Any, bool], Any]
 Path = tuple[str, ...]
 
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
+(ONE_REFERENCE,) = map(sys.getrefcount, [object()])  # the count of an item that one list holds
 _ARRAY: Any = object()
 _MOST_TYPES = 1024
 _array_types: set[type] = set()  # some of those that have been seen
@@ -50,6 +52,7 @@ def flatten(operation: str, nest: Any, replace: Replace | None = None) -> tuple[
         build, state, keys, children = _handler_for(kind)(nest)  # type: ignore[arg-type, misc]
         if _array_types.issuperset(map(type, children)):
             return list(children), (build, state, keys, [None] * len(keys))
+        del children  # or its items would look shared
     walk = _Walk(operation, replace)
     spec = walk.visit(nest)
     return walk.arrays, walk.finish(spec) if walk.objects else spec
@@ -63,6 +66,12 @@ def flatten_values(operation: str, nest: Any, batched: bool) -> tuple[list[Any],
     walk = _ValueWalk(operation)
     walk.rows_types = (list, tuple) if batched else (list,)
     return walk.arrays, walk.visit(nest)
+
+
+def is_only_in_nest(listing: Sequence[Any], index: int) -> bool:
+    """Whether nothing refers to an item but the listing and one container of its nest."""
+    (count,) = map(sys.getrefcount, listing[index : index + 1])
+    return count <= ONE_REFERENCE + 2  # with the slice
 
 
 class _Walk:
@@ -109,11 +118,12 @@ class _Walk:
         if spec is None:
             self.arrays.append(next(found))
             return None
+        is_data = alone or is_only_in_nest(spec, 1)
         build, leaf, _, children = spec
         if build is not None:
             children[:] = [self._replace_in(child, found, alone) for child in children]
         elif type(leaf) not in ATOMS and type(leaf) is not list and self.replace is not None:
-            leaf = self.replace(leaf, alone)
+            leaf = self.replace(leaf, is_data)
             if not isinstance(leaf, Extracted):
                 return None, leaf, (), []
             self.arrays.append(leaf)

@@ -14,7 +14,16 @@ from ._capture import capture
 from ._frameworks import Unsupported, is_array, kind_of, load, owner_of
 from ._keep import KeepOnHost
 from ._movable import CANNOT_SPLIT, is_movable, move, torch_device
-from ._nest import Spec, array_paths, containers, describe, flatten, flatten_values, unflatten
+from ._nest import (
+    Spec,
+    array_paths,
+    containers,
+    describe,
+    flatten,
+    flatten_values,
+    is_only_in_nest,
+    unflatten,
+)
 from ._numbers import as_numbers, fit_numbers, plain_array
 from ._placement import Placement, Spot
 from ._route import Route
@@ -191,7 +200,11 @@ class Schema:
                 arrays.append(_expose(values[column.leaf], column, batched))
             except Unsupported as problem:
                 raise self.refusal(operation, column, problem) from None
-        objects = [capture(values[leaf], not self.columns) for leaf in self.object_leaves]
+        known = [
+            (leaf, not self.columns or (not batched and is_only_in_nest(values, leaf)))
+            for leaf in self.object_leaves
+        ]
+        objects = [capture(values[leaf], is_data) for leaf, is_data in known]
         if batched:
             return arrays, self.rows_of(operation, objects)
         return arrays, [tuple(objects)] if objects else []

@@ -65,6 +65,8 @@ BUFFERS = {
     "image": indexed(lambda: Image.new("L", (2, 2)), (0, 0), lambda image: image.load()),
     "frame": indexed(lambda: pd.DataFrame({"a": [0]}), (0, 0), lambda frame: frame.iloc),
     "series": indexed(lambda: pd.Series([0])),
+    "cell": indexed(lambda: pd.DataFrame({"a": in_object_array()}), reach=lambda b: b.iat[0, 0]),
+    "series cell": indexed(lambda: pd.Series(in_object_array()), reach=lambda b: b.iat[0]),
     "sparse": indexed(lambda: scipy.sparse.csr_array(np.eye(2)), reach=lambda b: b.data),
     "object array": indexed(in_object_array, reach=lambda values: values[0]),
     "record field": indexed(in_record_field, reach=lambda records: records["items"][0]),

@@ -78,6 +78,26 @@ def test_an_object_with_methods_is_copied_if_it_is_the_batch(way):
     assert [each.priorities[0] for each in list(WAYS[way](source()))] == [1, 2, 3]
 
 
+@pytest.mark.parametrize("way", ["prefetch", "queue"])
+def test_an_object_with_methods_is_copied_if_it_was_made_for_the_batch(way):
+    buffer = np.zeros(1)
+
+    def wrapped(number):
+        wrapper = Replay()
+        wrapper.priorities, buffer[0] = buffer, number
+        return wrapper
+
+    batches = list(WAYS[way]({"x": np.zeros(1), "own": wrapped(number)} for number in range(3)))
+    assert [each["own"].priorities[0] for each in batches] == [0, 1, 2]
+
+
+@pytest.mark.parametrize("way", ["prefetch", "queue"])
+def test_one_more_reference_makes_an_object_with_methods_shared(way):
+    owner = Opaque(Replay())
+    (batch,) = WAYS[way]((np.zeros(1), owner.held) for _ in range(1))
+    assert batch[1] is owner.held
+
+
 def test_borrowed_buffers_are_not_copied():
     buffer = bytearray(1)
     assert next(fb.prefetch([buffer], "cpu", borrow=True)) is buffer

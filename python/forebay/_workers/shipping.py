@@ -128,7 +128,7 @@ def error_note(kind: type[BaseException], message: str, cause: BaseException | N
     return pickle.dumps(("error", errors.ship(kind, message, cause)))
 
 
-def _mark_movable(device: str, value: Any, _alone: bool) -> Any:
+def _mark_movable(device: str, value: Any, _is_data: bool) -> Any:
     return Movable(value, device) if is_movable(value) else value
 
 
