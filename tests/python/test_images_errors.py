@@ -102,13 +102,10 @@ def test_skipping_counts_bad_files_and_leaves_the_other_crops_as_they_were(tmp_p
     assert np.array_equal(pixels, expected[labels])
 
 
-def test_a_batch_of_nothing_but_bad_files_raises_even_when_skipping(tmp_path):
+def test_a_batch_of_nothing_but_bad_files_is_left_out_when_skipping(tmp_path):
     images = fb.Images([tmp_path / "a", tmp_path / "b", *mixed_files(tmp_path, 1)], 8)
-    with loader_of(images, 2, on_error="skip") as loader:
-        batches = iter(loader)
-        with pytest.raises(FileNotFoundError, match="Every sample of its batch failed"):
-            next(batches)
-        assert next(batches)[1].tolist() == [2]
+    with loader_of(images, 2, on_error="skip") as loader, pytest.warns(match="skipped sample"):
+        assert [labels.tolist() for _, labels in loader] == [[2]]
 
 
 @pytest.mark.usefixtures("either_decoder")
