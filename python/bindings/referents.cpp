@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <memory_resource>
 #include <new>
 #include <unordered_set>
 #include <utility>
@@ -43,7 +44,7 @@ class ReferentSearch {
  public:
   ReferentSearch(const nb::tuple& types, const nb::list& barriers, std::size_t limit)
       : filter_(types), limit_(limit == 0 ? SIZE_MAX : limit) {
-    for (const nb::handle barrier : barriers) barriers_.insert(barrier.ptr());
+    for (const nb::handle barrier : barriers) seen_.insert(barrier.ptr());
   }
 
   std::vector<std::vector<nb::object>> paths_from(PyObject* root) {
@@ -97,9 +98,7 @@ class ReferentSearch {
   void add(PyObject* object, const Visit& visit) {
     const bool matches = filter_.matches(object);
     if (!matches && PyObject_IS_GC(object) == 0) return;
-    if (Py_REFCNT(object) > 1 && (barriers_.contains(object) || !seen_.insert(object).second)) {
-      return;
-    }
+    if (Py_REFCNT(object) > 1 && !seen_.insert(object).second) return;
     if (matches) found_.push_back(nodes_.size());
     nodes_.push_back({object, visit.parent});
     // A dict counts as no step, or the order would depend on whether an object's attributes have
@@ -111,8 +110,8 @@ class ReferentSearch {
 
   TypeFilter filter_;
   std::size_t limit_;
-  std::unordered_set<PyObject*> barriers_;
-  std::unordered_set<PyObject*> seen_;
+  std::pmr::monotonic_buffer_resource arena_;
+  std::pmr::unordered_set<PyObject*> seen_{&arena_};
   std::vector<Node> nodes_;
   std::vector<std::size_t> found_;
 };

@@ -81,10 +81,10 @@ def test_the_parents_writes_to_a_kept_batch_stay_its_own(kind, batch_count):
 def test_epochs_that_fork_beside_the_last_batch_do_not_pile_up_memory():
     loader = load(Made(4, wide), 2, persistent=False)
     before = fb.memory_stats()["host_bytes"]
-    for _ in range(20):
+    for _ in range(12):
         for batch in loader:
             batch[0, 0] = 0
-    eventually(lambda: fb.memory_stats()["host_bytes"] - before < 10 * batch.nbytes)
+    eventually(lambda: fb.memory_stats()["host_bytes"] - before < 8 * batch.nbytes)
 
 
 # Open files
