@@ -3,6 +3,7 @@
 import functools
 import gc
 import random
+import sys
 import threading
 import types
 
@@ -160,3 +161,14 @@ def test_a_spawned_worker_seeds_what_it_unpickles():
     dataset = Made(4, np.random.default_rng().normal)
     assert all_differ(first := epochs(dataset, way="spawn", persistent=True))
     assert np.array_equal(first, epochs(dataset))
+
+
+def test_one_in_an_installed_library_is_found(monkeypatch):
+    def run():
+        library = types.ModuleType("augmentations")
+        library.__file__, library.draws = "site-packages/augmentations.py", of_every_kind()
+        monkeypatch.setitem(sys.modules, library.__name__, library)
+        return epochs(Made(4, lambda _: np.array([draw() for draw in library.draws])))
+
+    assert all_differ(first := run())
+    assert np.array_equal(first, run())

@@ -5,15 +5,12 @@ Unlike an address or the order of creation, that is the same in every run of a p
 """
 
 import contextlib
-import functools
 import gc
 import hashlib
 import itertools
-import os
 import pickle
 import random
 import sys
-import sysconfig
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable
@@ -69,7 +66,7 @@ def find_near(roots: dict[str, object]) -> Named:
 
 
 class _Modules:
-    """The imported modules. Libraries are searched again only after an import."""
+    """The imported modules. Libraries are searched again only after one has been imported."""
 
     latest: "_Modules | None" = None
 
@@ -82,8 +79,17 @@ class _Modules:
         }
         self.barriers = [sys.modules, *self._all.values()]
         self._own = {name: each for name, each in self._all.items() if _is_own(name, each)}
-        libraries = {name: each for name, each in self._all.items() if name not in self._own}
-        self.in_libraries = self._search_globals(libraries, 0)
+        self._libraries = {
+            name: id(each)
+            for name, each in self._all.items()
+            if name not in self._own and not _is_standard(name)
+        }
+        self.in_libraries: Named
+        if self.latest and self.latest._libraries == self._libraries:
+            self.in_libraries = self.latest.in_libraries
+        else:
+            libraries = {name: self._all[name] for name in self._libraries}
+            self.in_libraries = self._search_globals(libraries, 0)
 
     @classmethod
     def current(cls) -> "_Modules":
@@ -100,16 +106,17 @@ class _Modules:
         return _search({name: each.copy() for name, each in modules.items()}, self.barriers, limit)
 
 
-@functools.cache
-def _standard_library() -> str:
-    return sysconfig.get_path("stdlib") + os.sep
+def _is_standard(name: str) -> bool:
+    """Whether the module is Python's or Forebay's, and so has no generator of the dataset's."""
+    package = name.partition(".")[0]
+    return package == "forebay" or package in sys.stdlib_module_names
 
 
 def _is_own(name: str, namespace: dict[str, Any]) -> bool:
     path = namespace.get("__file__")
-    if not isinstance(path, str) or name.partition(".")[0] == "forebay":
+    if name == "__main__" or not isinstance(path, str):
         return name == "__main__"
-    return not ("-packages" + os.sep in path or path.startswith(_standard_library()))
+    return not ("-packages/" in path or _is_standard(name))
 
 
 def _generator_types() -> tuple[type, ...]:
