@@ -4,6 +4,7 @@ The public `PyDataset` is read by index, in an order that Keras shuffles, and ne
 pass begins. A stream cannot serve that without dropping or repeating batches.
 """
 
+import contextlib
 import itertools
 import sys
 import threading
@@ -22,7 +23,9 @@ from ._collate.padding import Padding
 from ._loading.loader import Loader
 from ._nest import array_paths, flatten, unflatten
 from ._prefetch import prefetch
-from ._queue import _Batches
+from ._prefetching.passes import is_iterable
+from ._prefetching.rewinding import always_restarts
+from ._prefetching.unread import stream_of
 
 OPERATION = "keras.dataset"
 # How many batches Keras may read to build a model, besides those of one execution. Under a
@@ -62,10 +65,6 @@ def _padded_further(batches: list[Any], paths: frozenset[str]) -> Any:
     return unflatten(spec, iter(arrays))
 
 
-def _is_iterable(source: object) -> bool:
-    return isinstance(source, Iterable) or hasattr(type(source), "__getitem__")
-
-
 class _Pausable:
     """An iterator that seems to have ended while it is paused."""
 
@@ -92,14 +91,19 @@ class _Opener:
     def __call__(self) -> Iterator[Any]:
         current, self.resumed = self.resumed, None
         if current is None:
-            iterator = iter(self._source if _is_iterable(self._source) else self._source())
-            if isinstance(iterator, _Batches):  # a queue's, to which nothing must be lost
+            iterator = iter(self._source if is_iterable(self._source) else self._source())
+            if stream_of(iterator) is not iterator:  # a queue's, to which nothing must be lost
                 self.current = None
                 return iterator
             is_same = self.current and self.current.iterator is iterator
             current = self.current if self.current and is_same else _Pausable(iterator)
         self.current, current.paused = current, False
         return current
+
+
+class _SizedOpener(_Opener):
+    def __len__(self) -> int:
+        return len(self._source)
 
 
 class _Source:
@@ -110,23 +114,24 @@ class _Source:
     """
 
     def __init__(self, source: Any) -> None:
-        self._source = source
+        self._restarts = always_restarts(source)
         self._has_state = hasattr(source, "state_dict") and hasattr(source, "load_state_dict")
         self._opener = None
-        can_open = _is_iterable(source) or callable(source)  # prefetch refuses anything else
+        can_open = is_iterable(source) or callable(source)  # prefetch refuses anything else
         if can_open and not (self._has_state or isinstance(source, Iterator)):
-            source = self._opener = _Opener(source)
+            source = self._opener = (_SizedOpener if isinstance(source, Sized) else _Opener)(source)
         backend = keras.backend.backend()
         if backend in ("torch", "jax") and keras.distribution.distribution() is None:
             self.batches = prefetch(source, framework=backend)
         else:  # tf.data, or the distribution, takes each batch from the host
             self.batches = prefetch(source, "cpu", framework="numpy")
 
-    def length(self) -> int | None:
-        try:
-            return len(self._source) if isinstance(self._source, Sized) else None
-        except TypeError:
-            return None
+    def begin(self, rest: Iterator[Any]) -> Iterator[Any]:
+        """Starts a pass, in place of one with this `rest`."""
+        if self._restarts and self._opener:  # or prefetch would warn of what it had read ahead
+            with contextlib.suppress(Exception):  # from a batch that nobody wants
+                self.set_aside(rest)
+        return iter(self.batches)
 
     def set_aside(self, rest: Iterator[Any]) -> Callable[[], Iterator[Any]]:
         """Interrupts the current pass. The result gives what was left of it."""
@@ -190,7 +195,7 @@ class _Passes:
         with self._lock:
             self._turn_to(reader)
             if not self._rewound:
-                self._peeked, self._rest = [], iter(self._source.batches)
+                self._peeked, self._rest = [], self._source.begin(self._rest)
             self._rewound = False
             again = list(self._peeked or ())
         is_empty = not again
@@ -228,7 +233,7 @@ class _Passes:
 
 class _Adapter(DataAdapter):  # type: ignore[misc]
     def __init__(self, source: _Source, padding: Padding | None) -> None:
-        self._source, self._passes, self._padding = source, _Passes(source), padding
+        self._batches, self._passes, self._padding = source.batches, _Passes(source), padding
         self._signature: Any = None
         self._may_be_reset = False
         self.stats, self.close = source.batches.stats, source.batches.close
@@ -249,7 +254,10 @@ class _Adapter(DataAdapter):  # type: ignore[misc]
         if given.get("x") is self:
             self._passes.most_peeked = MOST_PEEKED + given.get("steps_per_execution", 1)
         self._may_be_reset = True
-        return self._source.length()
+        try:
+            return len(self._batches)
+        except TypeError:
+            return None
 
     @property
     def batch_size(self) -> None:

@@ -123,6 +123,12 @@ def test_validating_on_the_training_dataset_leaves_training_where_it_was(source,
         assert history["val_loss"][-1] == pytest.approx(model.evaluate(X, Y, verbose=0), rel=1e-4)
 
 
+@pytest.mark.filterwarnings("error:prefetch")
+def test_evaluating_on_the_start_of_a_list_is_not_warned_of(plain):
+    start = dataset(batches_of(2))
+    assert len({plain[1].evaluate(start, steps=8, verbose=0) for _ in range(3)}) == 1
+
+
 def test_a_generator_serves_training_and_validation_in_turn():
     both = dataset(batch for batch in itertools.cycle(batches_of(5)))
     options = {"validation_data": both, "validation_steps": 2}
@@ -168,13 +174,13 @@ def test_several_steps_in_one_execution(plain):
     np.testing.assert_allclose(history["loss"], plain[0]["loss"], rtol=1e-5)
 
 
-@pytest.mark.parametrize("pad", [0, {"0": 0}], ids=str)
+@pytest.mark.parametrize("pad", [{"pad": 0}, {"pad": {"0": 0}, "pad_multiple": 4}], ids=str)
 def test_a_later_batch_may_be_padded_further_than_the_first_ones(pad):
-    lengths = 1, 2, 3, 4, 7, 8
+    lengths = 1, 4, 3, 4, 7, 8
     samples = [(np.ones((n, 1), np.float32), np.ones(1, np.float32)) for n in lengths]
     model = keras.Sequential([keras.Input((None, 1)), keras.layers.GlobalAveragePooling1D()])
     model.compile(loss="mae")
-    loader = fb.Loader(samples, 2, pad=pad, pad_multiple=4, workers=0)
+    loader = fb.Loader(samples, 2, workers=0, **pad)
     padding = np.mean([-n % 4 / (n + -n % 4) for n in lengths])
     assert model.evaluate(dataset(loader), verbose=0) == pytest.approx(padding)
 
