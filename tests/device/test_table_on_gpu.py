@@ -133,6 +133,16 @@ def test_a_fork_warns_once_of_a_pinned_table_that_it_would_copy(monkeypatch):
     assert sum("FeatureTable" in str(each.message) for each in warned) == 1
 
 
+def test_a_tensor_that_moves_under_a_kernel_is_still_read_whole():
+    tensor = torch.from_numpy(noise(0, (40, 1 << 20))).clone()  # so large that freeing unmaps it
+    table = on_gpu(tensor, method="direct")
+    standin.hold_uploads(True)
+    rows = next(fb.prefetch([table.rows([39, 0])], "cuda"))
+    tensor.share_memory_()
+    standin.hold_uploads(False)
+    assert holds(rows, tensor.numpy()[[39, 0]])
+
+
 def test_a_table_that_is_dropped_serves_the_batches_that_wait():
     def batches():
         table = on_gpu(FEATURES.copy(), method="direct", device_cache=200)

@@ -24,7 +24,7 @@ class Contents(NamedTuple):
 
 
 class Anchor:
-    """Where a tensor's bytes lie. torch may move them, and free the old ones, under any view."""
+    """Where a tensor's bytes lie. Once torch has moved them, the table's rows are a stale copy."""
 
     def __init__(self, tensor: Any) -> None:
         self._tensor, self._address = tensor, tensor.data_ptr()
