@@ -256,7 +256,7 @@ def test_a_signal_handlers_timeout_error_reaches_the_loop_and_loses_nothing(kind
 
 def test_a_worker_that_is_slow_to_exit_is_reported_with_its_status(kind, monkeypatch):
     def leave(_index):
-        multiprocessing.util.Finalize(None, time.sleep, (0.3,), exitpriority=0)
+        threading.Thread(target=time.sleep, args=(0.5,), daemon=False).start()
         sys.exit(3)
 
     monkeypatch.setattr("forebay._workers.processes.STATUS_TIMEOUT_S", 0.1)
