@@ -8,6 +8,7 @@ import ctypes
 import functools
 import warnings
 from collections.abc import Callable
+from typing import Any
 
 import torch
 
@@ -25,9 +26,9 @@ class _Storage(ctypes.Structure):
 def hold(storage: torch.UntypedStorage) -> torch.UntypedStorage:
     """A storage over the same memory, whose bytes stay whatever is done to the given one."""
     if not storage.data_ptr():
-        return torch.UntypedStorage(0, device="cpu")
+        return torch.UntypedStorage(0, device="cpu")  # type: ignore[no-untyped-call]
     if storage.is_shared():
-        return _hold_shared(storage)
+        return _hold_shared(storage)  # type: ignore[no-any-return]
     if co_own := _find_co_owning():
         return co_own(storage)
     warnings.warn(
@@ -54,14 +55,15 @@ def _find_co_owning() -> Callable[[torch.UntypedStorage], torch.UntypedStorage] 
     return co_own
 
 
-def _hold_shared(storage: torch.UntypedStorage) -> torch.UntypedStorage:
+def _hold_shared(storage: Any) -> Any:
     """With a second owner, torch would no longer know it for shared memory.
 
     So it is kept from being resized, and mapped again if torch would move it to share it under the
     current strategy.
     """
     torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage).numpy()  # which forbids resizing
-    by_name = torch.multiprocessing.get_sharing_strategy() == "file_system"
+    strategy = torch.multiprocessing.get_sharing_strategy()  # type: ignore[no-untyped-call]
+    by_name = strategy == "file_system"
     try:
         descriptor = storage._get_shared_fd()
     except RuntimeError:  # it is shared by name
