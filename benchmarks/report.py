@@ -23,8 +23,8 @@ def print_header(run: Record) -> None:
 def print_title(workload: Workload, case: Case) -> None:
     each = f"in each of {case.turns} turns a run" if case.turns > 1 else "a run"
     print(f"\n{workload.name}: {case.title} ({case.batches} batches {each})", flush=True)
-    if case.on_gpu and (gpus := _gpus.visible()):
-        print(f"  on {gpus[0]['name']}" + f" ({_gpus.SIMULATED})" * _gpus.are_simulated())
+    if case.on_gpu and _gpus.visible():
+        print(f"  on {_gpus.describe(0)}")
 
 
 def print_results(case: Case, results: Results, failures: Mapping[str, str]) -> Record:
