@@ -304,10 +304,10 @@ class Gatherer:
 
 JPEG_LIBRARY: str | None  # such as "libjpeg-turbo 2.1.5"; None where Pillow decodes JPEG
 
-def jpeg_runs(file: bytes) -> tuple[int, list[int]]:
-    """The n of its SOFn marker, and where each run of coded data ends: none unless it is a JPEG."""
+def is_lossless_jpeg(file: bytes, /) -> bool:
+    """Such a file cannot be decoded at a smaller scale."""
 
-_Header = tuple[int, int, bytes]  # width, height, EXIF block
+_Header = tuple[int, int, int]  # width, height, EXIF orientation
 _Decoded = tuple[_Header, int, bytes]  # with how many times smaller its RGB bytes are
 _Errand = tuple[int, int, bytes]  # its number, the sample's key, and the file
 
@@ -334,6 +334,8 @@ class ImageSet:
         gain_and_bias: tuple[list[float], list[float]] | None,
         decodes_jpeg: bool,
     ) -> None: ...
+    @property
+    def exif_rotate(self) -> bool: ...
     def from_file(self, index: int, key: int, target: Any, /) -> bytes | None:
         """Writes the image, or else returns the file for another decoder."""
 
