@@ -1,5 +1,6 @@
 """open_npy reads what np.load reads, refuses what it cannot, and can spare the page cache."""
 
+import gc
 import itertools
 import os
 import pickle
@@ -242,6 +243,15 @@ def test_a_table_raises_once_its_file_is_overwritten(path):
     np.save(path, np.ones((20, 6)))
     with pytest.raises(OSError, match=r"data\.npy' was overwritten"):
         table[np.arange(3)]
+
+
+def test_a_table_that_is_unpickled_raises_if_its_file_was_overwritten(path):
+    np.save(path, np.zeros((20, 6)))
+    data = pickle.dumps(fb.FeatureTable(path, "cpu"))
+    gc.collect()  # so that this process knows it no better than another would
+    np.save(path, np.ones((20, 6)))
+    with pytest.raises(OSError, match=r"data\.npy. was overwritten"):
+        pickle.loads(data)
 
 
 def test_opening_outlasts_the_tick_in_which_a_write_would_not_show(path):

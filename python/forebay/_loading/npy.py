@@ -247,10 +247,3 @@ def open_again(origin: Origin) -> NpyFile:
     if file._origin.version != origin.version:
         raise changed
     return file
-
-
-def reopen(path: str, page_cache: bool, shape: tuple[int, ...], dtype: Any) -> NpyFile:
-    file = NpyFile(path, page_cache)
-    if (file.shape, file.dtype) != (shape, dtype):
-        raise OSError(f"{OPERATION}: {path!r} was overwritten with another array while in use.")
-    return file

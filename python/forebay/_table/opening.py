@@ -9,7 +9,7 @@ import numpy as np
 from .. import _native
 from .._feeds.native import rows_in_memory
 from .._frameworks import Unsupported, foreign, is_array, kind_of, load, owner_of
-from .._loading.npy import NpyFile
+from .._loading.npy import NpyFile, Origin
 from . import OPERATION
 
 _LAZY_LIBRARIES = ("dask", "h5py", "zarr")
@@ -20,7 +20,7 @@ class Contents(NamedTuple):
     dtype: Any
     dtype_name: str | None  # None unless it holds numbers, which alone can leave the host
     kind: str  # the framework whose array it was
-    file: tuple[str, bool] | None  # its path, and whether to use the page cache
+    file: Origin | None
 
 
 class Anchor:
@@ -39,8 +39,7 @@ def open_rows(given: Any) -> tuple[Contents, _native.Rows, Anchor | None]:
         given = NpyFile(given)
     if isinstance(given, NpyFile):
         name = given.dtype.name if given.dtype.kind in "fiubc" else None
-        file = given.path, given.page_cache
-        return Contents(given.shape, given.dtype, name, "numpy", file), given._rows, None
+        return Contents(given.shape, given.dtype, name, "numpy", given._origin), given._rows, None
 
     array, kind = _as_array(given), kind_of(type(given))
     shape, dtype, adapter = tuple(array.shape), array.dtype, load(owner_of(type(array)))

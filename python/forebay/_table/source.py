@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from .. import _native
 from .._frameworks import Unsupported, load
-from .._loading.npy import reopen
+from .._loading.npy import open_again
 from . import OPERATION
 from .opening import Anchor, Contents
 
@@ -92,7 +92,7 @@ def _find_source(contents: Contents, number: int, home: int) -> Source:
         return known
     core = None
     if contents.file:
-        rows = reopen(*contents.file, contents.shape, contents.dtype)._rows
+        rows = open_again(contents.file)._rows
         core = _native.Table(OPERATION, rows, number, None, 0, 0, None)
     return Source(contents, number, home, core)
 
