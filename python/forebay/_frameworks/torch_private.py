@@ -120,3 +120,12 @@ def persistent_iterator(loader: Any) -> Any:
 
 def keep_iterator(attributes: dict[str, Any], iterator: Any) -> None:
     attributes["_iterator"] = iterator
+
+
+def has_own_memory(tensor: Any) -> bool:
+    """Whether torch allocated its memory, and no other tensor or array refers to that."""
+    count = getattr(torch._C, "_storage_Use_Count", None)
+    if count is None or type(tensor) is not torch.Tensor or tensor.layout is not torch.strided:
+        return False
+    storage = tensor.untyped_storage()  # which is the second reference
+    return bool(storage.resizable() and tensor._use_count() == 1 and count(storage._cdata) == 2)

@@ -11,6 +11,7 @@ from .._batch import LocalPacking, Packed, Remark
 from .._collate.collator import Outlet, Packing
 from .._collate.padding import Padding
 from .._collate.rules import LoaderCollator
+from .._collate.samples import take_samples
 from .._delivery import Delivery
 from .._feeds import MOST_SKIP_WARNINGS
 from .._receiver import closed_error
@@ -51,7 +52,7 @@ class Maker:
                 packed = self._collator.collate(samples, len(indices), indices, remarks)
                 assert packed is not None
                 return packed
-            samples = list(samples)
+            samples = samples if type(samples) is list else take_samples(samples)
             _native.begin_collation(self._outlet)
             try:
                 batch = collate(samples)
@@ -76,7 +77,7 @@ class Maker:
             if self.dismissed:
                 raise closed_error(OPERATION)
             try:
-                sample = dataset[index]
+                held = [dataset[index]]
             except Exception as error:
                 if not self._recipe.skips:
                     raise sample_failed(index, error) from error
@@ -86,7 +87,7 @@ class Maker:
             else:
                 if self._recipe.skips:
                     indices.append(index)
-                yield sample
+                yield held.pop()  # a reference kept here would make it look shared
 
 
 def _pick(samples: Sequence[Any], indices: list[int]) -> list[Any]:
