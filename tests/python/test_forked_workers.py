@@ -15,6 +15,7 @@ import tempfile
 import threading
 import time
 import zipfile
+from multiprocessing.reduction import ForkingPickler
 
 import numpy as np
 import pytest
@@ -22,7 +23,7 @@ import pytest
 import forebay as fb
 import forebay.torch
 from forebay._workers import deadlocks
-from loading import Made, flat, is_wide, load, wide
+from loading import Made, Opaque, flat, is_wide, load, wide
 from support import eventually
 
 REMEDIES = {"Loader": 'mode="spawn"', "the drop-in": 'multiprocessing_context="spawn"'}
@@ -33,11 +34,11 @@ def kind(request):
     return request.param
 
 
-def forked(kind, dataset, size=1, workers=2):
+def forked(kind, dataset, size=1, workers=2, **options):
     if kind == "Loader":
-        return fb.Loader(dataset, size, workers=workers, persistent=False, device="cpu")
+        return fb.Loader(dataset, size, workers=workers, persistent=False, device="cpu", **options)
     return forebay.torch.DataLoader(
-        dataset, size, num_workers=workers, multiprocessing_context="fork"
+        dataset, size, num_workers=workers, multiprocessing_context="fork", **options
     )
 
 
@@ -293,3 +294,11 @@ def test_multiprocessings_hooks_run_in_each_worker(kind, tmp_path):
     multiprocessing.util.register_after_fork(dataset, after_fork)
     assert flat(forked(kind, dataset)) == [7, 7]
     eventually(lambda: len(list(tmp_path.iterdir())) >= 2)
+
+
+def test_a_reducer_registered_with_multiprocessing_carries_a_workers_objects(kind, monkeypatch):
+    monkeypatch.setattr(ForkingPickler, "_extra_reducers", dict(ForkingPickler._extra_reducers))
+    ForkingPickler.register(Opaque, lambda _: (Opaque, ("reduced",)))
+    name = "collate" if kind == "Loader" else "collate_fn"
+    loader = forked(kind, Made(2), **{name: lambda _: Opaque(threading.Lock())})
+    assert [batch.held for batch in loader] == ["reduced"] * 2

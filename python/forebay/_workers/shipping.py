@@ -9,6 +9,7 @@ import io
 import pickle
 import sys
 from collections.abc import Sequence
+from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import numpy as np
@@ -192,7 +193,8 @@ class _Pickler(pickle.Pickler):
             # Built by the parent, where its entries have their device and their rows.
             build, state, keys, children = _tensordicts.open_collection(value)
             return build, (state, keys, list(children))
-        return NotImplemented
+        registered = _registered_reducer(type(value))
+        return registered(value) if registered else NotImplemented
 
     def _reduce_rows(self, rows: DeferredRows) -> Any:
         """The ids travel, and the parent gathers."""
@@ -210,6 +212,16 @@ class _Pickler(pickle.Pickler):
         self.leaves.append(leaf)
         self._gaps.append(pickle.PickleBuffer(bytearray()))
         return _itself, (self._gaps[-1],)
+
+
+def _registered_reducer(kind: type) -> Any:
+    """What the program gave `ForkingPickler.register`. That table is private to multiprocessing.
+
+    Those of torch and tensordict are left out: they would move arrays into /dev/shm.
+    """
+    reducer = getattr(ForkingPickler, "_extra_reducers", {}).get(kind)
+    library = (getattr(reducer, "__module__", None) or "").partition(".")[0]
+    return None if library in ("torch", "tensordict") else reducer
 
 
 def _means_more(array: Any) -> bool:
