@@ -121,10 +121,19 @@ class Unpacker:
         if self._early is not None and self._early[0] == ticket:
             return
         self._early = None
-        with contextlib.suppress(Exception):  # which comes again in its turn
-            note = peek(ticket) if self._lane.has_batch() else None
-            if isinstance(note, Note) and note.route.can_go_ahead():
-                self._early = ticket, note.route.send(note.route.receive(self._lane))
+        try:
+            self._send_early(ticket, peek)
+        except Exception:
+            try:
+                self._send_early(ticket, peek)
+            except Exception:  # the batch's own error, which comes again in its turn
+                return
+            raise  # it came only once, as a signal handler's does
+
+    def _send_early(self, ticket: int, peek: Callable[[int], object]) -> None:
+        note = peek(ticket) if self._lane.has_batch() else None
+        if isinstance(note, Note) and note.route.can_go_ahead():
+            self._early = ticket, note.route.send(note.route.receive(self._lane))
 
     def drop(self) -> None:
         self._early = None

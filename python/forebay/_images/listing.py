@@ -92,8 +92,10 @@ def _identity(folder: str) -> tuple[int, int]:
 def _is_folder(entry: "os.DirEntry[str]") -> bool:
     try:
         return entry.is_dir()
-    except OSError:  # a link to itself
-        return False
+    except OSError as error:
+        if error.errno is None:  # a signal handler's
+            raise
+        return False  # a link to itself
 
 
 def _absolute(what: str, given: "str | bytes | os.PathLike[Any]", here: str) -> str:
