@@ -5,6 +5,8 @@ import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from ._frameworks.gpu_sharing import relax_capture_mode
+
 _Result = TypeVar("_Result")
 
 # With this many hand-overs that the framework has yet to read, on each device, the consumer waits.
@@ -27,7 +29,7 @@ class Errands:
         if thread not in self._threads:
             from concurrent.futures import ThreadPoolExecutor
 
-            self._threads[thread] = ThreadPoolExecutor(1, f"forebay-{thread}")
+            self._threads[thread] = ThreadPoolExecutor(1, f"forebay-{thread}", relax_capture_mode)
         try:
             return self._threads[thread].submit(work).result  # type: ignore[no-any-return]
         except RuntimeError:  # the main thread has ended, and another goes on training

@@ -7,6 +7,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+from ._frameworks.gpu_sharing import relax_capture_mode
 from ._frameworks.thread_settings import thread_state
 
 
@@ -32,6 +33,7 @@ class Reader:
             return
         self._thread = threading.current_thread()
         try:
+            relax_capture_mode()
             self._context.run(body, self._settings())
         finally:
             self._finished.set()

@@ -304,3 +304,54 @@ def test_the_user_may_pin_and_unpin_a_tables_tensor():
         assert reads_directly()
         assert ctypes.CDLL(None).cudaHostUnregister(ctypes.c_void_p(tensor.data_ptr())) == 0
         assert not reads_directly()
+
+
+# Graph capture
+
+
+class Pinnable:
+    def __init__(self, indices):
+        self.index = indices[0]
+
+
+@pytest.mark.parametrize("way", ["prefetch", "to the host", "loader", "pinning", "callback"])
+def test_allocations_on_forebays_threads_ruin_no_capture(monkeypatch, way):
+    capturing, allocated = threading.Event(), threading.Event()
+
+    def allocate(*_):
+        assert capturing.wait(TIMEOUT_S)
+        try:
+            torch.empty(torch.cuda.memory_reserved() + MB, dtype=torch.uint8, device="cuda")
+        finally:
+            allocated.set()
+        return torch.ones(1)
+
+    class Samples:
+        def __len__(self):
+            return 2
+
+        def __getitem__(self, index):
+            return allocate() if index else torch.ones(1)
+
+    monkeypatch.setattr(Pinnable, "pin_memory", lambda self: Samples()[self.index], raising=False)
+    stream = torch.cuda.Stream()
+    torch.cuda.empty_cache()
+    if way == "callback":
+        running = fb.readback(torch.ones(1).cuda()).then(allocate)
+    else:
+        source = map(Samples().__getitem__, range(2))
+        running = iter(
+            {
+                "prefetch": lambda: fb.prefetch(source, "cuda", depth=2),
+                "to the host": lambda: fb.prefetch(source, "cpu", depth=2),
+                "loader": lambda: fb.Loader(Samples(), 1, workers=1, mode="thread", depth=2),
+                "pinning": lambda: forebay.torch.DataLoader(
+                    range(2), collate_fn=Pinnable, num_workers=1, pin_memory=True
+                ),
+            }[way]()
+        )
+        next(running)
+    with standin.capturing(stream.cuda_stream):
+        capturing.set()
+        assert allocated.wait(TIMEOUT_S)
+    fb.flush() if way == "callback" else list(running)
