@@ -183,12 +183,15 @@ bool BlockPool::pin(Block& block, Gpu& gpu) {
   using enum Block::State;
   Lock lock(mutex_);
   if (block.state_ != kPageable) return block.state_ == kPinned;
-  if (const auto excess = excess_pinned(block.size_); excess > 0 && excess <= bytes_on(pinned_)) {
-    Blocks stale;  // only stale ones make way, or busy blocks would unpin each other for ever
-    shed_both(pinned_, bytes_on(pinned_) - excess, kIdleLifetime, stale);
-    destroy(stale, lock);
+  if (const auto excess = excess_pinned(block.size_); excess > 0) {
+    // The janitor makes room for a later call. Only stale blocks make way, or busy ones would unpin
+    // each other for ever.
+    if (excess <= bytes_on(pinned_) && unwanted_.empty() && destroyers_ == 0) {
+      shed_both(pinned_, bytes_on(pinned_) - excess, kIdleLifetime, unwanted_);
+      if (!unwanted_.empty()) janitor_needed_.notify_one();
+    }
+    return false;
   }
-  if (block.state_ != kPageable || excess_pinned(block.size_) > 0) return false;
 
   block.state_ = kPinning;
   stats_.pinned_bytes += block.size_;

@@ -99,6 +99,18 @@ TEST_F(Blocks, ALowerLimitUnpinsIdleOnesAtOnceAndBusyOnesOnReturn) {
   EXPECT_TRUE(pin(acquire(128 * kKiB)));
 }
 
+TEST_F(Blocks, AStaleOneMakesWayWithoutKeepingTheCallerWaiting) {
+  restart(4 * kMiB);
+  pool().change_demand(0, kGiB);
+  ASSERT_TRUE(pin(acquire(2 * kMiB)));
+  const Lease wanted = acquire(5 * kMiB / 2);
+  standin_make_frees_wait();
+  const auto gate = standin_gate(new_stream());
+  EXPECT_TRUE(eventually([&] { return !pin(wanted) && standin_count("cuMemHostUnregister") > 0; }));
+  standin_open(gate);
+  EXPECT_TRUE(eventually([&] { return pin(wanted); }));
+}
+
 TEST_F(Blocks, RingChunksAreReused) {
   for (int i = 0; i < 10; ++i) EXPECT_NE(pool().acquire_ring_chunk(gpu()), nullptr);
   EXPECT_EQ(standin_count("cuMemHostAlloc"), 1U);
