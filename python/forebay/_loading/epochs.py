@@ -42,6 +42,7 @@ class Turn:
     first: int  # the run's ticket for its first batch
     finished: bool = False
     dropped: bool = False
+    was_steered: bool = False  # so its epoch is also the next iterator's, until it gives a batch
     ended_by: str | None = None
 
     def taken(self) -> int:
@@ -116,7 +117,9 @@ class Epochs:
             turn = self._turn
             if not turn or turn.dropped or turn.ended_by or turn.finished or turn.taken():
                 self.choose(epoch)
-            elif turn.start.epoch != epoch and not self.closed:
+                return
+            turn.was_steered = True
+            if turn.start.epoch != epoch and not self.closed:
                 start, old = Position(epoch, 0), turn.run
                 old.broken = True  # so that the iterator recovers, if this is cut short
                 run = self._start(old.feed.delivery, old.order, start)
@@ -180,6 +183,9 @@ class Epochs:
         position. But a loop that is made of such looks must not get the same batch for ever.
         """
         turn = self._turn
+        if turn and turn.was_steered and not (turn.finished or turn.taken()):
+            self._restored = turn.start if turn.was_restored else None
+            return turn.start
         if turn and turn.is_a_look() and (order.world_size > 1 or turn.was_restored):
             looks = self._looks + turn.taken()
             if looks <= MAX_LOOKS or (order.world_size > 1 and not order.shuffle):

@@ -140,6 +140,11 @@ class Loader:
         return EpochSetter(self._epochs)
 
     @property
+    def batch_sampler(self) -> None:
+        """None. Lightning reads it from any loader that has a `sampler`."""
+        return None
+
+    @property
     def device(self) -> Any:
         """Where batches arrive: "cpu", a name such as "cuda:0", a list of them, or a sharding."""
         return self._epochs.delivery.placement.device
