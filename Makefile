@@ -54,13 +54,18 @@ setup-build: $(VENV)/.group-build
 setup: setup-build $(VENV)/.group-test $(VENV)/.group-lint $(VENV)/.group-dist build/nvrtc/.made
 	tools/system-packages chromium
 
-# Builds in build/dev, and makes .venv import the package from this folder.
+# Builds in build/dev, and makes .venv import the package from this folder, and find its entry points.
 build: $(VENV)/.group-build
 	test -f build/dev/build.ninja || $(CONFIGURE) -B build/dev -DFOREBAY_PYTHON=ON \
 		-DPython_EXECUTABLE=$(BIN)/python -DCMAKE_EXPORT_COMPILE_COMMANDS=ON
 	$(BIN)/cmake --build build/dev -j$(JOBS)
 	ln -sf $(CURDIR)/build/dev/python/_native.*.so python/forebay/
 	echo $(CURDIR)/python > $(SITE)/forebay.pth
+	mkdir -p $(SITE)/forebay_dev-0.dist-info
+	printf 'Metadata-Version: 2.1\nName: forebay-dev\nVersion: 0\n' \
+		> $(SITE)/forebay_dev-0.dist-info/METADATA
+	sed -n '/^\[project.entry-points/,/^$$/{s/project.entry-points.//;s/"//g;p}' pyproject.toml \
+		> $(SITE)/forebay_dev-0.dist-info/entry_points.txt
 
 test-cpp: build
 	$(CTEST) --test-dir build/dev
