@@ -213,6 +213,21 @@ def test_a_batch_samplers_own_state_is_restored():
     assert [listed(new), listed(new)] == [rest, listed(old)]
 
 
+def test_a_samplers_own_state_may_hold_tensors_and_generators():
+    class Holding(Counting):
+        def state_dict(self):
+            return {"round": torch.tensor(self._round), 0: np.random.default_rng(0)}
+
+        def load_state_dict(self, state):
+            self._round = state["round"].item()
+
+    old, new = (DataLoader(range(LENGTH), None, sampler=Holding()) for _ in range(2))
+    iterator = iter(old)
+    next(iterator)
+    new.load_state_dict(old.state_dict())
+    assert [list(new), list(new)] == [list(iterator), list(old)]
+
+
 def test_a_samplers_own_state_is_saved_before_any_epoch():
     old, new = (DataLoader(range(LENGTH), sampler=Chosen()) for _ in range(2))
     old.sampler.set_epoch(3)

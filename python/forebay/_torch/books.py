@@ -94,7 +94,7 @@ def books_of(loader: object) -> Books:
     """A forked child has its own."""
     books: Books | None = vars(loader).get(ATTRIBUTE)
     if books is None or books.pid != os.getpid():
-        books = vars(loader)[ATTRIBUTE] = Books(books and books.saved)
+        books = vars(loader)[ATTRIBUTE] = Books(books.saved if books else None)
     return books
 
 

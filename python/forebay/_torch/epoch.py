@@ -63,9 +63,20 @@ class Epoch:
 
     def task(self, number: int) -> Any:
         """Its indices, or END. Numbers must not go back."""
-        missing = self._missing
-        place = self._place(number) if missing else self._next + number
-        return self._replayed[place] if place in self._replayed else self._draw(place)
+        place = self._place(number) if self._missing else self._next + number
+        if place in self._replayed:
+            return self._replayed[place]
+        if self._draws is None:
+            return END
+        if self._at_first_draw is None:
+            self._draw_first(self._draws)
+        task = self._draws.at(place)
+        if task is not END:
+            self._last_batch = task
+            self._drawn = place + 1
+        elif not self._has_run_out:
+            self._drawn, self._has_run_out = self._drawn + 1, True
+        return task
 
     def renumber(self, number: int) -> None:
         """Makes that task the first."""
@@ -105,19 +116,6 @@ class Epoch:
 
     def _unsent_place(self, number: int) -> int:
         return self._next + max(number - len(self._missing), 0)
-
-    def _draw(self, place: int) -> Any:
-        if self._draws is None:
-            return END
-        if self._at_first_draw is None:
-            self._draw_first(self._draws)
-        task = self._draws.at(place)
-        if task is not END:
-            self._last_batch = task
-            self._drawn = place + 1
-        elif not self._has_run_out:
-            self._drawn, self._has_run_out = self._drawn + 1, True
-        return task
 
     def _draw_first(self, draws: Draws) -> None:
         before = random_state.capture(self._generators)
@@ -186,7 +184,7 @@ class Epoch:
             random_state.apply(self._generators, saved["at_save"])
             if not is_over:
                 return True
-            self._draw(saved["next"])  # as the loop would have, to find the end
+            self.task(saved["next"])  # as the loop would have, to find the end
             if samplers.equal(own, saved["own_at_load"]):  # or the program has moved it on since
                 return False
         elif replays and not is_over:
@@ -228,7 +226,7 @@ class Epoch:
         random_state.apply(self._generators, saved["at_first_draw"])
         before, missing = random_state.capture(self._generators), set(saved["missing"])
         for place in range(saved["drawn"]):
-            task = self._draw(place)
+            task = self.task(place)
             if place >= saved["next"] or place in missing:
                 self._replayed[place] = _kept(task)
         self._note_use(before)

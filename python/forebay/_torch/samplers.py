@@ -3,9 +3,12 @@
 import copy
 import itertools
 import json
+import pickle
+import zlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import torch
 from torch.utils.data import (
     BatchSampler,
     DistributedSampler,
@@ -23,6 +26,8 @@ def chain(sampler: object) -> Iterator[tuple[str, Any]]:
     path = "sampler"
     for _ in range(MAX_WRAPPERS):
         yield path, sampler
+        if type(sampler) in (RandomSampler, SequentialSampler):
+            return
         attributes = getattr(sampler, "__dict__", {})
         name = next((name for name in _WRAPPED if name in attributes), None)
         name = name or next((name for name, a in attributes.items() if _leads_on(a)), None)
@@ -86,7 +91,7 @@ class OwnStates:
     def __init__(self, sampler: object) -> None:
         self.samplers = {
             path: each
-            for path, each in chain(sampler)
+            for path, each in (() if sampler is None else chain(sampler))
             if hasattr(each, "state_dict") and hasattr(each, "load_state_dict")
         }
 
@@ -122,10 +127,17 @@ class OwnStates:
 
 
 def equal(one: object, other: object) -> bool:
-    """Whether two states are, even if one has been through JSON."""
-
-    def plain(value: Any) -> object:
-        return value.tolist() if hasattr(value, "tolist") else repr(value)
-
-    texts = [json.dumps(each, default=plain, skipkeys=True) for each in (one, other)]
+    """Whether two states are known to be, even if one has been through JSON."""
+    try:
+        texts = [json.dumps(each, default=_checksum, skipkeys=True) for each in (one, other)]
+    except Exception:  # cyclic, or with a part that does not pickle
+        return False
     return texts[0] == texts[1]
+
+
+def _checksum(value: object) -> int:
+    if isinstance(value, torch.Generator):
+        value = value.get_state()
+    if isinstance(value, torch.Tensor):  # whose pickle holds an address
+        value = value.numpy(force=True)
+    return zlib.crc32(pickle.dumps(value))

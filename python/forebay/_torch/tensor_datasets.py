@@ -1,6 +1,9 @@
 """Recognises datasets whose batches are just rows of tensors, for the native gather."""
 
+import array
 import copy
+import itertools
+import operator
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -22,14 +25,14 @@ class Tensors:
 
     def __init__(self, subsets: Sequence[Any], base: Any) -> None:
         self._subsets, self._base = subsets, base
-        self._inner = [*subsets, base][1:]
+        self._links = list(itertools.pairwise([*subsets, base]))
         self.dataset = subsets[0] if subsets else base
         self.tensors = tuple(base.tensors)
         self._layout = _layout_of(self.tensors)
 
     def has_changed(self) -> bool:
         """Whether the dataset now has other tensors. Their values and the indices may change."""
-        for subset, inner in zip(self._subsets, self._inner, strict=True):
+        for subset, inner in self._links:
             if subset.dataset is not inner:
                 return True
         try:
@@ -116,8 +119,9 @@ def _layout_of(tensors: Sequence[torch.Tensor]) -> list[tuple[object, ...]]:
 
 def _is_shared(tensor: torch.Tensor) -> bool:
     """Whether a forked process would see later writes to it, as it does to a mapped file."""
-    if tensor.is_shared() or tensor.untyped_storage().resizable():  # torch allocated it
-        return tensor.is_shared()
+    storage = tensor.untyped_storage()
+    if storage.is_shared() or storage.resizable():  # torch allocated it
+        return bool(storage.is_shared())
     address = tensor.data_ptr()
     for line in Path("/proc/self/maps").read_bytes().splitlines():
         span, permissions, _ = line.split(b" ", 2)
@@ -139,14 +143,18 @@ def _copy_of(tensor: torch.Tensor) -> torch.Tensor:
 def _look_up(indices: Any, rows: Any) -> Any:
     """`indices[rows]`, from the indices as they are now."""
     if type(indices) in (list, tuple):
-        return _as_integers(list(map(indices.__getitem__, rows.tolist())))
+        try:
+            found = operator.itemgetter(*rows.tolist())(indices)
+            return np.frombuffer(array.array("q", found if len(rows) > 1 else [found]), np.int64)
+        except (TypeError, OverflowError):
+            return None
     if type(indices) is range:
         length = len(indices)
         if len(rows) and not -length <= rows.min() <= rows.max() < length:
             return None
         return indices.start + rows % max(length, 1) * indices.step
-    array = _as_array(indices)
-    return None if array is None else array[rows].astype(np.int64, copy=False)
+    view = _as_array(indices)
+    return None if view is None else view[rows].astype(np.int64, copy=False)
 
 
 def _are_integers(indices: Any) -> bool:
@@ -157,8 +165,8 @@ def _are_integers(indices: Any) -> bool:
 
 def _as_integers(indices: Any) -> Any:
     """A dense array of int64, or None."""
-    if (array := _as_array(indices)) is not None:
-        return np.ascontiguousarray(array, np.int64)
+    if (view := _as_array(indices)) is not None:
+        return np.ascontiguousarray(view, np.int64)
     if type(indices) is range:
         return np.arange(indices.start, indices.stop, indices.step)
     try:
