@@ -65,6 +65,13 @@ def _padded_further(batches: list[Any], paths: frozenset[str]) -> Any:
     return unflatten(spec, iter(arrays))
 
 
+def _can_resume(source: object) -> bool:
+    """A DataLoader's state may not say where it is in an IterableDataset."""
+    streams = getattr(sys.modules.get("torch.utils.data"), "IterableDataset", ())
+    has_state = hasattr(source, "state_dict") and hasattr(source, "load_state_dict")
+    return has_state and not isinstance(getattr(source, "dataset", None), streams)
+
+
 class _Pausable:
     """An iterator that seems to have ended while it is paused."""
 
@@ -91,8 +98,10 @@ class _Opener:
     def __call__(self) -> Iterator[Any]:
         current, self.resumed = self.resumed, None
         if current is None:
-            iterator = iter(self._source if is_iterable(self._source) else self._source())
-            if stream_of(iterator) is not iterator:  # a queue's, to which nothing must be lost
+            source = self._source
+            iterator: Iterator[Any] = iter(source if is_iterable(source) else source())
+            reads_queue = stream_of(iterator) is not iterator
+            if reads_queue:  # prefetch keeps what it has read from one, for the next pass
                 self.current = None
                 return iterator
             is_same = self.current and self.current.iterator is iterator
@@ -115,7 +124,7 @@ class _Source:
 
     def __init__(self, source: Any) -> None:
         self._restarts = always_restarts(source)
-        self._has_state = hasattr(source, "state_dict") and hasattr(source, "load_state_dict")
+        self._has_state = _can_resume(source)
         self._opener = None
         can_open = is_iterable(source) or callable(source)  # prefetch refuses anything else
         if can_open and not (self._has_state or isinstance(source, Iterator)):

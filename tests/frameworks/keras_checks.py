@@ -106,12 +106,27 @@ def shuffled_anew():
     return source
 
 
+def streamed():
+    import torch
+
+    import forebay.torch
+
+    class Rows(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            return zip(X, Y, strict=True)
+
+    return forebay.torch.DataLoader(Rows(), 5)
+
+
+SOURCES = {
+    "loader": lambda: fb.Loader(fb.Arrays(X, Y), 5, shuffle=True),
+    "list": lambda: batches_of(5),
+    "generator function": shuffled_anew,
+} | ({"iterable dataset": streamed} if keras.backend.backend() == "torch" else {})
+
+
 @pytest.mark.parametrize("validation_steps", [None, 2])
-@pytest.mark.parametrize(
-    "source",
-    [lambda: fb.Loader(fb.Arrays(X, Y), 5, shuffle=True), lambda: batches_of(5), shuffled_anew],
-    ids=["loader", "list", "generator function"],
-)
+@pytest.mark.parametrize("source", SOURCES.values(), ids=SOURCES)
 def test_validating_on_the_training_dataset_leaves_training_where_it_was(source, validation_steps):
     expected, model, both = new_model(), new_model(), dataset(source())
     for x, y in itertools.islice(fb.prefetch(source(), framework="numpy"), 9):
