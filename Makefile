@@ -7,6 +7,7 @@ REPORT ?= build/gpu-report.md
 REPORT_SECONDS ?= 570
 OLDEST_TORCH = 2.6
 OLDEST_PYTHON ?= build/python-3.10/bin/python
+NEWER_PYTHON ?= build/python-3.14/bin/python
 NEWEST_PYTHON ?= build/python-3.15/bin/python
 VENV := $(CURDIR)/.venv
 BIN := $(VENV)/bin
@@ -24,7 +25,8 @@ export PYTHONDONTWRITEBYTECODE :=
 
 .PHONY: demo test setup setup-build build test-cpp test-python test-standin test-docs test-gpu \
 	rehearse-gpu gpu-report rehearse-gpu-report soak dist test-install test-release test-oldest \
-	sanitize build-sanitized mutants lint lint-workflow ptx check-ptx format bench fuzz clean
+	test-newer sanitize build-sanitized mutants lint lint-workflow ptx check-ptx format bench fuzz \
+	clean
 .NOTPARALLEL:
 
 demo:
@@ -132,7 +134,26 @@ test-oldest: build
 		pytest-timeout
 	CUDA_VISIBLE_DEVICES= PYTHONPATH=$(CURDIR)/python build/oldest/bin/pytest tests/torch \
 		--ignore tests/torch/test_lightning.py --ignore tests/torch/test_hugging_face.py \
-		-k "not own_share[torch]"
+		--ignore tests/torch/test_loader_under_trainers.py --ignore tests/torch/test_prefetched_loaders.py \
+		--ignore tests/torch/test_distributed_checkpoint.py -k "not own_share[torch]"
+
+# From Python 3.12, Lightning and torch.distributed.checkpoint no longer see methods that are behind
+# __getattr__. uv has most of these packages already, and only torch.compile needs the big triton.
+build/newer/.made: pyproject.toml $(VENV)/.made $(filter build/%,$(NEWER_PYTHON))
+	$(NEWER_PYTHON) -m venv --without-pip $(@D)
+	echo triton > $(@D)/excludes.txt
+	$(BIN)/uv pip install --quiet --python $(@D)/bin/python --group test-newer \
+		--excludes $(@D)/excludes.txt || \
+		$(BIN)/pip --python $(@D)/bin/python install --quiet --no-compile --group test-newer
+	touch $@
+
+test-newer: build/newer/.made $(VENV)/.group-build
+	$(CONFIGURE) -B build/newer/build -DFOREBAY_TESTS=OFF -DFOREBAY_PYTHON=ON \
+		-DPython_EXECUTABLE=$(CURDIR)/build/newer/bin/python -DCMAKE_BUILD_TYPE=None
+	$(BIN)/cmake --build build/newer/build -j$(JOBS) --target _native
+	ln -sf $(CURDIR)/build/newer/build/python/_native.*.so python/forebay/
+	CUDA_VISIBLE_DEVICES= PYTHONPATH=$(CURDIR)/python build/newer/bin/pytest \
+		tests/torch/test_distributed_checkpoint.py
 
 sanitize: sanitize-thread sanitize-address
 # The sweeps of faults start thousands of threads, which ThreadSanitizer takes minutes over.

@@ -26,7 +26,7 @@ jobs:
         with:
           persist-credentials: false
       - run: git config --global --add safe.directory "$GITHUB_WORKSPACE"
-      - uses: mamba-org/setup-micromamba@v2 # for actionlint
+      - uses: mamba-org/setup-micromamba@v2 # for actionlint and a newer Python
       - run: .ci/run
 
   dist:
