@@ -8,7 +8,7 @@ from dataclasses import replace
 from itertools import cycle, islice
 from typing import Any
 
-from forebay import _gpus
+from forebay._tools import gpus
 
 from .model import Case, Contender, Deliver, Inputs
 
@@ -25,7 +25,7 @@ def contender(name: str, deliver: Deliver) -> Contender:
 
 
 def share_of(case: Case, each: Contender) -> float:
-    return min(1, SIMULATED_BATCHES / case.batches) if _gpus.are_simulated() else each.share
+    return min(1, SIMULATED_BATCHES / case.batches) if gpus.are_simulated() else each.share
 
 
 def settle() -> None:
@@ -41,7 +41,7 @@ def stepping(each: Contender, launches: int) -> Contender:
     def deliver(inputs: Inputs, count: int) -> Iterator[Any]:
         import torch
 
-        rig, stream = _gpus.rig(0), torch.cuda.current_stream().cuda_stream
+        rig, stream = gpus.rig(0), torch.cuda.current_stream().cuda_stream
         for batch in each.deliver(inputs, count):
             rig.step(stream, launches)
             yield batch

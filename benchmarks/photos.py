@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 import forebay as fb
-from forebay._images.listing import is_image_name
+from forebay._sources.images.listing import is_image_name
 
 from .model import FOLDER_VARIABLE, Array, Inputs
 

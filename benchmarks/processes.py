@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 SERIAL_THREADS = ("forebay-crew", "forebay-images", "forebay-source", "forebay-upload")
-IDLE_PATIENCE_S = 0.5
+IDLE_TIMEOUT_S = 0.5
 
 
 def read_size(file: str, key: str) -> int:
@@ -70,7 +70,7 @@ def serial_cpu_s() -> dict[int, float]:
 
 def wait_until_idle() -> None:
     """Until no other thread here or in a worker wants a CPU, which means that queues are full."""
-    deadline, calm = time.monotonic() + IDLE_PATIENCE_S, 0
+    deadline, calm = time.monotonic() + IDLE_TIMEOUT_S, 0
     while calm < 2 and time.monotonic() < deadline:
         time.sleep(0.001)
         calm = 0 if any(map(_is_busy, (os.getpid(), *workers()))) else calm + 1

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from forebay import _gpus
+from forebay._tools import gpus
 
 from . import machine
 from .model import DROP_IN, FOREBAY, MB, Case, Result, Results, Target, Workload, best, within
@@ -23,7 +23,7 @@ def of_run(workloads: Sequence[Workload], repeats: int) -> Record:
 
 
 def of_case(case: Case, results: Results, failures: Mapping[str, str]) -> Record:
-    simulated = case.on_gpu and _gpus.are_simulated()
+    simulated = case.on_gpu and gpus.are_simulated()
     ours = next(iter(_our_best(results).values()), None) if case.is_alike else None
     roles = {each.name: each.role for each in case.contenders}
     absent = [each for each in case.contenders if each.name not in {*results, *failures}]

@@ -4,7 +4,7 @@ import textwrap
 from collections.abc import Mapping
 from itertools import groupby, starmap
 
-from forebay import _gpus
+from forebay._tools import gpus
 
 from . import records, tabulate
 from .model import Case, Results, Workload
@@ -23,8 +23,8 @@ def print_header(run: Record) -> None:
 def print_title(workload: Workload, case: Case) -> None:
     each = f"in each of {case.turns} turns a run" if case.turns > 1 else "a run"
     print(f"\n{workload.name}: {case.title} ({case.batches} batches {each})", flush=True)
-    if case.on_gpu and _gpus.visible():
-        print(f"  on {_gpus.describe(0)}")
+    if case.on_gpu and gpus.visible():
+        print(f"  on {gpus.describe(0)}")
 
 
 def print_results(case: Case, results: Results, failures: Mapping[str, str]) -> Record:

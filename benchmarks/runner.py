@@ -16,7 +16,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from forebay import _gpus
+from forebay._tools import gpus
 
 from . import records, report
 from .model import FOLDER_VARIABLE, Result, Timing, Workload
@@ -31,9 +31,9 @@ ENVIRONMENT = {
     "TF_ENABLE_ONEDNN_OPTS": "1",  # with it, TensorFlow reuses the memory of large tensors
     "TPU_SKIP_MDS_QUERY": "1",
 }
-PATIENCE_S = 300  # for one answer
-EXIT_PATIENCE_S = 5
-KILL_PATIENCE_S = 0.3
+STOP_TIMEOUT_S = 300  # for one answer
+EXIT_TIMEOUT_S = 5
+KILL_TIMEOUT_S = 0.3
 LOG_LINES_SHOWN = 6
 CHECKED_AT_ONCE = 3
 LOSS_TOLERANCE = 1e-4  # relative: a kernel's rounding may depend on where its input lies
@@ -54,7 +54,7 @@ def run(workloads: Sequence[Workload], repeats: int, json_path: str | None = Non
         started, cases = time.monotonic(), []
         for index, case in enumerate(workload.cases):
             report.print_title(workload, case)
-            if case.on_gpu and not _gpus.visible():
+            if case.on_gpu and not gpus.visible():
                 print("  skipped  it needs an NVIDIA GPU; see `forebay doctor`")
                 continue
             results, failures = measure(workload, index, repeats)
@@ -148,7 +148,7 @@ class _Worker:
 
     def hear(self) -> Any:
         # Its children may hold the pipe open after its death, so look at the process too.
-        for _ in range(PATIENCE_S):
+        for _ in range(STOP_TIMEOUT_S):
             if select.select([self._answers], [], [], 1)[0]:
                 if answer := self._answers.readline():
                     return json.loads(answer)
@@ -157,7 +157,7 @@ class _Worker:
                 break
         else:
             self.kill()
-            raise ContenderError(f"it gave no answer in {PATIENCE_S} s")
+            raise ContenderError(f"it gave no answer in {STOP_TIMEOUT_S} s")
         self.finish()
         self.kill()
         self._log.seek(0)
@@ -172,11 +172,11 @@ class _Worker:
     def finish(self) -> None:
         self.dismiss()
         with suppress(subprocess.TimeoutExpired):
-            self._process.wait(EXIT_PATIENCE_S)
+            self._process.wait(EXIT_TIMEOUT_S)
 
     def kill(self) -> None:
         """multiprocessing's tracker survives SIGTERM, and then removes the peers' shared memory."""
-        deadline = time.monotonic() + KILL_PATIENCE_S
+        deadline = time.monotonic() + KILL_TIMEOUT_S
         with suppress(ProcessLookupError):
             while time.monotonic() < deadline:
                 self._process.poll()

@@ -13,8 +13,8 @@ from collections.abc import Iterator, Sequence
 from html import escape
 from pathlib import Path
 
-from forebay._benchmarks import records, tabulate
-from forebay._benchmarks.records import Record
+from forebay._tools.benchmarks import records, tabulate
+from forebay._tools.benchmarks.records import Record
 
 PAGE = Path(__file__).parents[1] / "docs" / "benchmarks.md"
 START, END = "<!-- results: written by tools/bench_page.py -->", "<!-- end of results -->"

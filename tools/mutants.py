@@ -18,7 +18,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 WORK = ROOT / "build/mutants"
-PATIENCE_S = 120
+STOP_TIMEOUT_S = 120
 
 CPP_SITE = re.compile(
     r"(?:\.|->)(?P<call>record|record_timed|wait_on|sleep_until|has_passed|drain)\("
@@ -167,7 +167,7 @@ def run(command: list[str], variables: dict[str, str]) -> tuple[int | None, str]
             env=os.environ | variables,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
-            timeout=PATIENCE_S,
+            timeout=STOP_TIMEOUT_S,
         )
     except subprocess.TimeoutExpired as hang:
         return None, (hang.output or b"").decode(errors="replace")

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from forebay import _gpus
+from forebay._tools import gpus
 
 from .. import gpu, tables
 from ..model import Array, Case, Inputs, faster
@@ -13,7 +13,7 @@ ROWS, WIDTH, COUNT = 2_000_000, 128, 200_000
 
 
 def make_inputs() -> Inputs:
-    return tables.make_inputs(_gpus.sized(ROWS, 500), WIDTH, _gpus.sized(COUNT, 40))
+    return tables.make_inputs(gpus.sized(ROWS, 500), WIDTH, gpus.sized(COUNT, 40))
 
 
 def gathered_beforehand(inputs: Inputs) -> list[Inputs]:

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 import forebay as fb
-from forebay import _gpus, _native
+from forebay import _native
+from forebay._tools import gpus
 
 from .. import gpu
 from ..model import FOREBAY, Case, Contender, Inputs, Target, faster
@@ -56,7 +57,7 @@ class _Arriving:
 
 
 def make_tile() -> Inputs:
-    return [np.random.default_rng(0).integers(0, 256, _gpus.sized(TILE_BYTES, 10**5), np.uint8)]
+    return [np.random.default_rng(0).integers(0, 256, gpus.sized(TILE_BYTES, 10**5), np.uint8)]
 
 
 def reading_with(name: str, reader: Callable[[Any], Callable[[], Any]]) -> Contender:
@@ -65,9 +66,9 @@ def reading_with(name: str, reader: Callable[[Any], Callable[[], Any]]) -> Conte
     def deliver(inputs: Inputs, count: int) -> Iterator[Any]:
         import torch
 
-        room = min(LARGEST, _gpus.visible()[0]["memory_bytes"] // 4, _native.allowance()[1] // 8)
+        room = min(LARGEST, gpus.visible()[0]["memory_bytes"] // 4, _native.allowance()[1] // 8)
         tile = torch.from_numpy(inputs[0]).cuda()
-        tiles = _gpus.sized(room // TILE_BYTES, 30)
+        tiles = gpus.sized(room // TILE_BYTES, 30)
         tensor = torch.empty(tiles * len(tile), dtype=torch.uint8, device="cuda")
         for start in range(0, len(tensor), len(tile)):
             tensor[start : start + len(tile)].copy_(tile)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 import forebay as fb
-from forebay import _gpus
+from forebay._tools import gpus
 
 from .. import gpu
 from ..model import FOREBAY, Case, Contender, Inputs, Results, Target, faster
@@ -19,12 +19,12 @@ LAUNCHES = {"short": 2, "long": 40}
 def make_arrays() -> Inputs:
     rows, columns = large_arrays.SHAPE
     random = np.random.default_rng(0)
-    return [random.random((_gpus.sized(rows, 4), columns), np.float32) for _ in range(4)]
+    return [random.random((gpus.sized(rows, 4), columns), np.float32) for _ in range(4)]
 
 
 def make_samples() -> Inputs:
     *outer, width = sample_queue.LARGE
-    return sample_queue.make_batch((*outer, _gpus.sized(width, 1)))
+    return sample_queue.make_batch((*outer, gpus.sized(width, 1)))
 
 
 def each_alone(inputs: Inputs) -> list[Inputs]:

@@ -12,17 +12,7 @@ import numpy as np
 import forebay as fb
 
 from .. import dataset_peers, limits
-from ..model import (
-    FOREBAY,
-    Array,
-    Case,
-    Contender,
-    Inputs,
-    Target,
-    faster,
-    memory_within,
-    within,
-)
+from ..model import FOREBAY, Array, Case, Contender, Inputs, Target, faster, memory_within, within
 
 BATCH = 64
 CAPACITY = 4 * BATCH

@@ -258,7 +258,7 @@ void bind_lane(nb::module_& module) {
       .def("stop_clocks", [](PyLane& self) { self.producer().lane_outlet().stop_clocks(); })
       .def("front", &PyLane::front, "timeout"_a.none() = nb::none())
       .def("origin", &PyLane::origin)
-      .def("note", &PyLane::note)
+      .def("spec", &PyLane::note)
       .def("share", &PyLane::share)
       .def("hand_over", &PyLane::hand_over)
       .def("hand_over_shares", &PyLane::hand_over_shares)

@@ -52,7 +52,7 @@ std::string to_string(const nb::bytes& bytes) { return {bytes.c_str(), bytes.siz
 
 void bind_schedule(nb::module_& module) {
   using Number = std::uint64_t;
-  nb::class_<PySchedule>(module, "Schedule")
+  nb::class_<PySchedule>(module, "KeyedSampler")
       .def(
           "__init__",
           [](PySchedule* self, Number length, Number batch_size, bool shuffle, Number seed,
@@ -127,7 +127,7 @@ detail::Gatherer::Pick pick_from(nb::handle order) {
 }
 
 void bind_gatherer(nb::module_& module) {
-  nb::class_<PyPicks>(module, "Picks")
+  nb::class_<PyPicks>(module, "QueuedSampler")
       .def("__init__",
            [](PyPicks* self, std::int64_t rows) {
              new (self) PyPicks{std::make_shared<detail::Picks>(rows)};
@@ -160,7 +160,7 @@ void bind_gatherer(nb::module_& module) {
 }
 
 void bind_crew(nb::module_& module) {
-  nb::class_<PyCrew>(module, "Crew")
+  nb::class_<PyCrew>(module, "WorkerPool")
       .def("__init__",
            [](PyCrew* self, const std::string& operation, const std::vector<int>& sockets) {
              std::vector<detail::Descriptor> owned(sockets.begin(), sockets.end());

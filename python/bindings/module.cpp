@@ -68,8 +68,8 @@ void bind(nb::module_& module) {
   bind_table(module);
 
   module.attr("BIG_LEAF_BYTES") = detail::kBigLeafBytes;
-  module.attr("MOST_DEPTH") = detail::Lane::kMostDepth;
-  module.attr("MOST_GPUS") = detail::Lane::kMostGpus;
+  module.attr("MAX_DEPTH") = detail::Lane::kMostDepth;
+  module.attr("MAX_GPUS") = detail::Lane::kMostGpus;
   module.attr("KERNELS") = detail::best_kernels().name;
 
   module.def("set_main_thread", &set_main_thread);

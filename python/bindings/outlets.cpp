@@ -134,7 +134,7 @@ detail::Outlet& outlet_of(nb::handle outlet) {
 }
 
 void bind_outlets(nb::module_& module) {
-  nb::class_<Producer>(module, "Producer")
+  nb::class_<Producer>(module, "BatchWriter")
       .def("__init__", [](Producer* self, nb::handle lane,
                           bool waited_for) { new (self) Producer(lane_of(lane), waited_for); })
       .def("claim", &Producer::claim)
@@ -144,7 +144,7 @@ void bind_outlets(nb::module_& module) {
       .def("holds_ticket", [](Producer& self) { return self.lane_outlet().ticket().has_value(); })
       .def("stop_clocks", [](Producer& self) { self.lane_outlet().stop_clocks(); });
 
-  nb::class_<Link>(module, "Link")
+  nb::class_<Link>(module, "WorkerClient")
       .def("__init__",
            [](Link* self, std::string operation, int socket) {
              new (self) Link(std::move(operation), detail::Descriptor(socket));

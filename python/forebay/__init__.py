@@ -3,22 +3,22 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from . import _lifetime  # noqa: F401 (it must know the main thread, and hear of every fork)
+from ._base import lifetime  # noqa: F401 (it must know the main thread, and hear of every fork)
 from ._native import Closed
 
 if TYPE_CHECKING:
-    from ._images.images import Images
-    from ._loading.arrays import Arrays
-    from ._loading.loader import Loader
-    from ._loading.npy import NpyFile, open_npy
-    from ._memory import memory_stats, set_pinned_limit
-    from ._prefetch import Prefetcher, prefetch
-    from ._profile.profiling import Profile, profile
-    from ._profile.report import Report
-    from ._profile.watching import watch
-    from ._queue import Queue
+    from ._base.memory import memory_stats, set_pinned_limit
+    from ._loader.loader import Loader
+    from ._prefetch.prefetcher import Prefetcher, prefetch
+    from ._queue.queue import Queue
     from ._readback import Readback, flush, readback
+    from ._sources.arrays import Arrays
+    from ._sources.images.images import Images
+    from ._sources.npy import NpyFile, open_npy
     from ._table.table import FeatureTable
+    from ._tools.profile.profiling import Profile, profile
+    from ._tools.profile.report import Report
+    from ._tools.profile.watching import watch
 
 __version__ = "0.1.0"
 __all__ = [
@@ -45,16 +45,16 @@ __all__ = [
 
 # Each part is imported when first used, so that importing the package takes a few milliseconds.
 _PARTS = {
-    "_images.images": ("Images",),
-    "_loading.arrays": ("Arrays",),
-    "_loading.loader": ("Loader",),
-    "_loading.npy": ("NpyFile", "open_npy"),
-    "_memory": ("memory_stats", "set_pinned_limit"),
-    "_prefetch": ("Prefetcher", "prefetch"),
-    "_profile.profiling": ("Profile", "profile"),
-    "_profile.report": ("Report",),
-    "_profile.watching": ("watch",),
-    "_queue": ("Queue",),
+    "_sources.images.images": ("Images",),
+    "_sources.arrays": ("Arrays",),
+    "_loader.loader": ("Loader",),
+    "_sources.npy": ("NpyFile", "open_npy"),
+    "_base.memory": ("memory_stats", "set_pinned_limit"),
+    "_prefetch.prefetcher": ("Prefetcher", "prefetch"),
+    "_tools.profile.profiling": ("Profile", "profile"),
+    "_tools.profile.report": ("Report",),
+    "_tools.profile.watching": ("watch",),
+    "_queue.queue": ("Queue",),
     "_readback": ("Readback", "flush", "readback"),
     "_table.table": ("FeatureTable",),
 }

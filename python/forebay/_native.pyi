@@ -1,8 +1,8 @@
 from typing import Any, Literal
 
 BIG_LEAF_BYTES: int
-MOST_DEPTH: int
-MOST_GPUS: int
+MAX_DEPTH: int
+MAX_GPUS: int
 KERNELS: str
 SPAN_KINDS: tuple[str, ...]
 FIRST_WORKER_TRACK: int
@@ -113,7 +113,7 @@ class Lane:
     def front(self, timeout: float | None = None) -> int | None:
         """Waits for the oldest ticket; None at the end. A failed one is popped already."""
 
-    def note(self) -> bytes:
+    def spec(self) -> bytes:
         """What a worker process sent with the front batch. Empty if the worker was lost."""
 
     def origin(self) -> int: ...
@@ -144,7 +144,7 @@ class Demand:
     @property
     def bytes(self) -> int: ...
 
-class Producer:
+class BatchWriter:
     """One more thread's way into a lane. Its calls are as the lane's own."""
 
     def __init__(self, lane: Lane, waited_for: bool, /) -> None: ...
@@ -154,7 +154,7 @@ class Producer:
     def needs_batch(self) -> bool: ...
     def stop_clocks(self) -> None: ...
 
-class Link:
+class WorkerClient:
     """A worker process's connection to its parent. It takes over the socket."""
 
     def __init__(self, operation: str, socket: int, /) -> None: ...
@@ -163,7 +163,7 @@ class Link:
 
     def put(self, arrays: list[Any] | Stacker, modes: list[_Mode], note: bytes, /) -> None: ...
 
-class Crew:
+class WorkerPool:
     """The parent's end of the workers' sockets, which it takes over."""
 
     def __init__(self, operation: str, sockets: list[int], /) -> None: ...
@@ -188,7 +188,9 @@ class Stacker:
     None, item size, swap unit, may its length vary?).
     """
 
-    def __init__(self, outlet: Producer | Link, nest: Any, columns: list[Any]) -> None: ...
+    def __init__(
+        self, writer: BatchWriter | WorkerClient, nest: Any, columns: list[Any]
+    ) -> None: ...
     def begin(self, expected_rows: int, /) -> None: ...
     def add(self, sample: Any, /) -> list[tuple[int, Any]] | Literal[False] | None:
         """Returns the leaves that it did not take, with their columns; None if it took all.
@@ -210,7 +212,7 @@ class Stacker:
     def pad(self, column: int, length: int, fill: bytes, /) -> None: ...
     def memory(self, column: int, /) -> Memory | bytearray: ...
 
-class Schedule:
+class KeyedSampler:
     """Which samples each ticket stands for, from one position on."""
 
     def __init__(
@@ -279,7 +281,7 @@ class Table:
     def fallback_reason(self) -> str: ...
     def close(self) -> None: ...
 
-class Picks:
+class QueuedSampler:
     """Row numbers for a gatherer, given ticket by ticket."""
 
     def __init__(self, rows: int, /) -> None: ...
@@ -294,7 +296,7 @@ class Gatherer:
         lane: Lane,
         sources: tuple[Rows, ...],
         to_device: list[bool],
-        order: Schedule | Picks,
+        order: KeyedSampler | QueuedSampler,
         threads: int,
         /,
     ) -> None: ...
@@ -354,7 +356,7 @@ class ImageGatherer:
         self,
         lane: Lane,
         images: ImageSet,
-        schedule: Schedule,
+        schedule: KeyedSampler,
         threads: int,
         skips: bool,
         to_device: list[bool],
@@ -474,11 +476,11 @@ def describe_driver() -> dict[str, Any]:
 
 def snapshot(array: Any, /) -> Memory: ...
 def set_main_thread(identifier: int, /) -> None: ...
-def expect_device(outlet: Producer | Link, /) -> None:
+def expect_device(writer: BatchWriter | WorkerClient, /) -> None:
     """Has even its first batch stacked in blocks that may be pinned."""
 
 def check_ids(operation: str, ids: Any, rows: int, /) -> None: ...
-def begin_collation(outlet: Producer | Link, /) -> None: ...
+def begin_collation(writer: BatchWriter | WorkerClient, /) -> None: ...
 def this_track() -> int: ...
 def wait_for_front(lane: Lane, timeout: float, /) -> bool: ...
 def die_with(parent: int, /) -> None: ...

@@ -1,6 +1,6 @@
 """Feature tables for PyTorch Geometric."""
 
-from ._pyg.batches import prefetch
-from ._pyg.store import FeatureStore
+from ._integrations.pyg.batches import prefetch
+from ._integrations.pyg.store import FeatureStore
 
 __all__ = ["FeatureStore", "prefetch"]

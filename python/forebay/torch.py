@@ -1,5 +1,5 @@
 """A faster `torch.utils.data.DataLoader`: change the import, and get the same batches."""
 
-from ._torch.loader import DataLoader
+from ._integrations.torch.loader import DataLoader
 
 __all__ = ["DataLoader"]

@@ -7,7 +7,7 @@ import torch
 
 import forebay as fb
 import standin
-from forebay._doctor import frameworks
+from forebay._tools.doctor import frameworks
 
 
 def filled(rows, value):

@@ -76,7 +76,7 @@ def fake_jax(patch, runtime):
     patch(jax.dlpack, "from_dlpack", from_dlpack)
     patch(jax, "block_until_ready", block_until_ready)
     patch(jax_adapter, "_copy_with_token", copy_with_token)
-    patch(jax_adapter, "_MOST_COMPILED", 1000)
+    patch(jax_adapter, "_MAX_COMPILED", 1000)
     patch(jax_adapter, "cuda_index", lambda _device: 0)
 
 

@@ -15,16 +15,17 @@ from steps import noise
 
 import forebay as fb
 import standin
-from forebay import _benchmarks, _gpus, _native
-from forebay._benchmarks import model, report, worker
-from forebay._cli import main
-from forebay._demo import loading, reading_ahead, uploading
-from forebay._doctor import frameworks, tables, transfers
+from forebay import _native
+from forebay._tools import benchmarks, gpus
+from forebay._tools.benchmarks import model, report, worker
+from forebay._tools.cli import main
+from forebay._tools.demo import loading, reading_ahead, uploading
+from forebay._tools.doctor import frameworks, tables, transfers
 from support import run_script
 
 pytestmark = pytest.mark.standin
 
-WORKLOADS = _benchmarks.find_workloads()
+WORKLOADS = benchmarks.find_workloads()
 CASES = [(name, case) for name, each in WORKLOADS.items() for case in each.cases if case.on_gpu]
 ALL_OK = {"delivery": "ok", "readback": "ok", "table": "ok"}
 
@@ -48,7 +49,7 @@ def test_the_demo_uses_a_gpu_with_no_framework_and_shows_no_simulated_time():
         _demo.reading_ahead.run = _demo.loading.run = lambda: None
         sys.exit(_cli.main(["demo"]))
     """)
-    assert _gpus.SIMULATED in printed
+    assert gpus.SIMULATED in printed
     assert "byte for byte" in printed
     assert not re.search(r"\bms\b|\dx\b|%", printed)
 
@@ -58,7 +59,7 @@ def test_the_demo_uses_a_gpu_with_no_framework_and_shows_no_simulated_time():
 def test_the_demos_loops_upload_every_batch_with_no_race(prefetch, seed):
     if seed:
         standin.schedule_random(seed)
-    rig, batches = _gpus.rig(0), noise(0, (5, 200_000))
+    rig, batches = gpus.rig(0), noise(0, (5, 200_000))
     seen, before = np.zeros((3, 200_000), np.uint8), standin.count("h2d_bytes")
     rig.time_loop(batches, seen, prefetch, 2, 7, 1)
     assert np.array_equal(seen, batches[[1, 2, 3]])
@@ -69,8 +70,8 @@ def test_the_demos_loops_upload_every_batch_with_no_race(prefetch, seed):
 
 @pytest.mark.usefixtures("only_uploads")
 def test_the_demo_shows_times_for_a_driver_that_is_not_simulated(monkeypatch, capsys):
-    monkeypatch.setattr(_gpus, "are_simulated", lambda: False)
-    monkeypatch.setattr(_gpus, "sized", lambda _real, simulated: simulated)
+    monkeypatch.setattr(gpus, "are_simulated", lambda: False)
+    monkeypatch.setattr(gpus, "sized", lambda _real, simulated: simulated)
     assert main(["demo"]) == 0
     assert re.search(r"(?m)^( +[\d.]+){4}x( +\d+%){2}$", capsys.readouterr().out)
 
@@ -93,7 +94,7 @@ def test_the_demo_fails_if_a_step_reads_one_wrong_byte(monkeypatch, capsys):
 
 @pytest.mark.usefixtures("only_uploads")
 def test_the_demo_explains_a_gpu_that_fails(capsys):
-    _gpus.rig(0)
+    gpus.rig(0)
     standin.fail("cuLaunchKernel", 1)
     assert main(["demo"]) == 1
     assert re.match("forebay demo: .*cuLaunchKernel", capsys.readouterr().err)
@@ -156,14 +157,14 @@ def test_every_contender_of_a_gpu_benchmark_delivers_the_same_data(name, case, c
     report.print_title(WORKLOADS[name], case)
     report.print_results(case, results, {})
     printed = capsys.readouterr().out
-    assert _gpus.SIMULATED in printed
+    assert gpus.SIMULATED in printed
     assert printed.count("not judged") == len(case.targets)
 
 
 def test_a_gpu_benchmarks_process_sees_the_gpu(capsys):
     workload = WORKLOADS["gpu-readback"]
     case = replace(workload.cases[0], contenders=workload.cases[0].contenders[:1])
-    assert _benchmarks.run([replace(workload, cases=[case])], 1)
+    assert benchmarks.run([replace(workload, cases=[case])], 1)
     assert "\n  no logging" in capsys.readouterr().out
 
 

@@ -367,7 +367,7 @@ def test_a_fault_reaches_every_waiter_and_a_paused_gpu_does_not_hold_up_the_exit
             standin.gate(0)
             fb.readback(tensors[1]).then(print)
         sys.stderr = sys.stdout
-        desk.EXIT_PATIENCE_S, _lifetime.EXIT_PATIENCE_S = 0.05, (0.01, 0.01)
+        desk.EXIT_TIMEOUT_S, _lifetime.EXIT_TIMEOUT_S = 0.05, (0.01, 0.01)
         """,
         PYTHONPATH=os.pathsep.join(sys.path),
     )

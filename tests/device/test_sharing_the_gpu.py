@@ -16,7 +16,7 @@ from test_gpu_process import PRELUDE
 import forebay as fb
 import forebay.torch
 import standin
-from forebay import _lane_gpus
+from forebay._transfer import lane_gpus
 from support import run_script
 
 MB = 1 << 20
@@ -112,8 +112,8 @@ def test_the_innermost_launcher_names_the_gpu_among_those_visible(
     monkeypatch, variables, visible, gpu
 ):
     monkeypatch.setattr("forebay._native.has_context", lambda *_: False)
-    monkeypatch.setattr("forebay._gpus.visible", lambda: [{}] * visible)
-    for name in _lane_gpus._LOCAL_RANK_VARIABLES:
+    monkeypatch.setattr("forebay._tools.gpus.visible", lambda: [{}] * visible)
+    for name in lane_gpus._LOCAL_RANK_VARIABLES:
         monkeypatch.setenv(name, variables.get(name, ""))
     assert fb.prefetch([]).device == f"cuda:{gpu}"
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 
 def benchmarks():
-    return {"__package__": "forebay._benchmarks.workloads"}
+    return {"__package__": "forebay._tools.benchmarks.workloads"}
 
 
 def images():

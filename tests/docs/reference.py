@@ -128,7 +128,7 @@ def python_names():
 
 
 def command_line():
-    from forebay._cli import _make_parser
+    from forebay._tools.cli import _make_parser
 
     def flags(parser):
         for action in parser._actions:

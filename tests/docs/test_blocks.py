@@ -14,7 +14,7 @@ import running
 from pages import BUILD, PAGES, ROOT, blocks, code_spans
 
 import forebay as fb
-from forebay import _benchmarks, _cli
+from forebay._tools import benchmarks, cli
 
 HERE = Path(__file__).parent
 OVER_THE_STANDIN = {
@@ -113,13 +113,13 @@ def commands(text):
 
 def parse_forebay(words):
     try:
-        given = _cli._make_parser().parse_args(words)
+        given = cli._make_parser().parse_args(words)
     except SystemExit as exit:
         assert exit.code == 0, f"forebay {words} does not parse"  # noqa: PT017 (--help exits too)
         return None
     chosen = getattr(given, "workloads", [])
     for before, word in zip([None, *chosen], chosen, strict=False):
-        assert word in _benchmarks.find_workloads() or before == "images", f"no workload {word}"
+        assert word in benchmarks.find_workloads() or before == "images", f"no workload {word}"
     return given
 
 

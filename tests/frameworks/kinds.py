@@ -7,7 +7,7 @@ import tensorflow as tf
 import torch
 
 import forebay as fb
-from forebay._nest import flatten
+from forebay._tree.walker import flatten
 
 TYPES = {"numpy": np.ndarray, "torch": torch.Tensor, "jax": jax.Array, "tensorflow": tf.Tensor}
 KINDS = list(TYPES)

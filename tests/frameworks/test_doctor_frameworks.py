@@ -4,7 +4,7 @@ import importlib
 
 import pytest
 
-from forebay._doctor import frameworks
+from forebay._tools.doctor import frameworks
 
 pytestmark = pytest.mark.parametrize("name", ["jax", "tensorflow"])
 

@@ -333,7 +333,7 @@ def test_a_forked_worker_that_computes_with_jax_is_an_error_and_not_a_hang(monke
             time.sleep(0.3)  # which is no reason to give up on it
             return self.x @ self.x if index else 0
 
-    monkeypatch.setattr("forebay._workers.deadlocks.DEADLOCK_TIMEOUT_S", 0.2)
+    monkeypatch.setattr("forebay._pipeline.workers.deadlocks.DEADLOCK_TIMEOUT_S", 0.2)
     batches = iter(fb.Loader(Squares(), 1, workers=1))
     assert next(batches) == 0
     with pytest.raises(RuntimeError, match=r'deadlocked.*mode="spawn"'):

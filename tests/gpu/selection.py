@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 import standin
-from forebay import _gpus
+from forebay._tools import gpus
 
 _OFFERED = "|".join([*standin.__all__, "__file__"])
 _STANDIN_ONLY = re.compile(rf"\bstandin\.(?!(?:{_OFFERED})\b)\w|\bSTANDIN_\w")
@@ -52,13 +52,13 @@ def _can_run(item):
         item.add_marker(pytest.mark.standin)
     return not (
         item.get_closest_marker("standin")
-        or (item.get_closest_marker("kernels") and _gpus.are_simulated())
-        or any(mark.args[0] > len(_gpus.visible()) for mark in item.iter_markers("gpus"))
+        or (item.get_closest_marker("kernels") and gpus.are_simulated())
+        or any(mark.args[0] > len(gpus.visible()) for mark in item.iter_markers("gpus"))
     )
 
 
 def keep_what_can_run(config, items):
-    if not _gpus.visible():
+    if not gpus.visible():
         raise pytest.UsageError("These tests need an NVIDIA GPU. See `forebay doctor`.")
     verdicts = {item: _can_run(item) for item in items}
     config.hook.pytest_deselected(items=[item for item in items if not verdicts[item]])

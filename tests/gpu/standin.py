@@ -11,7 +11,7 @@ import random
 import zlib
 from ctypes import byref, c_int, c_size_t, c_uint64, c_void_p
 
-from forebay import _gpus
+from forebay._tools import gpus
 
 __all__ = ["capturing", "drain", "fill", "reset", "schedule_late", "schedule_random", "step"]
 __all__ += ["step_result", "violations"]
@@ -78,7 +78,7 @@ def _pattern(gpu, value):
 
 
 def _run_late(gpu, stream, copies):
-    _gpus.rig(gpu).step(stream, _random.randrange(3) if _random else _LATE_LAUNCHES)
+    gpus.rig(gpu).step(stream, _random.randrange(3) if _random else _LATE_LAUNCHES)
     for to, source, size in copies:
         arguments = c_uint64(to), c_uint64(source), c_size_t(size), c_void_p(stream)
         _call("cuMemcpyDtoDAsync_v2", *arguments)
@@ -145,7 +145,7 @@ def reset():
 
 def violations():
     """A real driver reports none: here a race shows as wrong bytes. A rehearsal's driver does."""
-    if not _gpus.are_simulated():
+    if not gpus.are_simulated():
         return []
     text = ctypes.create_string_buffer(1 << 17)
     _library.standin_take_violations(text, c_size_t(len(text)))

@@ -17,18 +17,18 @@ import numpy as np
 import pytest
 
 import forebay as fb
-from forebay import _benchmarks
-from forebay._benchmarks import limits, model, records, workloads
-from forebay._cli import main
-from forebay._demo import loading, reading_ahead
+from forebay._tools import benchmarks
+from forebay._tools.benchmarks import limits, model, records, workloads
+from forebay._tools.cli import main
+from forebay._tools.demo import loading, reading_ahead
 from pictures import mixed_files, write
 
 WORKLOAD = '''"""a workload made by a test"""
 import os, time
 from pathlib import Path
 import numpy as np
-from forebay._benchmarks import peers
-from forebay._benchmarks.model import Case, Contender, faster, within
+from forebay._tools.benchmarks import peers
+from forebay._tools.benchmarks.model import Case, Contender, faster, within
 
 def fails(inputs, count):
     raise KeyError("no such batch")
@@ -54,7 +54,7 @@ def write_workload(tmp_path, monkeypatch):
     """Returns a function that writes a workload, and gives the command that runs it."""
     (tmp_path / "site").mkdir()
     (tmp_path / "site" / "sitecustomize.py").write_text(
-        f"from forebay._benchmarks import workloads\nworkloads.__path__.append({str(tmp_path)!r})"
+        f"from forebay._tools.benchmarks import workloads\nworkloads.__path__.append({str(tmp_path)!r})"
     )
     monkeypatch.setenv("PYTHONPATH", str(tmp_path / "site"), prepend=os.pathsep)
 
@@ -109,7 +109,7 @@ def test_bad_arguments_are_explained(arguments, complaint, capsys):
 
 
 def test_listing_the_workloads_imports_no_framework():
-    program = "import sys, forebay._cli as cli; cli.main([]); print(*sys.modules)"
+    program = "import sys, forebay._tools.cli as cli; cli.main([]); print(*sys.modules)"
     done = run([sys.executable, "-c", program])
     assert workloads.__name__ in done.stdout.split()
     assert not {"torch", "tensorflow", "grain", "spdl"} & set(done.stdout.split())
@@ -321,9 +321,9 @@ def test_the_memcpy_limit_copies_every_byte(size):
         np.testing.assert_array_equal(copy, array)
 
 
-@pytest.mark.parametrize("name", _benchmarks.find_workloads())
+@pytest.mark.parametrize("name", benchmarks.find_workloads())
 def test_every_workload_is_described_and_names_its_contenders_apart(name):
-    workload = _benchmarks.find_workloads()[name]
+    workload = benchmarks.find_workloads()[name]
     assert workload.summary
     for case in workload.cases:
         names = [contender.name for contender in case.contenders]
@@ -341,9 +341,9 @@ def test_a_workload_for_a_gpu_is_skipped_without_one():
 
 
 def test_a_shipped_workload_runs(capsys):
-    workload = _benchmarks.find_workloads()["tiny-batches"]
+    workload = benchmarks.find_workloads()["tiny-batches"]
     [case] = workload.cases
-    assert _benchmarks.run(
+    assert benchmarks.run(
         [replace(workload, cases=[replace(case, contenders=case.contenders[:2])])], 1
     )
     assert "time against thread + queue.Queue" in capsys.readouterr().out

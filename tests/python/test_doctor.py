@@ -10,9 +10,9 @@ from pathlib import Path
 
 import pytest
 
-from forebay._cli import main
-from forebay._doctor import checks, survey
-from forebay._doctor.findings import Finding
+from forebay._tools.cli import main
+from forebay._tools.doctor import checks, survey
+from forebay._tools.doctor.findings import Finding
 
 GPU = {
     "name": "A GPU",
@@ -138,7 +138,7 @@ def test_a_check_that_crashes_or_hangs_fails_alone(monkeypatch, capsys):
     assert found["x check"]["status"] == "skipped"
 
     monkeypatch.setattr(checks, "CHECKS", [checks.Check("hangs", passes_then, ("hangs",))])
-    monkeypatch.setattr(checks, "PATIENCE_S", 0.1)
+    monkeypatch.setattr(checks, "STOP_TIMEOUT_S", 0.1)
     assert main(["doctor", "--check"]) == 1
     assert "did not finish in 0.1 s" in capsys.readouterr().out
 

@@ -22,7 +22,7 @@ import pytest
 
 import forebay as fb
 import forebay.torch
-from forebay._workers import deadlocks
+from forebay._pipeline.workers import deadlocks
 from loading import Made, Opaque, flat, is_wide, load, wide
 from support import eventually
 
@@ -260,7 +260,7 @@ def test_a_worker_that_is_slow_to_exit_is_reported_with_its_status(kind, monkeyp
         threading.Thread(target=time.sleep, args=(0.5,), daemon=False).start()
         sys.exit(3)
 
-    monkeypatch.setattr("forebay._workers.processes.STATUS_TIMEOUT_S", 0.1)
+    monkeypatch.setattr("forebay._pipeline.workers.processes.STATUS_TIMEOUT_S", 0.1)
     with pytest.raises(RuntimeError, match="status 3"):
         list(forked(kind, Made(1, leave), workers=1))
 

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from forebay import _benchmarks
-from forebay._doctor import checks
+from forebay._tools import benchmarks
+from forebay._tools.doctor import checks
 from support import eventually
 
 TOOLS = Path(__file__).parents[2] / "tools"
@@ -53,7 +53,7 @@ def has_ended(pid):
 
 def test_the_plan_has_every_check_and_gpu_benchmark_and_what_is_timed_runs_alone(tmp_path):
     stages = [[part.name for part in stage.parts] for stage in main.plan(tmp_path, 570)]
-    workloads = _benchmarks.find_workloads().values()
+    workloads = benchmarks.find_workloads().values()
     timed = [f"bench {each.name}" for each in workloads if any(x.on_gpu for x in each.cases)]
     timed += ["demo", "doctor transfers"]
     assert sorted(stage for stage in stages if len(stage) == 1) == sorted([x] for x in timed)

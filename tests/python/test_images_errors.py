@@ -11,7 +11,7 @@ import pytest
 from PIL import Image, ImageFile
 
 import forebay as fb
-from forebay._images.source import jpeg_decoder
+from forebay._sources.images.source import jpeg_decoder
 from pictures import encoded, epoch_of, joined, loader_of, mixed_files, picture, planes, write
 from support import run_script
 

@@ -14,7 +14,7 @@ import pytest
 import torch
 
 import forebay as fb
-from forebay._images import pillow
+from forebay._sources.images import pillow
 from loading import PRELUDE, copied_bytes
 from pictures import encoded, epoch_of, joined, loader_of, mixed_files, picture, write
 from support import assert_idle, cached_share, eventually, interrupted, run_script

@@ -12,7 +12,7 @@ from support import eventually
 
 @pytest.fixture
 def patient(monkeypatch):
-    monkeypatch.setattr("forebay._loading.epochs.PATIENCE_S", 20)
+    monkeypatch.setattr("forebay._loader.state.STOP_TIMEOUT_S", 20)
 
 
 def test_a_thread_asks_for_no_further_sample_of_its_batch():
@@ -60,7 +60,7 @@ def test_it_waits_for_the_threads_of_an_earlier_epoch(patient):
 
 @pytest.mark.parametrize("closed", ["the loader, after a break", "a prefetch over it"])
 def test_it_waits_for_worker_processes_that_are_in_a_sample(closed, monkeypatch):
-    monkeypatch.setattr("forebay._loading.epochs._KILLING_S", 30)
+    monkeypatch.setattr("forebay._loader.state._KILLING_S", 30)
     dataset, others = Gated(2, at=0), worker_pids()
     loader = load(dataset, 1, persistent=False)
     pipeline = fb.prefetch(loader) if "prefetch" in closed else loader

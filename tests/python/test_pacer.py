@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import forebay as fb
-from forebay import _pacer
+from forebay._pipeline import depth_tuner
 from support import BIG, eventually
 
 
@@ -20,18 +20,20 @@ class Machine:
     def __init__(self, monkeypatch, ahead, on_demand, switches):
         self.ahead, self.on_demand, self.switches = ahead, on_demand, switches
         self.now, self.switched = 0.0, 0
-        monkeypatch.setattr(_pacer, "time", types.SimpleNamespace(perf_counter=lambda: self.now))
-        monkeypatch.setattr(_pacer, "_count_switches", lambda: self.switched)
+        monkeypatch.setattr(
+            depth_tuner, "time", types.SimpleNamespace(perf_counter=lambda: self.now)
+        )
+        monkeypatch.setattr(depth_tuner, "_count_switches", lambda: self.switched)
 
     def step(self, depth):
         self.now += self.ahead if depth else self.on_demand
         self.switched += self.switches if depth else 1
 
-    def run(self, pacer, steps):
+    def run(self, tuner, steps):
         """Returns the mean step time."""
         start = self.now
         for _ in range(steps):
-            self.step(pacer.step(1 << 24))
+            self.step(tuner.step(1 << 24))
         return (self.now - start) / steps
 
 
@@ -43,21 +45,21 @@ class Machine:
 def test_a_run_costs_little_more_than_its_faster_mode(
     monkeypatch, ahead, on_demand, switches, kept_on_demand
 ):
-    pacer = _pacer.Pacer()
+    tuner = depth_tuner.DepthTuner()
     machine = Machine(monkeypatch, ahead, on_demand, switches)
-    assert machine.run(pacer, 200) < 1.06 * min(ahead, on_demand)
-    assert machine.run(pacer, 5000) < 1.015 * min(ahead, on_demand)
-    assert (pacer.on_demand, pacer.contended) == (kept_on_demand, switches > 2)
+    assert machine.run(tuner, 200) < 1.06 * min(ahead, on_demand)
+    assert machine.run(tuner, 5000) < 1.015 * min(ahead, on_demand)
+    assert (tuner.on_demand, tuner.contended) == (kept_on_demand, switches > 2)
 
 
 def test_reading_ahead_comes_back_when_the_fight_is_over(monkeypatch):
-    pacer = _pacer.Pacer()
+    tuner = depth_tuner.DepthTuner()
     machine = Machine(monkeypatch, 0.015, 0.006, 500)
-    machine.run(pacer, 50)
-    assert pacer.on_demand
+    machine.run(tuner, 50)
+    assert tuner.on_demand
     machine.ahead, machine.switches = 0.003, 1
-    machine.run(pacer, 500)
-    assert not pacer.on_demand
+    machine.run(tuner, 500)
+    assert not tuner.on_demand
 
 
 def test_on_demand_the_source_runs_on_its_thread_only_while_the_consumer_waits(monkeypatch):

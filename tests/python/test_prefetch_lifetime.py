@@ -51,9 +51,9 @@ def test_ctrl_c_ends_a_wait_and_loses_nothing(gate):
 @pytest.mark.parametrize(
     ("depth", "owner", "name"),
     [
-        (2, "forebay._batch.Note", "build"),
-        (0, "forebay._batch.Note", "build"),
-        (0, "forebay._batch", "flatten"),
+        (2, "forebay._transfer.batch.Note", "build"),
+        (0, "forebay._transfer.batch.Note", "build"),
+        (0, "forebay._transfer.batch", "flatten"),
     ],
 )
 def test_ctrl_c_inside_forebays_own_code_loses_nothing(depth, owner, name):
@@ -85,7 +85,7 @@ def test_a_signal_handlers_error_just_after_the_copy_loses_nothing(make, monkeyp
 
         return replacement
 
-    for owner in (fb._native.Lane, fb._native.Producer):
+    for owner in (fb._native.Lane, fb._native.BatchWriter):
         monkeypatch.setattr(owner, "put", then_alarm(owner.put))
     batches = iter(make())
     with pytest.raises(TimeoutError, match="the alarm"):

@@ -15,9 +15,9 @@ import pytest
 
 import forebay as fb
 import pictures
-from forebay import _prefetch
-from forebay._profile import hooks
-from forebay._profile.profiling import FORMATS
+from forebay._prefetch import prefetcher
+from forebay._tools.profile import hooks
+from forebay._tools.profile.profiling import FORMATS
 from support import run_script, take_under_interrupts
 
 ROWS = np.arange(48, dtype=np.float32).reshape(12, 4)
@@ -165,14 +165,14 @@ def test_each_rank_writes_its_own_file(tmp_path, monkeypatch):
 
 
 def test_switched_off_the_pipelines_run_their_own_code_and_nothing_is_recorded():
-    method, finders = _prefetch._Iterator.__next__, list(sys.meta_path)
+    method, finders = prefetcher._Iterator.__next__, list(sys.meta_path)
     batches = iter(fb.prefetch(itertools.repeat(ROWS), "cpu"))
     with pytest.raises(ZeroDivisionError), fb.profile() as profile:  # noqa: PT012
         recording = profile._live[0]
-        assert _prefetch._Iterator.__next__ is not method
+        assert prefetcher._Iterator.__next__ is not method
         list(itertools.islice(batches, 5))
         raise ZeroDivisionError
-    assert (_prefetch._Iterator.__next__, sys.meta_path) == (method, finders)
+    assert (prefetcher._Iterator.__next__, sys.meta_path) == (method, finders)
     spans = recording.read()["spans"]
     list(itertools.islice(batches, 50))
     assert recording.read()["spans"] == spans
@@ -277,11 +277,11 @@ def test_a_loop_on_another_thread_is_recorded():
 
 
 def test_a_forked_child_runs_untimed_and_may_leave_the_block():
-    method, child = _prefetch._Iterator.__next__, None
+    method, child = prefetcher._Iterator.__next__, None
     try:
         with fb.profile():
             child = os.fork()
-            is_untimed = _prefetch._Iterator.__next__ is method
+            is_untimed = prefetcher._Iterator.__next__ is method
         if child == 0:
             os._exit(not is_untimed)
     finally:

@@ -9,7 +9,7 @@ import textwrap
 
 import pytest
 
-from forebay import _cli
+from forebay._tools import cli
 
 LOOP = """
 import os, sys, time
@@ -115,7 +115,7 @@ def test_a_mistake_is_found_before_the_script_runs(
 ):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "train.py").write_text("raise SystemExit('it ran')")
-    assert _cli.main(["profile", *arguments]) == 1
+    assert cli.main(["profile", *arguments]) == 1
     [line] = capsys.readouterr().err.splitlines()
     assert line.startswith("forebay profile: ")
     assert message in line

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import forebay as fb
-from forebay._profile import page
+from forebay._tools.profile import page
 from pace import at_any_pace, nap
 
 MARKUP = '</script><img src=x onerror="window.hacked=1"><!--$style &amp; \\u003c'

@@ -5,8 +5,8 @@ import torch
 
 import forebay as fb
 import forebay.torch
-from forebay._profile import sites
-from forebay._profile.profiling import Profile
+from forebay._tools.profile import sites
+from forebay._tools.profile.profiling import Profile
 
 ROWS = list(np.zeros((4, 2)))
 

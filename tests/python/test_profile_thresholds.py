@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 from forebay import _native
-from forebay._pacer import Pacer
-from forebay._profile.report import judge
-from forebay._profile.timeline import rows_of
-from forebay._profile.trace import SPAN, Leaf, Ledger, Pipeline, Total, Trace
+from forebay._pipeline.depth_tuner import DepthTuner
+from forebay._tools.profile.report import judge
+from forebay._tools.profile.timeline import rows_of
+from forebay._tools.profile.trace import SPAN, Leaf, Ledger, Pipeline, Total, Trace
 
 STEPS = 100
 WORKER = _native.FIRST_WORKER_TRACK
@@ -128,9 +128,9 @@ def test_a_loop_that_lacks_a_core_is_told_from_one_that_sleeps(cpu_s, switches, 
 
 
 def test_a_prefetch_that_gave_up_reading_ahead_is_explained():
-    pacer = Pacer()
-    pacer.on_demand = True
-    on_demand = Pipeline("prefetch", "prefetch", "thread", 1, pacer=pacer)
+    tuner = DepthTuner()
+    tuner.on_demand = True
+    on_demand = Pipeline("prefetch", "prefetch", "thread", 1, tuner=tuner)
     assert judged(1, 1, [total("source", 1)], on_demand).causes == ("gil_contention",)
 
 

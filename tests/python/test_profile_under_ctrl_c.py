@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import forebay as fb
-from forebay._profile import hooks
+from forebay._tools.profile import hooks
 
 
 def filled_queue():

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import forebay as fb
-from forebay._profile import causes
+from forebay._tools.profile import causes
 from pace import at_any_pace, nap
 
 ROW = np.zeros(4, np.float32)

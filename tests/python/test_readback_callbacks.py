@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import forebay as fb
-from forebay._readback import desk, worker
+from forebay._readback import dispatcher, worker
 from support import assert_idle, eventually, interrupted, run_script
 
 
@@ -151,7 +151,7 @@ def test_an_error_skips_the_rest_of_its_chain_and_is_collected_once():
 
 
 def test_an_error_past_those_that_are_kept_is_still_reported():
-    futures = [number(0).then(fail) for _ in range(desk.MOST_ERRORS_KEPT + 1)]
+    futures = [number(0).then(fail) for _ in range(dispatcher.MAX_ERRORS_KEPT + 1)]
     concurrent.futures.wait(futures)
     for future in futures[:-1]:
         future.exception()
@@ -167,13 +167,13 @@ def test_bad_arguments_are_refused():
 
 
 def test_slow_callbacks_hold_the_loop_back_but_a_stuck_one_does_not(monkeypatch):
-    monkeypatch.setattr(worker, "MOST_QUEUED", 8)
+    monkeypatch.setattr(worker, "MAX_QUEUED", 8)
     calls = []
     for i in range(200):
         number(i).then(lambda value: calls.append(threading.Event().wait(0.0002)))
         assert i - len(calls) <= 10
     fb.flush()
-    monkeypatch.setattr(desk.current.callbacks, "_patience", 0.01)
+    monkeypatch.setattr(dispatcher.current.callbacks, "_patience", 0.01)
     with callbacks_held():
         futures = [number(i).then(int) for i in range(50)]
     assert [future.result() for future in futures] == list(range(50))
@@ -240,7 +240,7 @@ def test_exit_runs_callbacks_reports_errors_and_outlasts_a_stuck_one():
         from forebay._readback import desk
 
         sys.stderr = sys.stdout
-        desk.EXIT_PATIENCE_S, _lifetime.EXIT_PATIENCE_S = 0.5, (0.01, 0.01)
+        dispatcher.EXIT_TIMEOUT_S, _lifetime.EXIT_TIMEOUT_S = 0.5, (0.01, 0.01)
         atexit.register(lambda: fb.readback(np.array("last words")).then(print))
         one = fb.readback(np.array(1))
         one.then(lambda _: threading.Event().wait(0.05) or print("logged"))

@@ -6,7 +6,7 @@ import threading
 import pytest
 
 import forebay as fb
-from forebay._feeds.threads import ThreadFeed
+from forebay._pipeline.threads import ThreadFeed
 from forebay.torch import DataLoader
 from support import eventually
 

@@ -11,8 +11,8 @@ from pathlib import Path
 import pytest
 
 import forebay as fb
-from forebay._workers import child
-from forebay._workers.processes import Processes
+from forebay._pipeline.workers import child
+from forebay._pipeline.workers.processes import WorkerProcesses
 from support import eventually
 
 
@@ -29,7 +29,7 @@ def held():
         ("process", os, "fork"),
         ("process", socket.socket, "detach"),
         ("process", threading, "Thread"),
-        ("process", Processes, "__init__"),
+        ("process", WorkerProcesses, "__init__"),
         ("spawn", child, "_anonymous_file"),
     ],
 )

@@ -240,7 +240,7 @@ def test_a_get_that_fails_while_delivering_takes_nothing(new_queue, monkeypatch)
     queue = new_queue(9)
     queue.put_many((np.arange(4), list("abcd")))
     with monkeypatch.context() as patch:
-        patch.setattr("forebay._schema.unflatten", interrupt)
+        patch.setattr("forebay._queue.schema.unflatten", interrupt)
         with pytest.raises(KeyboardInterrupt):
             queue.get_many(3)
     numbers, names = queue.get_many(4, timeout=0)

@@ -150,7 +150,7 @@ def test_ctrl_c_frees_a_reservation_even_while_its_traceback_lives(new_queue, mo
         raise KeyboardInterrupt
 
     queue = new_queue(1, example=0)
-    monkeypatch.setattr(f"forebay._reservation.Lender.{moment}", interrupt)
+    monkeypatch.setattr(f"forebay._queue.reservation.Lender.{moment}", interrupt)
     with pytest.raises(KeyboardInterrupt) as _kept, queue.reserve(1):
         pass
     queue.put(1, timeout=0)

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-MOST_KEPT, MOST_KEPT_BYTES = 200, 48 << 20
+MAX_KEPT, MAX_KEPT_BYTES = 200, 48 << 20
 STEPS_BEHIND = 6  # results are read late, so that the stand-in runs its work late
 
 
@@ -46,7 +46,7 @@ class Checker:
     def keep(self, leaf, rng):
         leaf.name += ", which was kept"
         self.kept.append(leaf)
-        while len(self.kept) > MOST_KEPT or sum(each.size for each in self.kept) > MOST_KEPT_BYTES:
+        while len(self.kept) > MAX_KEPT or sum(each.size for each in self.kept) > MAX_KEPT_BYTES:
             self.release(1, rng)
 
     def release(self, count, rng):

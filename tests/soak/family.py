@@ -7,7 +7,7 @@ import signal
 import time
 from pathlib import Path
 
-from plan import PATIENCE_S
+from plan import STOP_TIMEOUT_S
 
 PR_SET_PDEATHSIG, PR_SET_CHILD_SUBREAPER = 1, 36
 
@@ -64,7 +64,7 @@ def describe(pid):
 
 def orphans():
     """Reaps children as they end, and returns those that never do."""
-    deadline = time.monotonic() + PATIENCE_S
+    deadline = time.monotonic() + STOP_TIMEOUT_S
     with contextlib.suppress(ChildProcessError):
         while time.monotonic() < deadline:
             if os.waitpid(-1, os.WNOHANG)[0] == 0:

@@ -12,7 +12,7 @@ from collections import Counter
 
 import family
 import journal
-from plan import PATIENCE_S
+from plan import STOP_TIMEOUT_S
 
 import forebay as fb
 
@@ -23,7 +23,7 @@ TOLERANCES = {"resident MiB": 64, "heap MiB": 8, "Python objects": 10_000}
 
 # For up to two minutes, on two GPUs. A rest waits that out only if it has to.
 READBACK_KEEPS = {"pinned_bytes": 64 * MIB, "device_bytes": 8 * MIB}
-REST_S = 120 + PATIENCE_S
+REST_S = 120 + STOP_TIMEOUT_S
 
 # Threads that start on first use and serve the whole process, and how many there may be.
 SERVICES = {

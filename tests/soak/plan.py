@@ -3,7 +3,7 @@
 LONG_RUN_S = 300  # from here on JAX and TensorFlow join in; they are slow to import
 
 # How long anything may take that should be prompt. It is sized for an overloaded machine.
-PATIENCE_S = 90
+STOP_TIMEOUT_S = 90
 HANG_S = 240  # for a whole round, or for the imports
 
 _LOADERS = ["loader-processes", "loader-threads", "padding", "arrays", "open-npy", "images"]

@@ -17,7 +17,7 @@ from gauges import Gauges
 
 WARM_UP = 0.25  # of the run, and until everything has happened once
 RESTS_APART_S = 120
-MOST_EXTRA_ROUNDS = 1000  # played past the time, for what has not happened yet
+MAX_EXTRA_ROUNDS = 1000  # played past the time, for what has not happened yet
 LAST_REST_S = 4  # left for the last measurement and the exit
 
 
@@ -32,7 +32,7 @@ def live_long(stage, rounds, pipelines, deadline):
             counts.update(stage.play(*next(rounds)))
 
     play(time.monotonic() + WARM_UP * (deadline - time.monotonic()), len(pipelines))
-    for _ in range(MOST_EXTRA_ROUNDS):
+    for _ in range(MAX_EXTRA_ROUNDS):
         if required <= counts.keys():
             break
         play(0, 1)
@@ -47,8 +47,8 @@ def live_long(stage, rounds, pipelines, deadline):
 def die_often(stage, rounds, deadline):
     """Plays each round in a fork of this process, which has its imports and has not used CUDA."""
     family.adopt_orphans()
-    told, overtime = journal.Reader(stage.journal), 0
-    while overtime < MOST_EXTRA_ROUNDS:
+    told, overtime = journal.SourceThread(stage.journal), 0
+    while overtime < MAX_EXTRA_ROUNDS:
         this_round, killings = next(rounds), told.counts["killed midway"]
         if (child := os.fork()) == 0:
             stage.play(*this_round)

@@ -10,7 +10,7 @@ import torch
 from torch.utils import data
 
 import forebay as fb
-from forebay._torch import tensor_datasets
+from forebay._integrations.torch import tensor_datasets
 from loading import Gated, flat, listed
 from twins import DataLoader, Made, Stock, Stream, global_state, outcomes, seed_all
 

@@ -18,7 +18,7 @@ from torch.utils import data
 
 import forebay as fb
 from forebay._frameworks import torch_private
-from forebay._torch.books import books_of
+from forebay._integrations.torch.state import state_of
 from loading import (
     WIDE,
     Counted,
@@ -39,7 +39,7 @@ either = pytest.mark.parametrize("workers", [0, 2])
 
 
 def copied_bytes(loader):
-    return books_of(loader).delivery(loader.device, loader.keep_on_host).counters.copied_bytes()
+    return state_of(loader).delivery(loader.device, loader.keep_on_host).counters.copied_bytes()
 
 
 def test_a_batch_that_will_not_pickle_raises_and_later_ones_follow():

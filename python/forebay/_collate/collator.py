@@ -4,23 +4,23 @@ from collections.abc import Iterable, Sequence
 from typing import Any, Protocol
 
 from .. import _native
-from .._batch import Packed, Remark
-from .._capture import capture
+from .._base.errors import retold
 from .._frameworks import owner_of
-from .._route import Mode
-from .._workers.errors import retold
+from .._transfer.batch import BatchWarning, Packed
+from .._transfer.plan import Mode
+from .._tree.buffers import capture
 from .form import Column, Form, Kind, Mismatch, Rules
 from .padding import Padding
 from .stacked import Stacked
 
-Outlet = _native.Producer | _native.Link
-_MOST_KNOWN = 1024
+Writer = _native.BatchWriter | _native.WorkerClient
+_MAX_KNOWN = 1024
 
 
 class Packing(Protocol):
     all_to_gpu: bool  # as far as can be told before a batch is seen
 
-    def pack(self, batch: Any, remarks: Sequence[Remark]) -> Packed: ...
+    def pack(self, batch: Any, warnings: Sequence[BatchWarning]) -> Packed: ...
 
 
 class Joining(Rules, Protocol):
@@ -29,7 +29,7 @@ class Joining(Rules, Protocol):
     def prepare(self, column: Column, leaf: Any) -> None:
         """May make the column's kind OTHER, to keep it from the native stacker."""
 
-    def join(self, column: Column, values: list[Any], names: Sequence[Any], outlet: Outlet) -> Any:
+    def join(self, column: Column, values: list[Any], names: Sequence[Any], writer: Writer) -> Any:
         """A batch's leaf, or a Stacked, from values that the native stacker did not take."""
 
 
@@ -56,7 +56,7 @@ class Collator:
 
     def __init__(
         self,
-        outlet: Outlet,
+        writer: Writer,
         packing: Packing,
         rules: Joining,
         padding: Padding | None = None,
@@ -64,9 +64,9 @@ class Collator:
         memo: Memo | None = None,
     ) -> None:
         if packing.all_to_gpu:
-            _native.expect_device(outlet)
+            _native.expect_device(writer)
         self._irregular = irregular or packing
-        self._outlet, self._packing, self._rules, self._padding = outlet, packing, rules, padding
+        self._writer, self._packing, self._rules, self._padding = writer, packing, rules, padding
         self._form: Form | None = None
         self._stacks: list[Stacked] = []
         self._paddable: list[Stacked] = []
@@ -78,10 +78,10 @@ class Collator:
             self._equip(learned[0])
             self._known, self._reusable = learned[1], True
         else:
-            self._stacker = _native.Stacker(outlet, None, [])
+            self._stacker = _native.Stacker(writer, None, [])
 
     def collate(
-        self, samples: Iterable[Any], count: int, names: Sequence[Any], remarks: list[Remark]
+        self, samples: Iterable[Any], count: int, names: Sequence[Any], warnings: list[BatchWarning]
     ) -> Packed | None:
         """Takes each sample before it asks for the next. None if there are none.
 
@@ -97,27 +97,27 @@ class Collator:
         if type(samples) is list:
             position, rest = self._stacker.add_from(samples, 1)
             while rest is not None:
-                self._keep(rest or self._add_unlike(samples[position], position, names, remarks))
+                self._keep(rest or self._add_unlike(samples[position], position, names, warnings))
                 position, rest = self._stacker.add_from(samples, position + 1)
         else:
             add = self._stacker.add
             for position, sample in enumerate(remaining, 1):
                 if (rest := add(sample)) is not None:
-                    self._keep(rest or self._add_unlike(sample, position, names, remarks))
+                    self._keep(rest or self._add_unlike(sample, position, names, warnings))
 
-        if self._loose or remarks or not self._reusable:
-            return self._irregular.pack(self._assemble(names), remarks)
+        if self._loose or warnings or not self._reusable:
+            return self._irregular.pack(self._assemble(names), warnings)
 
         if self._padding:
             self._padding.apply(self._paddable)
         shapes = self._stacker.shapes()
         if known := self._known.get(shapes):
             return self._stacker, known[0], known[1]
-        staged, modes, note = self._packing.pack(self._assemble(names), remarks)
-        if len(self._known) >= _MOST_KNOWN:
+        staged, modes, spec = self._packing.pack(self._assemble(names), warnings)
+        if len(self._known) >= _MAX_KNOWN:
             self._known.clear()
-        self._known[shapes] = modes, note
-        return staged, modes, note
+        self._known[shapes] = modes, spec
+        return staged, modes, spec
 
     def release(self) -> None:
         self._stacker.begin(0)
@@ -147,12 +147,12 @@ class Collator:
 
     def _equip(self, form: Form) -> None:
         columns = [column.for_stacker() for column in form.columns]
-        self._form, self._stacker = form, _native.Stacker(self._outlet, form.for_stacker(), columns)
+        self._form, self._stacker = form, _native.Stacker(self._writer, form.for_stacker(), columns)
         self._stacks = [Stacked(self._stacker, *each) for each in enumerate(form.columns)]
         self._paddable = [stack for stack in self._stacks if stack.column.may_vary]
 
     def _add_unlike(
-        self, sample: Any, position: int, names: Sequence[Any], remarks: list[Remark]
+        self, sample: Any, position: int, names: Sequence[Any], warnings: list[BatchWarning]
     ) -> Any:
         assert self._form is not None
         this, first, operation = (
@@ -173,11 +173,11 @@ class Collator:
                 f"equal size. {self._remedy(problem)}"
             )
             raise retold(problem.kind, message) from None
-        made = set(remarks) if extra else ()
+        made = set(warnings) if extra else ()
         for path in extra:  # with every such batch, since this one may never be delivered
             text = f'{operation}: "{path}" is left out of batches whose first sample lacks it.'
-            if (remark := ("warning", text + " Give every sample the same keys.")) not in made:
-                remarks.append(remark)
+            if (warning := ("warning", text + " Give every sample the same keys.")) not in made:
+                warnings.append(warning)
         return self._stacker.add_leaves(leaves)
 
     def _keep(self, rest: list[tuple[int, Any]] | None) -> None:
@@ -199,7 +199,7 @@ class Collator:
         assert self._form is not None
         leaves: list[Any] = list(self._stacks)
         for index, values in self._loose.items():
-            leaves[index] = self._rules.join(leaves[index].column, values, names, self._outlet)
+            leaves[index] = self._rules.join(leaves[index].column, values, names, self._writer)
         if self._padding:
             paddable = [leaf for leaf in leaves if type(leaf) is Stacked and leaf.column.may_vary]
             self._padding.apply(paddable)

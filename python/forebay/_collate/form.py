@@ -7,9 +7,9 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from .._containers import keys_of
 from .._frameworks import load, numpy_adapter, owner_of
-from .._nest import MOST_LEVELS, MOST_NODES
+from .._tree.containers import keys_of
+from .._tree.walker import MAX_LEVELS, MAX_NODES
 
 Build = Callable[[list[Any]], Any]
 
@@ -113,10 +113,10 @@ class Form:
     def _visit(
         self, value: Any, path: tuple[str, ...], position: tuple[str, ...], in_sequence: bool
     ) -> _Node | None:
-        if len(path) > MOST_LEVELS or len(self.columns) > MOST_NODES:
+        if len(path) > MAX_LEVELS or len(self.columns) > MAX_NODES:
             raise ValueError(
-                f"{self._rules.operation}: a sample is cyclic, is nested more than {MOST_LEVELS} "
-                f"levels deep or has over {MOST_NODES:,} leaves. Flatten it, and use arrays."
+                f"{self._rules.operation}: a sample is cyclic, is nested more than {MAX_LEVELS} "
+                f"levels deep or has over {MAX_NODES:,} leaves. Flatten it, and use arrays."
             )
         build = self._rules.builder(value)
         if build is None:

@@ -7,13 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from .. import _native, _tensordicts
-from .._containers import opener_for
+from .. import _native
 from .._frameworks import Unsupported, foreign, is_array, kind_of, load, owner_of
-from .._nest import MOST_LEVELS
-from .._numbers import as_numbers
-from .._table.deferred import DeferredRows, gathered, stack_rows
-from .collator import Collator, Outlet, Packing, name_sample
+from .._frameworks.deferred_rows import DeferredRows, gathered, stack_rows
+from .._frameworks.numbers import as_numbers
+from .._tree import tensordicts
+from .._tree.containers import opener_for
+from .._tree.walker import MAX_LEVELS
+from .collator import Collator, Packing, Writer, name_sample
 from .form import Build, Column, Mismatch
 from .padding import Padding
 from .stacked import Stacked
@@ -26,9 +27,9 @@ class LoaderCollator(Collator):
     drops_extra_keys = False
 
     def __init__(
-        self, operation: str, outlet: Outlet, packing: Packing, padding: Padding | None
+        self, operation: str, writer: Writer, packing: Packing, padding: Padding | None
     ) -> None:
-        super().__init__(outlet, packing, LoaderRules(operation, padding is not None), padding)
+        super().__init__(writer, packing, LoaderRules(operation, padding is not None), padding)
 
     def _capture(self, value: Any) -> Any:
         kind = type(value)
@@ -55,7 +56,7 @@ class LoaderRules:
             return tuple
         if not isinstance(node, Mapping | Sequence) or isinstance(node, str | bytes):
             return None
-        if _tensordicts.is_collection(kind):
+        if tensordicts.is_collection(kind):
             return None  # it has its own way to be stacked
         if self._pads and kind is list and _holds_numbers(node):
             return None  # token ids, as tokenizers give them
@@ -68,12 +69,12 @@ class LoaderRules:
     def prepare(self, column: Column, leaf: Any) -> None:
         pass
 
-    def join(self, column: Column, values: list[Any], names: Sequence[Any], outlet: Outlet) -> Any:
+    def join(self, column: Column, values: list[Any], names: Sequence[Any], writer: Writer) -> Any:
         if kind_of(column.type) == "tensorflow" and values[0].dtype.name == "string":
             values = [value.numpy() for value in values]
         if isinstance(values[0], str | bytes):
             return tuple(values) if column.in_sequence else values
-        if _tensordicts.is_collection(column.type):
+        if tensordicts.is_collection(column.type):
             return self._stack_tensordicts(column, values, names)
         if _are_records_text_or_dates(values):
             return self._stack_on_host(column, values, names)
@@ -99,7 +100,7 @@ class LoaderRules:
         joined = dataclasses.replace(joined, may_vary=column.may_vary)
         if not tensors:
             joined.origin = kind_of(column.type)
-        stacker = _native.Stacker(outlet, None, [joined.for_stacker()])
+        stacker = _native.Stacker(writer, None, [joined.for_stacker()])
         stacker.begin(len(arrays))
         for array in arrays:
             refused = stacker.add(array)
@@ -182,7 +183,7 @@ def _are_records_text_or_dates(values: list[Any]) -> bool:
 
 
 def _holds_numbers(items: Any) -> bool:
-    for _ in range(MOST_LEVELS):
+    for _ in range(MAX_LEVELS):
         if not items or type(items[0]) is not list:
             break
         items = items[0]

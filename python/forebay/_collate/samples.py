@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from .._capture import capture
 from .._frameworks import owner_of
-from .._nest import ATOMS, MOST_LEVELS, ONE_REFERENCE
+from .._tree.buffers import capture
+from .._tree.walker import ATOMS, MAX_LEVELS, ONE_REFERENCE
 
 
 def take_samples(samples: Iterator[Any]) -> list[Any]:
@@ -45,9 +45,9 @@ def _own(value: Any, level: int) -> Any:
     kind = type(value)
     if kind is np.ndarray:
         return value if _has_own_memory(value) else capture(value)
-    if (kind is tuple or kind is list) and level < MOST_LEVELS:
+    if (kind is tuple or kind is list) and level < MAX_LEVELS:
         return value if ATOMS.issuperset(map(type, value)) else kind(_own_items(value, level + 1))
-    if kind is dict and level < MOST_LEVELS:
+    if kind is dict and level < MAX_LEVELS:
         return dict(zip(value, _own_items(value.values(), level + 1), strict=True))
     if owner_of(kind) == "torch":
         from .._frameworks import torch_private

@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
-from .._table.deferred import DeferredRows
+from .deferred_rows import DeferredRows
 
 if TYPE_CHECKING:
-    from .._errands import Errands
+    from .transfer_thread import TransferThread
 
 SUPPORTED = ("numpy", "torch", "jax", "tensorflow", "cupy")
 _ARRAY_TYPES = {"torch": "Tensor", "jax": "Array", "tensorflow": "Tensor", "cupy": "ndarray"}
@@ -89,7 +89,7 @@ class Sender(Protocol):
         """Makes a carrier's array, or a captured one, fit to send. Raises Unsupported."""
 
     def send(
-        self, arrays: Sequence[Any], devices: Sequence[Any], errands: "Errands"
+        self, arrays: Sequence[Any], devices: Sequence[Any], transfers: "TransferThread"
     ) -> Callable[[], Sequence[Any]]:
         """Starts the transfer, on the consumer's thread. The result gives the arrays."""
 

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from .._table.deferred import DeferredRows
 from . import Unsupported, kind_of, load
+from .deferred_rows import DeferredRows
 
 ON_HOST = (1, 3)  # DLPack's device types for pageable and pinned memory
 _REFUSALS = (BufferError, RuntimeError, TypeError, ValueError)

@@ -10,13 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from .. import _native
-from .._errands import Errands
 from . import Unavailable, Unsupported, numpy_adapter
+from .transfer_thread import TransferThread
 
 NAME = "jax"
 
 _NARROWER = {"int64": "int32", "uint64": "uint32", "float64": "float32", "complex128": "complex64"}
-_MOST_COMPILED = 8
+_MAX_COMPILED = 8
 _compiled: set[Any] = set()
 
 
@@ -203,14 +203,14 @@ def _for_rank(device: Any, array: Any) -> Any:
 
 @jax.ensure_compile_time_eval()  # or, inside a trace, the batch sent ahead would be a tracer
 def send(
-    arrays: Sequence[Any], devices: Sequence[Any], errands: Errands
+    arrays: Sequence[Any], devices: Sequence[Any], transfers: TransferThread
 ) -> Callable[[], Sequence[Any]]:
     places = list(map(_for_rank, devices, arrays))
     if any(is_sharding(place) and not place.is_fully_addressable for place in places):
         sent = list(map(_assemble, arrays, places))
     else:
         sent = jax.device_put(list(arrays), places)
-    return lambda: jax.block_until_ready(sent) if errands.settles else sent
+    return lambda: jax.block_until_ready(sent) if transfers.settles else sent
 
 
 def _assemble(array: Any, place: Any) -> Any:
@@ -227,7 +227,7 @@ def copy_from_slots(exports: Sequence[Any], device: Any) -> tuple[list[Any], Cal
     """
     views = [jax.dlpack.from_dlpack(export) for export in exports]
     signature = tuple((view.shape, view.dtype) for view in views)
-    if signature in _compiled or len(_compiled) < _MOST_COMPILED:
+    if signature in _compiled or len(_compiled) < _MAX_COMPILED:
         _compiled.add(signature)
         copies, token = _copy_with_token(views)
     else:  # ragged batches: a second copy costs less than compiling for each shape

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from .._capture import capture_items
+from .._tree.buffers import capture_items
 from . import Unsupported
 
 NAME = "numpy"

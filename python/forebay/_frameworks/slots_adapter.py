@@ -11,8 +11,8 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from .. import _native
-from .._errands import Errands
 from . import numpy_adapter
+from .transfer_thread import TransferThread
 
 NAME = "slots"
 SLOT_SWITCH = "FOREBAY_SLOT_HANDOVER"
@@ -59,24 +59,24 @@ def empty(shape: Any, dtype: Any, gpu: int, channels_last: bool) -> Any:
 
 
 def send(
-    sender: Any, arrays: Sequence[Landed], device: Any, errands: Errands
+    sender: Any, arrays: Sequence[Landed], device: Any, transfers: TransferThread
 ) -> Callable[[], Sequence[Any]]:
     """Has the framework copy the arrays, and keeps their memory until it has."""
-    errands.await_fences()
+    transfers.await_fences()
     exports = [array.export() for array in arrays]
 
     def copy() -> list[Any]:
         try:
             copies, fence = sender.copy_from_slots(exports, device)
         except BaseException:
-            errands.hold(exports, None)
+            transfers.hold(exports, None)
             raise
-        errands.hold(exports, fence)
-        if errands.settles:
+        transfers.hold(exports, fence)
+        if transfers.settles:
             fence()
         return copies  # type: ignore[no-any-return]
 
     if sender.NAME == "tensorflow":  # whose import waits on the host
-        return errands.start(copy)
+        return transfers.start(copy)
     copies = copy()
     return lambda: copies

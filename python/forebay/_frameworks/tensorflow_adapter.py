@@ -9,9 +9,9 @@ import numpy as np
 import tensorflow as tf
 
 from .. import _native
-from .._errands import Errands
 from . import Unavailable, Unsupported, numpy_adapter
 from .slots_adapter import DLPACK_DTYPES
+from .transfer_thread import TransferThread
 
 NAME = "tensorflow"
 
@@ -118,13 +118,13 @@ def prepare(array: Any, device: Any) -> Any:
 
 
 def send(
-    arrays: Sequence[Any], devices: Sequence[Any], errands: Errands
+    arrays: Sequence[Any], devices: Sequence[Any], transfers: TransferThread
 ) -> Callable[[], Sequence[Any]]:
     def transfer() -> list[Any]:
         return list(map(_transfer, arrays, devices))
 
     if any(device != _HOST for device in devices):
-        return errands.start(transfer)  # a copy to a GPU keeps its caller until it is done
+        return transfers.start(transfer)  # a copy to a GPU keeps its caller until it is done
     tensors = transfer()
     return lambda: tensors
 

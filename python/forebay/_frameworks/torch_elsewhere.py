@@ -12,8 +12,8 @@ from typing import Any
 
 import torch
 
-from .._errands import Errands
 from . import Unavailable
+from .transfer_thread import TransferThread
 
 _WITH_STREAMS = ("cuda", "xpu")  # ROCm goes by "cuda"
 
@@ -93,13 +93,13 @@ def prepare(tensor: Any, device: Any) -> Any:
 
 
 def send(
-    tensors: Sequence[Any], devices: Sequence[Any], errands: Errands
+    tensors: Sequence[Any], devices: Sequence[Any], transfers: TransferThread
 ) -> Callable[[], Sequence[Any]]:
     if devices[0].type not in _WITH_STREAMS:
         moved = list(map(_move, tensors, devices))
         return lambda: moved
     module = getattr(torch, devices[0].type)
-    uploaded = errands.start(lambda: list(map(_upload, tensors, devices)))
+    uploaded = transfers.start(lambda: list(map(_upload, tensors, devices)))
 
     def finish() -> list[Any]:
         results = list(map(_move, uploaded(), devices))

@@ -3,7 +3,7 @@
 import time
 from typing import Any
 
-from . import desk
+from . import dispatcher
 from .future import Readback, check_timeout, time_left, timed_out
 from .snapshot import Snapshot
 
@@ -29,7 +29,7 @@ def flush(timeout: float | None = None) -> None:
     callback it waits for readbacks only. It also runs at exit.
     """
     deadline = None if timeout is None else time.monotonic() + check_timeout("flush", timeout)
-    here = desk.current
+    here = dispatcher.current
     last = here.last_number()
     while futures := here.unfinished(last):
         if not all(future._wait(time_left(deadline)) for future in futures):

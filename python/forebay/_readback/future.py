@@ -12,7 +12,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from . import desk
+from . import dispatcher
 
 
 class Part(Protocol):
@@ -66,7 +66,7 @@ class Readback(Future[Any]):
         """
         if not callable(fn):
             raise TypeError(f"then: {fn!r} is not callable. Pass the function, not its result.")
-        here = desk.current
+        here = dispatcher.current
         here.callbacks.await_room()
         future = _callback_future()
         here.callbacks.submit(functools.partial(future._call, self, fn, args))
@@ -99,7 +99,7 @@ class Readback(Future[Any]):
             return
         marker = _callback_future()  # for flush to wait on
         super().add_done_callback(functools.partial(_call_later, fn, marker))
-        desk.current.track(marker)
+        dispatcher.current.track(marker)
 
     def __float__(self) -> float:
         return float(self.result())
@@ -136,11 +136,11 @@ class Readback(Future[Any]):
             if self._state != "FINISHED":
                 raise CancelledError
         if self._exception is not None:
-            desk.current.collect(self._exception)
+            dispatcher.current.collect(self._exception)
         return self._exception
 
     def _would_wait_for_itself(self) -> bool:
-        in_callback = self._runs_user_code and desk.current.callbacks.is_current()
+        in_callback = self._runs_user_code and dispatcher.current.callbacks.is_current()
         return in_callback and not self._has_ended()
 
     def _wait(self, timeout: float | None) -> bool:
@@ -155,7 +155,7 @@ class Readback(Future[Any]):
             return self._condition.wait_for(self._has_ended, time_left(deadline))
 
     def _expect(self, parts: Sequence[Part], build: Callable[[], Any]) -> None:
-        here = desk.current
+        here = dispatcher.current
         self._number = here.next_number()
         self._state = "RUNNING"
         self._parts = parts
@@ -180,14 +180,14 @@ class Readback(Future[Any]):
                     self.set_result(value)
             self._build = self._held = None
             self._parts = ()
-        desk.current.pending.pop(self, None)
+        dispatcher.current.pending.pop(self, None)
 
     def _fail(self, error: BaseException) -> None:
-        desk.current.note_error(error)
+        dispatcher.current.note_error(error)
         self.set_exception(error)
 
     def _call(self, source: "Readback", fn: Callable[..., Any], args: tuple[Any, ...]) -> None:
-        here = desk.current
+        here = dispatcher.current
         if not self._has_ended():
             source._wait(None)
             if source.cancelled():
@@ -228,7 +228,7 @@ def finished(value: Any) -> Readback:
 
 def _callback_future() -> Readback:
     future = Readback()
-    future._runs_user_code, future._number = True, desk.current.next_number()
+    future._runs_user_code, future._number = True, dispatcher.current.next_number()
     return future
 
 
@@ -241,5 +241,5 @@ def _call_later(fn: Callable[[Any], object], marker: Readback, source: Readback)
         marker.set_result(None)
         here.pending.pop(marker, None)
 
-    here = desk.current
+    here = dispatcher.current
     here.done_callbacks.submit(call)

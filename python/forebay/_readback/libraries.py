@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from .._frameworks import is_array, kind_of
-from .._table.deferred import DeferredRows
+from .._frameworks.deferred_rows import DeferredRows
 
 if TYPE_CHECKING:
     from .snapshot import Arrival, Snapshot

@@ -5,10 +5,11 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from .. import _native, _nest
+from .. import _native
 from .._frameworks import Framework, Unsupported
 from .._frameworks.gpu_sharing import release_caches
-from . import desk
+from .._tree import walker
+from . import dispatcher
 from .future import Part, Readback, finished
 from .libraries import taker_for
 
@@ -17,12 +18,12 @@ Arrival = Callable[[], Any]
 Layout = tuple[Framework, Any, Any]  # the result's adapter, shape and dtype
 
 
-class _Walk(_nest._Walk):
+class _Walk(walker._Walk):
     """Also takes out the arrays that have no DLPack, such as variables and keys."""
 
     __slots__ = ()
 
-    def visit(self, node: Any) -> _nest.Spec:
+    def visit(self, node: Any) -> walker.TreeSpec:
         if taker_for(type(node)) is None:  # type: ignore[arg-type]
             return super().visit(node)
         self.arrays.append(node)
@@ -84,10 +85,10 @@ class Snapshot:
         self.held: list[Any] = []  # until the transfers are done
         self.must_wait = False  # or the user's array could change before it has been read
         if taker_for(type(tree)) is not None:  # type: ignore[arg-type]
-            self._arrays, self._spec = [tree], None
+            self._arrays, self._tree = [tree], None
         else:
             walk = _Walk("readback")
-            self._arrays, self._spec = walk.arrays, walk.visit(tree)
+            self._arrays, self._tree = walk.arrays, walk.visit(tree)
         try:
             for array in self._arrays:
                 take: Any = taker_for(type(array))  # type: ignore[arg-type]
@@ -99,8 +100,8 @@ class Snapshot:
             raise MemoryError(self._about(f"has no room for its snapshot. {remedy}")) from problem
 
     def _about(self, problem: object) -> str:
-        path = _nest.array_paths(self._spec)[len(self._arrivals)]
-        return f"readback: {_nest.describe(path)} {problem}"
+        path = walker.array_paths(self._tree)[len(self._arrivals)]
+        return f"readback: {walker.describe(path)} {problem}"
 
     def download(
         self,
@@ -133,7 +134,7 @@ class Snapshot:
     def fetch(self, device: object, transfer: Callable[[], Any]) -> Arrival:
         """Runs a framework's own blocking transfer, of a private copy, on that device's thread."""
         if device not in self._fetches:
-            desk.current.fetcher(device).await_room()
+            dispatcher.current.fetcher(device).await_room()
             self._fetches[device] = _Fetch()
         fetch = self._fetches[device]
         fetch.transfers.append(transfer)
@@ -141,8 +142,8 @@ class Snapshot:
 
     def send(self) -> Readback:
         if not (self._streams or self._fetches):
-            return finished(_assemble(self._spec, self._arrivals))
-        here = desk.current
+            return finished(_assemble(self._tree, self._arrivals))
+        here = dispatcher.current
         future = Readback()
         future._held = self.held, self._arrays
         parts: list[Part] = []
@@ -161,11 +162,11 @@ class Snapshot:
                 if stream.download.in_place:  # so that the next snapshot has room
                     release_caches(gpu)
         future._held = self.held
-        future._expect(parts, functools.partial(_assemble, self._spec, self._arrivals))
+        future._expect(parts, functools.partial(_assemble, self._tree, self._arrivals))
         return future
 
 
-def _assemble(spec: _nest.Spec, arrivals: list[Arrival]) -> Any:
-    if spec is None:
+def _assemble(tree: walker.TreeSpec, arrivals: list[Arrival]) -> Any:
+    if tree is None:
         return arrivals[0]()
-    return _nest.unflatten(spec, iter([arrival() for arrival in arrivals]))
+    return walker.unflatten(tree, iter([arrival() for arrival in arrivals]))

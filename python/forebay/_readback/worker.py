@@ -5,9 +5,9 @@ import threading
 from collections.abc import Callable
 
 from .._frameworks.gpu_sharing import relax_capture_mode
-from .._reader import interrupt
+from .._pipeline.source_thread import interrupt
 
-MOST_QUEUED = 1024
+MAX_QUEUED = 1024
 
 
 class Worker:
@@ -30,12 +30,12 @@ class Worker:
         return self._thread is not None and self._thread.ident == threading.get_ident()
 
     def await_room(self) -> None:
-        while self._jobs.qsize() >= MOST_QUEUED:
+        while self._jobs.qsize() >= MAX_QUEUED:
             begun = self._begun
             if begun == self._stuck_at or self._closed or self.is_current():
                 return
             self._room.clear()
-            if self._jobs.qsize() >= MOST_QUEUED and not self._room.wait(self._patience):
+            if self._jobs.qsize() >= MAX_QUEUED and not self._room.wait(self._patience):
                 self._stuck_at = begun
 
     def submit(self, job: Callable[[], None]) -> None:
@@ -73,7 +73,7 @@ class Worker:
         relax_capture_mode()
         while (job := self._jobs.get()) is not None and not self._closed:
             self._begun += 1
-            if not self._room.is_set() and self._jobs.qsize() < MOST_QUEUED:
+            if not self._room.is_set() and self._jobs.qsize() < MAX_QUEUED:
                 self._room.set()
             job()
             del job  # it holds arrays

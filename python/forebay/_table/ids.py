@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._frameworks import Unsupported, is_array, kind_of, load, owner_of
-from .._numbers import plain_array
+from .._frameworks.numbers import plain_array
 
 _LARGEST = 2**63 - 1
 

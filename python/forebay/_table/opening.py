@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .. import _native
-from .._feeds.native import rows_in_memory
 from .._frameworks import Unsupported, foreign, is_array, kind_of, load, owner_of
-from .._loading.npy import NpyFile, Origin
+from .._sources.memory_rows import rows_in_memory
+from .._sources.npy import NpyFile, Origin
 from . import OPERATION
 
 _LAZY_LIBRARIES = ("dask", "h5py", "zarr")

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from .. import _native
 from .._frameworks import Unsupported, load
-from .._loading.npy import open_again
+from .._sources.npy import open_again
 from . import OPERATION
 from .opening import Anchor, Contents
 

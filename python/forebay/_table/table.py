@@ -10,13 +10,14 @@ from typing import Any, Literal, TypeVar
 
 import numpy as np
 
-from .. import _lifetime, _native
-from .._batch import Packer, Unpacker
-from .._delivery import Delivery
+from .. import _native
+from .._base import lifetime
+from .._base.memory import parse_size
 from .._frameworks import Unsupported, kind_of
-from .._memory import parse_size
+from .._frameworks.deferred_rows import DeferredRows, defer, gathered, stack_rows
+from .._pipeline.context import PipelineContext
+from .._transfer.batch import Packer, Unpacker
 from . import OPERATION
-from .deferred import DeferredRows, defer, gathered, stack_rows
 from .ids import is_on_gpu, read_ids
 from .opening import allocation_of, open_rows
 from .source import Source, deferring
@@ -68,7 +69,7 @@ class FeatureTable:
         if hot is not None:
             hot = read_ids(f"{OPERATION}: hot", hot, contents.shape[0]).ravel()
         desk = _Desk(device, framework)
-        placement = desk.delivery.placement
+        placement = desk.context.placement
         kind = desk.settle(contents.kind, contents.dtype_name)
         gpu = placement.gpus[0] if placement.gpus and contents.dtype_name else None
         whole = allocation_of(array_or_path) if method == "direct" else (0, 0)
@@ -113,13 +114,13 @@ class FeatureTable:
     def device(self) -> Any:
         """Where `table[ids]` delivers: "cpu", or a name such as "cuda:0"."""
         desk = self._desk
-        return desk.delivery.placement.device if desk and self._source.dtype_name else "cpu"
+        return desk.context.placement.device if desk and self._source.dtype_name else "cpu"
 
     @property
     def framework(self) -> str | None:
         """What `table[ids]` delivers. None until the first ids have decided it."""
         desk = self._desk
-        return desk.delivery.placement.framework if desk else self._kind
+        return desk.context.placement.framework if desk else self._kind
 
     def __len__(self) -> int:
         return self._source.shape[0]
@@ -136,7 +137,7 @@ class FeatureTable:
         except RuntimeError:
             self._source.check_open()  # another thread may have closed it since
             raise
-        desk.delivery.placement.issue_warning(2)
+        desk.context.placement.issue_warning(2)
         return result
 
     def rows(self, ids: Any) -> Any:
@@ -161,13 +162,13 @@ class FeatureTable:
         if self._last_stats is not None:
             return dict(self._last_stats)
         desk, core = self._desk, self._source.core
-        stats = (desk.delivery.counters if desk else _native.Counters(OPERATION)).read()
+        stats = (desk.context.counters if desk else _native.Counters(OPERATION)).read()
         stats |= core.stats() if core else {}
         stats["pinned"] = core is not None and core.is_mapped()
         stats["elapsed_s"] = time.monotonic() - self._born
         return stats
 
-    @_lifetime.unless_finalizing
+    @lifetime.unless_finalizing
     def close(self) -> None:
         """Gives back the cache, and lets go of the array. Further use raises `Closed`."""
         if not self._source.closed:
@@ -195,10 +196,10 @@ class _Desk:
     """Serves `table[ids]`, through a lane for each thread that is gathering."""
 
     def __init__(self, device: Any, framework: str | None) -> None:
-        self.delivery = Delivery(OPERATION, device, framework, 0, ())
-        self._packer = Packer(OPERATION, self.delivery.placement, self.delivery.keep, False)
+        self.context = PipelineContext(OPERATION, device, framework, 0, ())
+        self._packer = Packer(OPERATION, self.context.placement, self.context.keep, False)
         self._idle: list[_native.Lane] = []
-        if self.delivery.placement.shares or self.delivery.placement.by_path:
+        if self.context.placement.shares or self.context.placement.by_path:
             raise ValueError(
                 f"{OPERATION}: device is {device!r}, but a table serves one device. Make one for "
                 "each, over the same array."
@@ -206,40 +207,40 @@ class _Desk:
 
     def settle(self, kind: str, dtype_name: str | None) -> str | None:
         """The framework of the rows of such a table, unless the ids are to decide it."""
-        placement = self.delivery.placement
+        placement = self.context.placement
         if dtype_name is None:
             return "numpy"
         if kind == "numpy" and not (placement.requested or placement.is_named):
             return None
         kind = placement.choose([kind])
         try:
-            placement.usual_spot(kind).framework.dtype_named(dtype_name)
+            placement.usual_place(kind).framework.dtype_named(dtype_name)
         except Unsupported as problem:
             raise TypeError(f"{OPERATION}: the table {problem}") from None
         return kind
 
     def is_bypassed(self) -> bool:
         """Whether rows go to an accelerator, but by their framework's own transfer."""
-        placement = self.delivery.placement
+        placement = self.context.placement
         return not placement.gpus and "cpu" not in str(placement.device).lower()
 
     def deliver(self, rows: DeferredRows) -> Any:
-        note, staged = self._packer.pack(rows)
+        spec, staged = self._packer.pack(rows)
         try:
             lane = self._idle.pop()
         except IndexError:
-            lane = self.delivery.open_lane(1, True)
+            lane = self.context.open_lane(1, True)
         try:
             ticket = lane.claim()
-            lane.put(staged, note.route.modes, False)
+            lane.put(staged, spec.plan.modes, False)
             lane.front()
-            arrays = Unpacker(lane).receive(ticket, note)
+            arrays = Unpacker(lane).receive(ticket, spec)
             lane.pop(ticket)
         except BaseException:
             lane.close()  # so that no later call can be given these rows
             raise
         self._idle.append(lane)
-        return note.build(arrays)
+        return spec.build(arrays)
 
     def close(self) -> None:
         self._idle.clear()

@@ -1,0 +1,88 @@
+"""The leaf that `table.rows(ids)` puts in a batch. The layers below tables know only this."""
+
+import functools
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+if TYPE_CHECKING:
+    from .._table.source import Source
+
+
+class DeferredRows:
+    """Rows of a `FeatureTable` that have yet to be gathered. A pipeline delivers an array for it.
+
+    Only `shape`, `dtype` and `len()` are public. `np.asarray` gathers it at once, on the host.
+    """
+
+    __slots__ = ("from_device", "ids", "source")
+    forebay_kind: ClassVar[str]  # the framework whose array it stands for
+
+    def __init__(self, source: "Source", ids: NDArray[np.int64], from_device: bool) -> None:
+        self.source, self.ids, self.from_device = source, ids, from_device
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (*self.ids.shape, *self.source.shape[1:])
+
+    @property
+    def dtype(self) -> Any:
+        return self.source.dtype
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("FeatureTable: this row is one number, so it has no len().")
+        return self.shape[0]
+
+    def mode(self, to_device: bool) -> tuple[int, bool, int, bool]:
+        """For a lane that is given the ids."""
+        self.source.check_memory()
+        return 0, to_device, self.source.id, self.from_device
+
+    def gather(self) -> Any:
+        """Now, on the host: as a tensor if it stands for one, or else as NumPy's."""
+        return self.source.read(self.ids, self.forebay_kind)
+
+    def as_kind(self, kind: str) -> "DeferredRows":
+        return defer(kind, self.source, self.ids, self.from_device)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
+        if copy is False:
+            raise ValueError("FeatureTable: rows cannot become an array without a copy.")
+        return np.asarray(self.source.read(self.ids, "numpy"), dtype)
+
+    def __reduce__(self) -> Any:
+        return defer, (self.forebay_kind, self.source, self.ids, self.from_device)
+
+    def __repr__(self) -> str:
+        return f"<deferred rows of a forebay.FeatureTable, shape={self.shape}, dtype={self.dtype}>"
+
+
+def defer(kind: str, source: "Source", ids: NDArray[np.int64], from_device: bool) -> DeferredRows:
+    return _type_for(kind)(source, ids, from_device)
+
+
+@functools.cache
+def _type_for(kind: str) -> type[DeferredRows]:
+    """A leaf's framework goes by its type."""
+    return type("DeferredRows", (DeferredRows,), {"__slots__": (), "forebay_kind": kind})
+
+
+def stack_rows(samples: Sequence[Any]) -> DeferredRows | None:
+    """None unless all are deferred rows of one table, and of one shape."""
+    first = samples[0]
+    if not all(
+        isinstance(each, DeferredRows)
+        and each.source is first.source
+        and each.ids.shape == first.ids.shape
+        for each in samples
+    ):
+        return None
+    ids = np.array([each.ids for each in samples])
+    return defer(first.forebay_kind, first.source, ids, first.from_device)
+
+
+def gathered(value: Any) -> Any:
+    return value.gather() if isinstance(value, DeferredRows) else value

@@ -1,0 +1,59 @@
+"""One pipeline's calls of a framework that would keep the training thread waiting."""
+
+import collections
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from .gpu_sharing import relax_capture_mode
+
+_Result = TypeVar("_Result")
+
+# With this many hand-overs that the framework has yet to read, on each device, the consumer waits.
+MAX_FENCES = 2
+
+_unfenced: list[object] = []  # memory that may be read at any time, and so is never reused
+
+
+class TransferThread:
+    """Its threads start when first needed, and end when it is dropped and they are idle."""
+
+    def __init__(self, devices: int) -> None:
+        self.settles = False  # whether a batch is delivered only once its transfer has finished
+        self._most_fences = MAX_FENCES * devices
+        self._threads: dict[str, Any] = {}
+        self._fences: collections.deque[Callable[[], None]] = collections.deque()
+
+    def start(self, work: Callable[[], _Result], thread: str = "transfer") -> Callable[[], _Result]:
+        """Runs it after the earlier ones. The result waits for it, and Ctrl-C ends that wait."""
+        if thread not in self._threads:
+            from concurrent.futures import ThreadPoolExecutor
+
+            self._threads[thread] = ThreadPoolExecutor(1, f"forebay-{thread}", relax_capture_mode)
+        try:
+            return self._threads[thread].submit(work).result  # type: ignore[no-any-return]
+        except RuntimeError:  # the main thread has ended, and another goes on training
+            result = work()
+            return lambda: result
+
+    def hold(self, memory: object, fence: Callable[[], object] | None) -> None:
+        """Keeps it until `fence` has returned: for ever if that fails, or there is none."""
+        if fence is None:
+            _unfenced.append(memory)
+        else:
+            self._fences.append(self.start(functools.partial(_hold, memory, fence), "fence"))
+
+    def await_fences(self) -> None:
+        while len(self._fences) > self._most_fences:
+            try:
+                await_fence = self._fences.popleft()
+            except IndexError:  # a queue's other consumers took them
+                return
+            await_fence()
+
+
+def _hold(memory: object, fence: Callable[[], object]) -> None:
+    try:
+        fence()
+    except Exception:  # the framework tells the user, who has the arrays
+        _unfenced.append(memory)

@@ -1,0 +1,106 @@
+"""What a DataLoader remembers from one iterator to the next."""
+
+import os
+import weakref
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from ... import _native
+from ..._collate.collator import Memo
+from ..._frameworks import torch_private
+from ..._frameworks.torch_adapter import defaults_to_cpu
+from ..._pipeline.context import PipelineContext
+from . import OPERATION
+from .formats import Saved
+from .passes import Pass, Position
+from .stock import Untracked
+
+if TYPE_CHECKING:
+    from .iterator import LoaderIterator
+
+ATTRIBUTE = "_forebay_state"
+
+
+class LoaderState:
+    """Nothing native is made before the first iteration, since the loader may yet be forked."""
+
+    def __init__(self, saved: Saved | None = None) -> None:
+        self.pid = os.getpid()
+        self.saved = saved  # the epoch that the next iterator resumes
+        self.latest: Pass | Position | Untracked | None = None
+        self.iterators: weakref.WeakSet[LoaderIterator] = weakref.WeakSet()
+        self.promised_length: int | None = None
+        self.moves_later = False  # a subclass is wrapping the iterator, whose batches then stay
+        self.has_warned = self.closed = False
+        self._context: tuple[Any, PipelineContext] | None = None
+        self._pinning: _native.Counters | None = None
+        self._demand: _native.Demand | None = None
+        self._memo: tuple[Any, Memo] | None = None
+
+    def __reduce__(self) -> Any:
+        return LoaderState, (self.saved,)
+
+    def lose_track(self) -> Untracked:
+        """For an epoch that an iterator other than Forebay's runs."""
+        self.latest = untracked = Untracked()
+        return untracked
+
+    def context(self, device: Any, keep_on_host: Any) -> PipelineContext:
+        def make() -> PipelineContext:
+            if device is None:
+                return PipelineContext(OPERATION, "cpu", None, "auto", ())
+            return PipelineContext(OPERATION, device, "torch", "auto", keep_on_host)
+
+        return self.context_for((str(device), repr(keep_on_host)), make)
+
+    def context_for(self, settings: Any, make: Callable[[], PipelineContext]) -> PipelineContext:
+        """The same one for as long as the settings are."""
+        if self._context is None or self._context[0] != settings:
+            self._context = settings, make()
+        return self._context[1]
+
+    def memo(self, context: PipelineContext, moves: bool) -> Memo:
+        """What collation has learned in earlier epochs, unless its grounds have changed."""
+        grounds = weakref.ref(context), moves, defaults_to_cpu(), torch_private.collations()
+        if self._memo is None or self._memo[0] != grounds:
+            self._memo = grounds, Memo()
+        return self._memo[1]
+
+    def pinning_counters(self) -> _native.Counters:
+        self._pinning = self._pinning or _native.Counters(OPERATION)
+        return self._pinning
+
+    def keep_blocks(self, lane: _native.Lane) -> None:
+        """For the next epoch, however long it is in coming."""
+        demand = _native.Demand(lane)
+        self._demand = demand if demand.bytes else self._demand
+
+    def stats(self) -> dict[str, Any]:
+        stats = (self._context[1] if self._context else self.context(None, ())).stats()
+        del stats["skipped"]
+        pinning = self._pinning.read() if self._pinning else None
+        if pinning and pinning["elapsed_s"]:  # the loop is that stage's consumer
+            stats |= {name: pinning[name] for name in ("batches", "consumer_wait_s")}
+        return stats
+
+    def close(self) -> None:
+        self.closed = True
+        for iterator in list(self.iterators):
+            iterator.close(wait=True)
+        self._demand = self._memo = None
+
+
+def state_of(loader: object) -> LoaderState:
+    """A forked child has its own."""
+    loader_state: LoaderState | None = vars(loader).get(ATTRIBUTE)
+    if loader_state is None or loader_state.pid != os.getpid():
+        loader_state = vars(loader)[ATTRIBUTE] = LoaderState(
+            loader_state.saved if loader_state else None
+        )
+    return loader_state
+
+
+def attributes_for_a_copy(loader: object) -> dict[str, Any]:
+    attributes = vars(loader) | {ATTRIBUTE: LoaderState(state_of(loader).saved)}
+    torch_private.keep_iterator(attributes, None)
+    return attributes

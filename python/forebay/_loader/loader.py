@@ -1,0 +1,302 @@
+"""`Loader`: batches of a dataset, made by workers and brought to the device."""
+
+import functools
+import multiprocessing
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from types import EllipsisType
+from typing import Any, Literal, TypeVar
+
+from .. import _native
+from .._base import lifetime
+from .._base.arguments import whole_number
+from .._collate.padding import Padding
+from .._frameworks import is_array
+from .._pipeline.context import DirectLoader, PipelineContext
+from .._sampling import order, ranks
+from .._sampling.order import MAX_SAMPLES, OPERATION, Order, Position
+from .._sources.arrays import native_source
+from .._sources.images.images import image_source
+from .._sources.npy import NpyFile
+from .reader import Recipe
+from .state import LoaderState, Staff
+
+MAX_WORKERS = 1024
+MAX_COLUMNS = 8  # more arrays than these in a tuple are taken for samples
+_MODES = {"process": "fork", "spawn": "spawn", "forkserver": "forkserver", "thread": "thread"}
+
+_Self = TypeVar("_Self", bound="Loader")
+
+
+class Loader:
+    """Iterates over `dataset` in batches, an epoch for each `iter()`.
+
+    Args:
+        dataset: Anything with `__len__` and `__getitem__`. `Arrays`, `Images`, an `open_npy`
+            file or a bare array is read on native threads, with no Python for each sample.
+        batch_size: Samples in a batch, for this process.
+        shuffle: Whether the order is random. It depends on `seed`, the epoch and the length alone.
+        seed: For the order, and for the random generators of worker processes.
+        drop_last: Whether to leave out an epoch's last batch if it is short.
+        workers: How many processes or threads make batches. With 0, `next()` does.
+        mode: "process" (forked), "spawn", "forkserver" or "thread".
+        collate: Makes a batch of a list of samples. The default stacks each leaf, by torch's rules.
+        pad: The fill value for a leaf whose first axis varies, or a dict of them by leaf path.
+        pad_multiple: Padded lengths are rounded up to this.
+        persistent: A promise that the dataset does not change between epochs. The workers then
+            stay, and read into the next epoch.
+        shard: `(rank, world_size)`; "auto" to ask torch.distributed, JAX or the launcher; or None
+            for all samples. Among several ranks, a loader that shuffles must be given one.
+        equal_shards: True repeats a few samples, so that all ranks get as many. False gives each
+            once, and some ranks a batch fewer. "auto" is True when shuffling, and otherwise gives
+            each sample once, in as many batches on every rank.
+        on_error: "raise", or "skip" to leave out a sample that raises, with a warning.
+        device, framework, depth, keep_on_host: As for `prefetch`.
+    """
+
+    def __init__(
+        self,
+        dataset: Any,
+        batch_size: int,
+        *,
+        shuffle: bool = False,
+        seed: int = 0,
+        drop_last: bool = False,
+        workers: int | Literal["auto"] = "auto",
+        mode: Literal["process", "spawn", "forkserver", "thread"] = "process",
+        collate: Callable[[list[Any]], Any] | None = None,
+        pad: float | Mapping[Any, float] | None = None,
+        pad_multiple: int = 1,
+        persistent: bool = False,
+        shard: tuple[int, int] | Literal["auto"] | EllipsisType | None = ...,
+        equal_shards: bool | Literal["auto"] = "auto",
+        on_error: Literal["raise", "skip"] = "raise",
+        device: Any = "auto",
+        framework: str | None = None,
+        depth: int | Literal["auto"] = "auto",
+        keep_on_host: Iterable[str | int] = (),
+    ) -> None:
+        _check_dataset(dataset)
+        _check_choice("mode", mode, _MODES)
+        _check_choice("on_error", on_error, ("raise", "skip"))
+        if isinstance(equal_shards, str):
+            _check_choice("equal_shards", equal_shards, ("auto",))
+        template = Order(
+            length=0,
+            batch_size=whole_number("batch_size", batch_size, 1, MAX_SAMPLES),
+            shuffle=bool(shuffle),
+            seed=whole_number("seed", seed, -(2**63), 2**64 - 1),
+            drop_last=bool(drop_last),
+            rank=0,
+            world_size=1,
+            equal_shards=bool(equal_shards),
+            equal_steps=equal_shards == "auto" and not shuffle,
+        )
+        self._order = functools.partial(_order_now, template, dataset, ranks.check_shard(shard))
+        if shard is ... and shuffle:
+            ranks.refuse_several_ranks()
+        self._padding = _padding(collate, pad, pad_multiple)
+        recipe = Recipe(dataset, collate, self._padding, on_error == "skip")
+        is_plain = collate is None and pad is None
+        decodes = is_plain and image_source(dataset) is not None
+        is_native = decodes or (is_plain and native_source(dataset) is not None)
+        count = _count_workers(workers, is_native, decodes, _length(dataset))
+        forks = not is_native and mode != "thread"
+        if workers == "auto" and forks and multiprocessing.current_process().daemon:
+            count = 0  # it may have no children
+        self._dataset = dataset
+        self._staff = Staff("native" if is_native else _MODES[mode], count, bool(persistent))
+        context = PipelineContext(OPERATION, device, framework, depth, keep_on_host)
+        self._epochs = LoaderState(recipe, self._staff, self._order, context)
+        context.placement.issue_warning(2)
+
+    @property
+    def dataset(self) -> Any:
+        """The dataset, as it was given."""
+        return self._dataset
+
+    @property
+    def batch_size(self) -> int:
+        """Samples in a full batch, for this process."""
+        return self._order().batch_size
+
+    @property
+    def workers(self) -> int:
+        """How many there are, with "auto" worked out."""
+        return self._staff.count
+
+    @property
+    def shard(self) -> tuple[int, int]:
+        """The rank and the world size, with "auto" worked out."""
+        now = self._order()
+        return now.rank, now.world_size
+
+    @property
+    def epoch(self) -> int:
+        """The epoch that has been chosen for the next `iter()`, or else the latest."""
+        return self._epochs.epoch()
+
+    @property
+    def sampler(self) -> "EpochSetter":
+        """What trainers such as Lightning tell of each epoch, through its `set_epoch`."""
+        return EpochSetter(self._epochs)
+
+    @property
+    def batch_sampler(self) -> None:
+        """None. Lightning reads it from any loader that has a `sampler`."""
+        return None
+
+    @property
+    def device(self) -> Any:
+        """Where batches arrive: "cpu", a name such as "cuda:0", a list of them, or a sharding."""
+        return self._epochs.context.placement.device
+
+    @property
+    def framework(self) -> str | None:
+        """What arrays arrive as. None until the first batch has decided it."""
+        return self._epochs.context.placement.framework
+
+    def set_epoch(self, epoch: int) -> None:
+        """Chooses the next `iter()`'s epoch. A restored position within that epoch is kept."""
+        self._epochs.choose(whole_number("epoch", epoch, 0, MAX_SAMPLES, f"{OPERATION}.set_epoch"))
+
+    def state_dict(self) -> dict[str, int]:
+        """The position after the last delivered batch: plain JSON, and the same on all ranks."""
+        return order.save(*self._epochs.position())
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Makes the next `iter()` give the rest of that epoch, and ends the current iterator.
+
+        The batch size, the workers and the world size may differ; the seed, the length and
+        `shuffle` may not.
+        """
+        self._epochs.restore(order.restore(self._order(), state))
+
+    def stats(self) -> dict[str, Any]:
+        """Totals over all epochs so far. The manual explains each."""
+        context = self._epochs.context
+        return context.stats() | {"reason": context.auto.reason() if context.auto else None}
+
+    @lifetime.unless_finalizing
+    def close(self) -> None:
+        """Drops what was read ahead and ends the workers. Further iteration raises `Closed`."""
+        self._epochs.close(wait=True)
+
+    def __enter__(self: _Self) -> _Self:
+        return self
+
+    def __exit__(self, *_exception: object) -> None:
+        self.close()
+
+    def __iter__(self) -> Iterator[Any]:
+        return self._epochs.iterate(self._epochs.context)
+
+    def __len__(self) -> int:
+        """This rank's batches in a whole epoch."""
+        return self._order().batches(Position(0, 0))
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __repr__(self) -> str:
+        dataset = type(self._dataset).__name__
+        return f"<forebay.Loader of {dataset}, workers={self.workers}, device={self.device!r}>"
+
+    def _forebay_direct_loader(self) -> DirectLoader | None:
+        return self._epochs if type(self).__iter__ is Loader.__iter__ else None
+
+
+class EpochSetter:
+    """A `Loader`'s `sampler`."""
+
+    def __init__(self, epochs: LoaderState) -> None:
+        self._epochs = epochs
+
+    def set_epoch(self, epoch: int) -> None:
+        """As the loader's. Like a torch sampler's, it also moves an iterator that has not begun."""
+        self._epochs.steer(whole_number("epoch", epoch, 0, MAX_SAMPLES, f"{OPERATION}.set_epoch"))
+
+
+def _check_dataset(dataset: Any) -> None:
+    kind = type(dataset)
+    torch = sys.modules.get("torch.utils.data.dataset")
+    if (
+        torch
+        and isinstance(dataset, torch.IterableDataset)
+        and kind.__getitem__ is torch.Dataset.__getitem__
+    ):
+        problem = "an IterableDataset, which has no indices. Use forebay.torch.DataLoader"
+    elif not (hasattr(kind, "__len__") and hasattr(kind, "__getitem__")):
+        problem = (
+            f"a {kind.__name__}, which lacks __len__ or __getitem__. For an iterable of batches, "
+            "use prefetch"
+        )
+    elif isinstance(dataset, str | bytes):
+        problem = f"{dataset!r}. For a file, use open_npy"
+    elif kind is dict and dataset and all(isinstance(key, str) for key in dataset):
+        problem = "a dict by name, not by index. For named arrays, use Arrays(**arrays)"
+    elif _holds_columns(dataset):
+        problem = (
+            f"a {kind.__name__} of {len(dataset)} arrays with {len(dataset[0])} rows each, which "
+            f"would be {len(dataset)} samples. For a sample in each row, use Arrays(x, y)"
+        )
+    else:
+        return
+    raise TypeError(f"{OPERATION}: the dataset is {problem}.")
+
+
+def _holds_columns(dataset: Any) -> bool:
+    """Whether it looks like `(x, y)`. A list of arrays that stack is a list of samples."""
+    if type(dataset) not in (tuple, list) or not 2 <= len(dataset) <= MAX_COLUMNS:
+        return False
+    if not all(is_array(type(each)) or isinstance(each, NpyFile) for each in dataset):
+        return False
+    shapes = {tuple(getattr(each, "shape", ())) for each in dataset}
+    have_rows = all(shapes) and len({shape[0] for shape in shapes}) == 1
+    if not have_rows or len(dataset[0]) <= len(dataset):
+        return False
+    return type(dataset) is tuple or len({len(shape) for shape in shapes}) > 1
+
+
+def _length(dataset: Any) -> int:
+    return whole_number("the dataset's length", len(dataset), 0, MAX_SAMPLES)
+
+
+def _order_now(template: Order, dataset: Any, shard: ranks.Shard | EllipsisType | None) -> Order:
+    if isinstance(shard, EllipsisType):
+        if template.shuffle:
+            ranks.refuse_several_ranks()
+        shard = 0, 1
+    rank, world_size = shard or ranks.find_shard()
+    return template._replace(length=_length(dataset), rank=rank, world_size=world_size)
+
+
+def _check_choice(name: str, value: Any, choices: Iterable[str]) -> None:
+    if not isinstance(value, str) or value not in choices:
+        listing = ", ".join(f'"{choice}"' for choice in choices)
+        raise ValueError(f"{OPERATION}: {name} is {value!r}. Give one of {listing}.")
+
+
+def _padding(collate: Any, pad: Any, pad_multiple: Any) -> Padding | None:
+    if collate is not None and not callable(collate):
+        raise TypeError(
+            f"{OPERATION}: collate is {collate!r}. Give a function of a list of samples."
+        )
+    multiple = whole_number("pad_multiple", pad_multiple, 1, 2**31)
+    if pad is None and multiple > 1:
+        raise ValueError(f"{OPERATION}: pad_multiple is {multiple}, but pad is None. Give a value.")
+    if pad is not None and collate is not None:
+        raise ValueError(f"{OPERATION}: pad is part of the default collation. Drop pad or collate.")
+    return None if pad is None else Padding(OPERATION, pad, multiple)
+
+
+def _count_workers(workers: Any, is_native: bool, decodes: bool, length: int) -> int:
+    if not isinstance(workers, str):
+        return whole_number("workers", workers, 0, MAX_WORKERS)
+    _check_choice("workers", workers, ("auto",))
+    cpus = _native.allowance()[0]
+    if decodes:  # they sleep once they are ahead
+        return min(cpus, 32)
+    if is_native:  # the consumer helps with small batches, and the copy threads with large ones
+        return max(1, min(cpus - 1, 4))
+    return max(1, min(max(cpus - 1, 2), cpus, 16, length))

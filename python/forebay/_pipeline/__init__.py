@@ -1,0 +1,1 @@
+"""The engine: executors, their workers, and the iterator that reads their lane."""

@@ -1,0 +1,1 @@
+"""`Queue`: its rows are filled by any threads, and leave as batches."""

@@ -1,0 +1,347 @@
+"""The structure, shapes and dtypes of a queue's samples, and how a sample is held against them."""
+
+import itertools
+import math
+from collections import UserDict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from .._frameworks import Unsupported, is_array, kind_of, load, owner_of
+from .._frameworks.numbers import as_numbers, fit_numbers, plain_array
+from .._transfer.movable import CANNOT_SPLIT, is_movable, move, torch_device
+from .._transfer.placement import LeafPlacement, Placement
+from .._transfer.plan import TransferPlan
+from .._transfer.routing import target_of
+from .._tree import containers, tensordicts
+from .._tree.buffers import capture
+from .._tree.keep_on_host import KeepOnHost
+from .._tree.walker import (
+    TreeSpec,
+    array_paths,
+    containers,
+    describe,
+    flatten,
+    flatten_values,
+    is_only_in_nest,
+    unflatten,
+)
+
+_MAX_ROUTES = 256
+
+
+class Mismatch(TypeError, ValueError):  # noqa: N818
+    """A sample is not like the queue's. Callers may expect either type."""
+
+
+@dataclass(frozen=True, slots=True)
+class Column:
+    """A leaf that is stored as an array."""
+
+    leaf: int
+    path: str
+    shape: tuple[int, ...]
+    dtype_name: str
+    item: int
+    place: LeafPlacement
+    row_bytes: int
+    narrows: bool  # its integers must fit a narrower type
+
+    def check_range(self, array: Any) -> None:
+        """Raises Unsupported now, so that one sample cannot make every get fail."""
+        if self.narrows:
+            self.place.framework.narrow(np.asarray(array), convert=False)
+
+
+class Objects:
+    """The leaves of stored samples that are no arrays, by a key that travels with each sample."""
+
+    def __init__(self) -> None:
+        self.rows: dict[int, tuple[Any, ...]] = {}
+        self._calls = itertools.count()
+
+    def add(self, rows: list[tuple[Any, ...]]) -> range:
+        first = (next(self._calls) % 2**31) << 32 if rows else 0
+        keys = range(first, first + len(rows))
+        self.rows.update(zip(keys, rows, strict=True))
+        return keys
+
+    def discard(self, keys: Iterable[int]) -> None:
+        for key in keys:
+            self.rows.pop(key, None)
+
+
+class Schema:
+    """Made from one sample or, if `batched`, one batch. Holds on to neither."""
+
+    def __init__(
+        self, operation: str, nest: Any, batched: bool, placement: Placement, keep: KeepOnHost
+    ) -> None:
+        values, tree = flatten_values(operation, nest, batched)
+        if not values:
+            raise Mismatch(f"{operation}: the sample is empty. Give at least one array or value.")
+        if any(itertools.starmap(tensordicts.is_lazy_stack, containers(tree))):
+            raise _lazy_stack(operation)
+        self.paths = array_paths(tree)
+        kept = keep.select(tree)
+        kinds = [kind_of(type(value)) for value in values]
+        base = placement.choose(kinds)
+        self._placement = placement
+        self._plans: dict[tuple[int, ...], TransferPlan] = {}
+        self.columns: list[Column] = []
+        self.object_leaves: list[int] = []
+        self._moving: list[int] = []  # the object leaves that move themselves to the device
+        shapes = []
+        for leaf, (path, value) in enumerate(zip(self.paths, values, strict=True)):
+            try:
+                array = plain_array(value) if is_array(type(value)) else as_numbers(value)
+                if array is None:
+                    self.object_leaves.append(leaf)
+                    if not kept[leaf] and self._moves(value):
+                        self._moving.append(leaf)
+                    continue
+                if batched and not array.shape:
+                    raise Unsupported("has no first axis to split. Use put for one sample.")
+                name = load(owner_of(type(array))).dtype_name(array.dtype)
+                target = target_of(placement.requested, kinds[leaf], base)
+                place = placement.place(target, kept[leaf], name, path)
+                item = place.framework.dtype_named(name).itemsize
+            except Unsupported as problem:
+                raise self._mismatch(operation, path, problem) from None
+            shapes.append(tuple(array.shape))
+            shape = shapes[-1][batched:]
+            narrows = (
+                "int" in name and place.framework.NAME == "jax" and place.framework.narrows(name)
+            )
+            size = math.prod(shape) * item
+            self.columns.append(Column(leaf, path, shape, name, item, place, size, narrows))
+
+        if batched:  # a batch that will be refused must not fix anything
+            self._check_lengths(operation, values, shapes)
+
+        _drop_encodings(tree)
+        self._template = unflatten(tree, (np.empty(0) for _ in values))
+        self._tree = flatten(operation, self._template)[1]
+        self._is_built_in = _is_built_in(self._tree)
+
+    def _moves(self, value: Any) -> bool:
+        items = value if type(value) in (list, tuple) else [value]
+        if not (any(map(is_movable, items)) and torch_device(self._placement)):
+            return False
+        if (self._placement.shares or 1) > 1:
+            raise Unsupported(CANNOT_SPLIT)
+        return True
+
+    def _move(self, value: Any) -> Any:
+        if type(value) is list:
+            return list(map(self._move, value))
+        device = torch_device(self._placement) if is_movable(value) else None
+        return value if device is None else move(value, device)
+
+    def _check_lengths(self, operation: str, values: list[Any], shapes: list[Any]) -> None:
+        for column, shape in zip(self.columns, shapes, strict=True):
+            if shape[0] != shapes[0][0]:
+                problem = (
+                    f"has shape {shape}, but {describe(self.columns[0].path)} has shape "
+                    f"{shapes[0]}. Give each the same number of samples."
+                )
+                raise self._mismatch(operation, column.path, problem)
+        lists = [values[leaf] for leaf in self.object_leaves]
+        self.rows_of(operation, lists, shapes[0][0] if shapes else None)
+
+    def fields(self) -> list[tuple[int, tuple[int, ...], str, bool]]:
+        """For the native queue. Objects stay in Python, and a last column holds a key to them."""
+        fields = [(c.item, c.shape, c.path, bool(c.place.gpus)) for c in self.columns]
+        if self.object_leaves:
+            fields.append((8, (), self.paths[self.object_leaves[0]], False))
+        return fields
+
+    def plan(self, leading: tuple[int, ...]) -> TransferPlan:
+        """For a get of that many samples, or of one with no such axis."""
+        plan = self._plans.get(leading)
+        if plan is None:
+            plan = TransferPlan(self._placement)
+            for column in self.columns:
+                plan.expect(column.place, leading + column.shape, column.dtype_name)
+            if self.object_leaves:
+                plan.expect(self._placement.place("numpy", True), leading or (1,), "int64")
+            if len(self._plans) >= _MAX_ROUTES:
+                self._plans.clear()
+            self._plans[leading] = plan
+        return plan
+
+    def pattern(self) -> Any:
+        """The dtypes in their nest, if the native queue can recognise such samples by itself."""
+        if self.object_leaves or not self._is_built_in or any(c.narrows for c in self.columns):
+            return None
+        try:
+            dtypes = [load("numpy").dtype_named(column.dtype_name) for column in self.columns]
+        except Unsupported:
+            return None
+        return _with_tuples(unflatten(self._tree, iter(dtypes)))
+
+    def build(self, leaves: list[Any]) -> Any:
+        if self._moving:
+            leaves = [self._move(v) if i in self._moving else v for i, v in enumerate(leaves)]
+        # Other containers are filled in place, so each batch needs its own copy.
+        tree = self._tree if self._is_built_in else flatten("Queue", self._template)[1]
+        return unflatten(tree, iter(leaves))
+
+    def split(
+        self, operation: str, nest: Any, batched: bool
+    ) -> tuple[list[tuple[Any, int]], list[tuple[Any, ...]]]:
+        """Returns the arrays for the native queue, and each sample's objects. Raises Mismatch."""
+        values = self.leaves_of(operation, nest)
+        arrays = []
+        for column in self.columns:
+            try:
+                arrays.append(_expose(values[column.leaf], column, batched))
+            except Unsupported as problem:
+                raise self.refusal(operation, column, problem) from None
+        known = [
+            (leaf, not self.columns or (not batched and is_only_in_nest(values, leaf)))
+            for leaf in self.object_leaves
+        ]
+        objects = [capture(values[leaf], is_data) for leaf, is_data in known]
+        if batched:
+            return arrays, self.rows_of(operation, objects)
+        return arrays, [tuple(objects)] if objects else []
+
+    def leaves_of(self, operation: str, nest: Any) -> list[Any]:
+        values: list[Any] = []
+        self._collect(operation, self._tree, nest, "", values)
+        return values
+
+    def rows_of(
+        self, operation: str, lists: list[Any], count: int | None = None
+    ) -> list[tuple[Any, ...]]:
+        """Turns a list for each object leaf into a tuple for each sample."""
+        lists = [_rows_if_tensor(items) for items in lists]
+        for leaf, items in zip(self.object_leaves, lists, strict=True):
+            has_rows = isinstance(items, np.ndarray) and items.ndim > 0
+            if not (has_rows or isinstance(items, list | tuple)):
+                problem = f"is a {type(items).__name__}. Give a list, with one item a sample."
+                raise self._mismatch(operation, self.paths[leaf], problem)
+            count = len(items) if count is None else count
+            if len(items) != count:
+                problem = f"has {len(items)} items, but there are {count} samples."
+                raise self._mismatch(operation, self.paths[leaf], problem)
+        return list(zip(*lists, strict=True))
+
+    def _collect(
+        self, operation: str, tree: TreeSpec, node: Any, path: str, values: list[Any]
+    ) -> None:
+        if tree is None:
+            values.append(node)
+            return
+        build, state, keys, trees = tree
+        children = None
+        if isinstance(node, tuple | list):
+            by_position = isinstance(keys, range) or containers.namedtuple_type(build, state)
+            names = getattr(node, "_fields", keys)
+            if by_position and len(node) == len(keys) and (type(keys) is range or names == keys):
+                children = list(node)
+        elif opener := containers.opener_for(type(node)):
+            if (structure := containers.pytree_structure(build, state)) is not None:
+                other = containers.pytree_structure(*opener(node)[:2])
+                if other is not None and other != structure:
+                    raise Mismatch(
+                        f"{operation}: the sample holds {other}, but this queue's samples have "
+                        f"{structure} there. Make what varies a leaf. Nothing was stored."
+                    )
+            given: Any = node
+            if not isinstance(node, Mapping) or opener is tensordicts.open_collection:
+                opened = opener(node)
+                if tensordicts.is_lazy_stack(*opened[:2]):
+                    raise _lazy_stack(operation)
+                given = dict(zip(*opened[2:], strict=True))
+            if not isinstance(keys, range) and set(given.keys()) == set(keys):
+                children = [given[key] for key in keys]
+        if children is None:
+            wanted = f"{len(keys)} items" if isinstance(keys, range) else f"the keys {list(keys)}"
+            where = f'"{path}"' if path else "the sample"
+            raise Mismatch(
+                f"{operation}: {where} is {_outline(node)}, but this queue's samples have {wanted} "
+                "there. Nothing was stored."
+            )
+        if state is not None and (name := containers.differing_attribute(build, state, node)):
+            raise Mismatch(
+                f'{operation}: the attribute "{name}" of a {type(node).__name__} in the sample '
+                "differs from the first sample's, and only items travel with each sample. Make "
+                "it an item. Nothing was stored."
+            )
+        for key, child_tree, child in zip(keys, trees, children, strict=True):
+            self._collect(
+                operation, child_tree, child, f"{path}.{key}" if path else str(key), values
+            )
+
+    def refusal(self, operation: str, column: Column, problem: Unsupported) -> Exception:
+        mismatch = self._mismatch(operation, column.path, problem)
+        return mismatch if problem.kind is TypeError else problem.kind(*mismatch.args)
+
+    @staticmethod
+    def _mismatch(operation: str, path: str, problem: object) -> Mismatch:
+        return Mismatch(f"{operation}: {describe(path)} {problem} Nothing was stored.")
+
+
+def _expose(value: Any, column: Column, batched: bool) -> tuple[Any, int]:
+    if is_array(type(value)):
+        array = plain_array(value)
+        name = getattr(value, "dtype", "unknown")
+        if array is not None:
+            source = load(owner_of(type(array)))
+            name = source.dtype_name(array.dtype)
+            if name == column.dtype_name:
+                column.check_range(array)
+                return source.expose(array, False)[:2]
+        shape = tuple(getattr(value, "shape", ()))
+        raise Unsupported(
+            f"is a {type(value).__name__} of {name} and shape {shape}, but this queue holds plain "
+            f"{column.dtype_name} samples of shape {column.shape}. Convert it first."
+        )
+    array = fit_numbers(value, load("numpy").dtype_named(column.dtype_name))
+    column.check_range(array)
+    return array.reshape(0, *column.shape) if batched and array.shape == (0,) else array, 0
+
+
+def _rows_if_tensor(items: Any) -> Any:
+    """TensorFlow's strings, JAX's random keys and a TensorDict's objects have rows too."""
+    kind = type(items)
+    is_foreign = kind_of(kind) in ("jax", "tensorflow") or tensordicts.is_non_tensor(kind)
+    return list(items) if is_foreign and len(items.shape) else items
+
+
+def _lazy_stack(operation: str) -> Mismatch:
+    return Mismatch(
+        f"{operation}: a lazy stack of TensorDicts has no fixed layout. Call contiguous() on it. "
+        "Nothing was stored."
+    )
+
+
+def _drop_encodings(tree: TreeSpec) -> None:
+    """A BatchEncoding's tokens describe one sample, and must not come back with every other."""
+    if tree is not None:
+        if isinstance(tree[1], UserDict) and "_encodings" in vars(tree[1]):
+            vars(tree[1])["_encodings"] = None
+        for child in tree[3]:
+            _drop_encodings(child)
+
+
+def _outline(node: Any) -> str:
+    kind = type(node).__name__
+    if isinstance(node, Mapping) or hasattr(node, "_fields"):
+        keys = node.keys() if isinstance(node, Mapping) else node._fields
+        return f"a {kind} with the keys {list(keys)[:20]}"
+    return f"a {kind} of {len(node)} items" if isinstance(node, tuple | list) else f"a {kind}"
+
+
+def _is_built_in(tree: TreeSpec) -> bool:
+    return tree is None or (tree[1] is None and bool(tree[3]) and all(map(_is_built_in, tree[3])))
+
+
+def _with_tuples(nest: Any) -> Any:
+    if isinstance(nest, dict):
+        return {key: _with_tuples(child) for key, child in nest.items()}
+    return tuple(map(_with_tuples, nest)) if isinstance(nest, tuple | list) else nest

@@ -1,0 +1,1 @@
+"""Samplers, which say what each batch is made of."""

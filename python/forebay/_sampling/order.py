@@ -1,0 +1,113 @@
+"""The order of a loader's samples, its share of them, and saved positions in it."""
+
+import operator
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from .. import _native
+
+OPERATION = "Loader"
+MAX_SAMPLES = 2**62
+MAX_BATCH_SIZE = 2**28  # a batch's indices alone take 2 GiB
+
+# A state's version names the order that its offset points into; version 1 does not say which. A
+# key of its own would make torch.distributed.checkpoint refuse the states that lack it.
+_VERSION_BY_SHUFFLE = {False: 2, True: 3}
+
+
+class Position(NamedTuple):
+    epoch: int
+    offset: int  # how much of the epoch's order all ranks together have had
+
+
+class Order(NamedTuple):
+    length: int
+    batch_size: int
+    shuffle: bool
+    seed: int
+    drop_last: bool
+    rank: int
+    world_size: int
+    equal_shards: bool
+    equal_steps: bool  # no sample is repeated, and yet all ranks get as many batches
+
+    @property
+    def is_in_step(self) -> bool:
+        """Whether other ranks count on this one to have as many batches as they do."""
+        return self.world_size > 1 and (self.equal_shards or self.equal_steps)
+
+    def check(self) -> None:
+        """Raises if an epoch cannot be made."""
+        least, most = self.length // self.world_size, -(-self.length // self.world_size)
+        if min(self.batch_size, most) > MAX_BATCH_SIZE:
+            raise ValueError(
+                f"{OPERATION}: batch_size is {self.batch_size:,}, but a batch holds at most "
+                f"{MAX_BATCH_SIZE:,} samples. Use smaller batches, or make each sample an array."
+            )
+        if self.equal_steps and not self.drop_last and least < -(-most // self.batch_size):
+            raise ValueError(
+                f"{OPERATION}: {self.length} samples in batches of {self.batch_size} cannot give "
+                f"each of {self.world_size} ranks as many batches, unless some are repeated. Pass "
+                "equal_shards=True to repeat them, or False to give some ranks one batch fewer."
+            )
+
+    def schedule(self, start: Position) -> _native.KeyedSampler:
+        native = self._replace(
+            batch_size=min(self.batch_size, self.length + 1), seed=self.seed % 2**64
+        )
+        return _native.KeyedSampler(*native, *start)
+
+    def batches(self, start: Position) -> int:
+        """How many this rank gets from there to the epoch's end."""
+        return self.schedule(start).start_of(start.epoch + 1)
+
+
+def whole_number(name: str, value: Any, least: int, most: int, operation: str = OPERATION) -> int:
+    try:
+        number = operator.index(value)
+    except TypeError:
+        number = None
+    if number is None or isinstance(value, bool):
+        raise TypeError(f"{operation}: {name} is {value!r}. Give a whole number.")
+    if not least <= number <= most:
+        raise ValueError(f"{operation}: {name} is {number}. Give {least} to {most}.")
+    return number
+
+
+def save(order: Order, position: Position) -> dict[str, int]:
+    return {
+        "version": _VERSION_BY_SHUFFLE[order.shuffle],
+        "seed": order.seed,
+        "epoch": position.epoch,
+        "length": order.length,
+        "offset": position.offset,
+    }
+
+
+def restore(order: Order, state: Any) -> Position:
+    operation = f"{OPERATION}.load_state_dict"
+    if not isinstance(state, Mapping):
+        raise TypeError(f"{operation}: the state is a {type(state).__name__}. Give a state_dict().")
+    version = state.get("version", 1)
+    if version == _VERSION_BY_SHUFFLE[not order.shuffle]:
+        raise ValueError(
+            f"{operation}: the state, of version {version}, is for shuffle={not order.shuffle}, "
+            "so its order is another. Use the same, or set_epoch() to start an epoch afresh."
+        )
+    if version not in (1, _VERSION_BY_SHUFFLE[order.shuffle]):
+        raise ValueError(
+            f"{operation}: the state has version {version!r}, and this Forebay reads versions 1 to "
+            f"{max(_VERSION_BY_SHUFFLE.values())}. Upgrade Forebay."
+        )
+    if missing := save(order, Position(0, 0)).keys() - state.keys():
+        raise ValueError(f'{operation}: the state lacks "{min(missing)}". Give a state_dict().')
+    for name, own in (("seed", order.seed), ("length", order.length)):
+        if whole_number(name, state[name], -(2**63), 2**64 - 1, operation) != own:
+            raise ValueError(
+                f"{operation}: the state is for {name} {state[name]}, but this loader's is {own}, "
+                "so its order is another. Use the same, or set_epoch() to start an epoch afresh."
+            )
+    return Position(
+        whole_number("epoch", state["epoch"], 0, MAX_SAMPLES, operation),
+        whole_number("offset", state["offset"], 0, order.length, operation),
+    )

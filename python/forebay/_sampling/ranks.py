@@ -1,0 +1,96 @@
+"""Which of a job's ranks this process is."""
+
+import os
+import sys
+from types import EllipsisType
+
+from .._base.arguments import whole_number
+from .._frameworks import jax_has_started
+from .order import OPERATION
+
+MAX_RANKS = 2**31
+
+Shard = tuple[int, int]  # the rank and the world size
+
+
+def check_shard(shard: object) -> Shard | EllipsisType | None:
+    """None for "auto", and the ellipsis if it was left out."""
+    if shard is None:
+        return 0, 1
+    if shard is ...:
+        return ...
+    if isinstance(shard, str) and shard == "auto":
+        return None
+    if not isinstance(shard, tuple | list) or len(shard) != 2:
+        raise (ValueError if isinstance(shard, str | tuple | list) else TypeError)(
+            f'{OPERATION}: shard is {shard!r}. Give (rank, world_size), "auto" or None.'
+        )
+    world_size = whole_number("the shard's world size", shard[1], 1, MAX_RANKS)
+    return whole_number("the shard's rank", shard[0], 0, world_size - 1), world_size
+
+
+def refuse_several_ranks() -> None:
+    """For a shuffled loader that was not told whether to shard."""
+    found = _ask_frameworks()
+    world_size = str(found[1]) if found else _ask_launcher()[1]
+    if world_size not in ("", "0", "1"):
+        raise ValueError(
+            f"{OPERATION}: this process is one of {world_size} ranks, and with shard left out all "
+            'would train on the same samples. Pass shard="auto" to give each its own, or '
+            "shard=None if every rank is to read everything."
+        )
+
+
+def find_shard() -> Shard:
+    if found := _ask_frameworks():
+        return found
+    rank, world_size = _ask_launcher()
+    if world_size in ("", "1"):
+        return 0, 1
+    if not (
+        rank.isdecimal() and world_size.isdecimal() and int(rank) < int(world_size) <= MAX_RANKS
+    ):
+        raise ValueError(
+            f'{OPERATION}: shard="auto" found RANK={rank!r} and WORLD_SIZE={world_size!r}. Start '
+            "the process group first, or give shard=(rank, world_size)."
+        )
+    return int(rank), int(world_size)
+
+
+def _ask_frameworks() -> Shard | None:
+    """Asks only those that the program has imported, and starts none of them."""
+    torch = sys.modules.get("torch.distributed")
+    if torch is not None and torch.is_available() and torch.is_initialized():
+        return torch.get_rank(), torch.get_world_size()
+    jax = sys.modules.get("jax")
+    # Older releases cannot say whether asking for the count would start anything.
+    started = jax and getattr(jax.distributed, "is_initialized", lambda: True)()
+    started = started or jax_has_started()  # a TPU pod's processes find each other by themselves
+    if jax and started and jax.process_count() > 1:
+        return jax.process_index(), jax.process_count()
+    return None
+
+
+def _ask_launcher() -> tuple[str, str]:
+    """The rank and the world size, or empty strings. An inner launcher goes before an outer."""
+    read = os.environ.get
+    if world_size := read("WORLD_SIZE"):
+        return read("RANK") or _lightning_rank(), world_size
+    if world_size := read("OMPI_COMM_WORLD_SIZE"):
+        return read("OMPI_COMM_WORLD_RANK", ""), world_size
+    if world_size := read("PMI_SIZE"):  # MPICH and Intel MPI
+        return read("PMI_RANK", ""), world_size
+    rank = read("SLURM_PROCID", "")
+    # A batch script is told of the job's tasks too, though it runs once. Only srun starts steps.
+    is_script = rank == "0" and read("SLURM_JOB_ID") and not read("SLURM_STEP_ID")
+    if rank and not is_script:
+        return rank, read("SLURM_STEP_NUM_TASKS") or read("SLURM_NTASKS", "")
+    return "", ""
+
+
+def _lightning_rank() -> str:
+    """Its launcher sets no RANK, and does not say how many ranks each machine has."""
+    node, local = os.environ.get("NODE_RANK", "0"), os.environ.get("LOCAL_RANK", "")
+    per_node = "0" if node == "0" else os.environ.get("LOCAL_WORLD_SIZE", "")
+    is_known = node.isdecimal() and local.isdecimal() and per_node.isdecimal()
+    return str(int(node) * int(per_node) + int(local)) if is_known else ""

@@ -1,0 +1,1 @@
+"""Sources, which have the samples."""

@@ -1,0 +1,127 @@
+"""`Arrays`: a dataset whose samples are the rows of some arrays."""
+
+from array import array as typed_array
+from collections import UserList, deque
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from .._frameworks import foreign, is_array, kind_of, load, owner_of
+from .._pipeline.native import NativeSource
+from .memory_rows import rows_in_memory
+from .npy import NpyFile
+
+OPERATION = "Arrays"
+
+_SEQUENCES = list, tuple, range, str, bytes, bytearray, memoryview, deque, UserList, typed_array
+_IN_MEMORY_LIBRARIES = ("_ctypes", "numpy", "pandas", "polars", "pyarrow")
+
+
+class Arrays:
+    """Arrays that share their first axis. A sample is a tuple of their rows, or a dict by name.
+
+    Each is a NumPy array with any strides, a memmap, any framework's array on the CPU or an
+    `open_npy` file, and is not copied. A `Loader` gathers their rows on native threads.
+    """
+
+    def __init__(self, /, *arrays: Any, **named: Any) -> None:
+        if bool(arrays) == bool(named):
+            raise TypeError(
+                f"{OPERATION}: give one or more arrays, all by position or all by name, as in "
+                "Arrays(x, y) or Arrays(image=x, label=y)."
+            )
+        given = named or {str(place): array for place, array in enumerate(arrays)}
+        self._names = tuple(named) or None
+        self._arrays = tuple(_as_array(name, array) for name, array in given.items())
+        self._kinds = tuple(kind_of(type(array)) for array in given.values())
+        lengths = {name: len(array) for name, array in zip(given, self._arrays, strict=True)}
+        if len(set(lengths.values())) > 1:
+            listing = ", ".join(f'"{name}" has {length}' for name, length in lengths.items())
+            raise ValueError(f"{OPERATION}: all must have as many rows, but {listing}.")
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if type(self) is Arrays and not name.startswith("_") and name != "set_epoch":
+            raise AttributeError(
+                f"{OPERATION}: setting .{name} would have no effect on the samples. Make a "
+                "subclass, and override __getitem__ to change them."
+            )
+        super().__setattr__(name, value)
+
+    def __len__(self) -> int:
+        return len(self._arrays[0])
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._nest([array[index] for array in self._arrays])
+
+    def _nest(self, leaves: Sequence[Any]) -> Any:
+        return dict(zip(self._names, leaves, strict=True)) if self._names else tuple(leaves)
+
+    def __repr__(self) -> str:
+        return f"<forebay.Arrays of {self._nest([tuple(each.shape) for each in self._arrays])}>"
+
+
+def _as_array(name: object, value: Any) -> Any:
+    owner = owner_of(type(value))
+    if owner == "torch" and not value.is_cpu:
+        raise TypeError(
+            f'{OPERATION}: "{name}" is on {value.device}. Call .cpu() on it, or index it there.'
+        )
+    if owner == "dlpack" and not isinstance(value, NpyFile):
+        if not _is_in_memory(value):
+            raise TypeError(
+                f'{OPERATION}: "{name}" is a {type(value).__name__}, not an array in memory, and '
+                "would have to be read whole. To read it a sample at a time, give Loader a dataset "
+                "whose __getitem__ indexes it. To load it once, pass np.asarray of it."
+            )
+        view = foreign.import_array(value, "numpy") if is_array(type(value)) else None
+        try:
+            array = np.asarray(value) if view is None else view
+        except ValueError:  # rows of several lengths, for `pad` or `collate`
+            array = np.fromiter(value, object, len(value))
+        if array.dtype.kind in "SU" and isinstance(value, list | tuple):
+            array = np.array(value, object)  # or numbers among them would become strings
+    else:
+        array = value
+    if len(array.shape) == 0:
+        raise TypeError(
+            f'{OPERATION}: "{name}" is a {type(value).__name__} with no first axis. Give an array '
+            "with a row for each sample; for a path, open_npy(path)."
+        )
+    return array
+
+
+def _is_in_memory(value: Any) -> bool:
+    """False for what may read or compute its rows when it is indexed."""
+    kind = type(value)
+    index = getattr(kind, "__getitem__", None)
+    if index is None and not hasattr(kind, "__array__"):
+        return True  # it has no rows at all
+    if is_array(kind) or any(index is each.__getitem__ for each in _SEQUENCES):
+        return True
+    owner = next((base for base in kind.__mro__ if "__getitem__" in vars(base)), kind)
+    return owner.__module__.partition(".")[0] in _IN_MEMORY_LIBRARIES
+
+
+def native_source(dataset: Any) -> NativeSource | None:
+    """None unless indexing the dataset is known to give just rows of numbers."""
+    kind = type(dataset)
+    if isinstance(dataset, Arrays):
+        if kind.__getitem__ is not Arrays.__getitem__ or kind.__len__ is not Arrays.__len__:
+            return None
+        arrays, nest, kinds = dataset._arrays, dataset._nest, dataset._kinds
+    else:
+        is_foreign = kind_of(kind) in ("jax", "tensorflow")
+        array = _as_array("dataset", dataset) if is_foreign else dataset
+        arrays, nest, kinds = (array,), lambda leaves: leaves[0], (kind_of(kind),)
+    if hasattr(dataset, "set_epoch") or not all(map(_holds_numbers, arrays)):
+        return None
+    rows = [a._rows if type(a) is NpyFile else rows_in_memory(OPERATION, a) for a in arrays]
+    return NativeSource(arrays, rows, nest, kinds)
+
+
+def _holds_numbers(array: Any) -> bool:
+    if type(array) is NpyFile:
+        return array.dtype.kind in "fiubc"
+    owner = owner_of(type(array))
+    return owner != "dlpack" and type(array) is not np.matrix and load(owner).is_plain(array)

@@ -1,0 +1,1 @@
+"""The command line, the profiler, the doctor, the demo and the benchmarks."""

@@ -1,0 +1,149 @@
+"""The `forebay` command. Each subcommand adds its parser, and names the function that runs it."""
+
+import argparse
+import os
+import signal
+import sys
+from collections.abc import Sequence
+
+from .. import __version__
+from . import benchmarks, demo, doctor
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Runs the command line, and returns its exit status."""
+    parser = _make_parser()
+    arguments, unknown = parser.parse_known_args(argv)
+    if arguments.command == "profile" and (
+        "-m" in unknown or arguments.script[:1] in (["python"], ["python3"])
+    ):
+        parser.error("profile takes a script's path, with no `python` or `-m`: profile train.py")
+    if unknown:
+        parser.error(f"unrecognized arguments: {' '.join(unknown)}")
+    if arguments.command is None:
+        parser.print_help()
+        return 0
+    try:
+        succeeded = arguments.run(arguments)
+        sys.stdout.flush()
+    except KeyboardInterrupt:
+        print(f"\nforebay {arguments.command}: interrupted", file=sys.stderr)
+        return 128 + signal.SIGINT
+    except BrokenPipeError:  # the reader has gone, as `head` does; keep the flush at exit quiet
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+    except (MemoryError, OSError, ValueError) as error:
+        print(f"forebay {arguments.command}: {str(error) or repr(error)}", file=sys.stderr)
+        return 1
+    return 0 if succeeded else 1
+
+
+def _make_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="forebay",
+        description="Forebay moves training batches to a device ahead of need.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("--version", action="version", version=f"forebay {__version__}")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", title="commands")
+
+    def add(name: str, summary: str) -> argparse.ArgumentParser:
+        return commands.add_parser(
+            name,
+            help=summary,
+            description=f"{summary[0].upper()}{summary[1:]}.",
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+            allow_abbrev=False,
+        )
+
+    _define_demo(add("demo", "time a training loop with and without Forebay"))
+    _define_doctor(add("doctor", "describe this machine's driver, GPUs, frameworks and limits"))
+    _define_profile(add("profile", "run a script, and say why its device waits"))
+    _define_bench(add("bench", "measure Forebay against other loaders and this machine's limits"))
+    return parser
+
+
+def _define_demo(parser: argparse.ArgumentParser) -> None:
+    parser.set_defaults(run=lambda _: demo.run())
+
+
+def _define_doctor(parser: argparse.ArgumentParser) -> None:
+    groups = list(dict.fromkeys(check.group for check in doctor.checks.CHECKS))
+    parser.add_argument(
+        "--check",
+        nargs="*",
+        choices=groups,
+        metavar="NAME",
+        help="also try each GPU: right bytes, overlap, bandwidth, and each framework; or only "
+        f"those named, of {', '.join(groups)}",
+    )
+    parser.add_argument("--json", action="store_true", help="print the report as JSON")
+    parser.set_defaults(
+        run=lambda given: doctor.run(given.check is not None, given.json, given.check or ())
+    )
+
+
+def _define_profile(parser: argparse.ArgumentParser) -> None:
+    def run(given: argparse.Namespace) -> None:
+        from .profile import command
+
+        command.run(given.script, given.output)
+
+    parser.usage = "%(prog)s [-h] [-o FILE] script.py [arguments ...]"
+    parser.add_argument(
+        "-o",
+        "--output",
+        action="append",
+        metavar="FILE",
+        help="a page (.html) or a Chrome trace (.json) to write; may be repeated "
+        "(default: forebay-profile.html)",
+    )
+    parser.add_argument(
+        "script", nargs=argparse.REMAINDER, help="a Python script, unchanged, and its arguments"
+    )
+    parser.set_defaults(run=run)
+
+
+def _define_bench(parser: argparse.ArgumentParser) -> None:
+    known = benchmarks.find_workloads()
+
+    def choose(words: list[str]) -> list[benchmarks.Workload]:
+        chosen: list[benchmarks.Workload] = []
+        for word in words:
+            takes_folder = chosen and chosen[-1] is known["images"]
+            # Many a folder is called "images", and nobody wants that workload twice.
+            if takes_folder and (word == "images" or word not in known) and os.path.isdir(word):
+                try:
+                    chosen[-1] = benchmarks.load_workload(chosen[-1].module, os.path.abspath(word))
+                except ValueError as error:
+                    parser.error(str(error))
+            elif word in known:
+                chosen.append(known[word])
+            else:
+                also = "is no folder, and " if takes_folder else ""
+                parser.error(f"{word!r} {also}is not one of {', '.join(known)}")
+        return chosen or list(known.values())
+
+    parser.add_argument(
+        "workloads",
+        nargs="*",
+        metavar="WORKLOAD",
+        help="what to run (default: all); `images FOLDER` runs that one on your own files",
+    )
+    parser.add_argument(
+        "--repeats", type=_count, default=5, metavar="N", help="runs of each contender (default: 5)"
+    )
+    parser.add_argument("--json", metavar="FILE", help="also save the results there")
+    width = max(map(len, known))
+    parser.epilog = "workloads:\n" + "\n".join(
+        f"  {name:{width}}  {each.summary}" for name, each in known.items()
+    )
+    parser.set_defaults(
+        run=lambda given: benchmarks.run(choose(given.workloads), given.repeats, given.json)
+    )
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of 1 or more")
+    return int(text)

@@ -1,0 +1,116 @@
+"""A profile as one HTML page, which needs no network."""
+
+import json
+import string
+from collections.abc import Iterator
+from html import escape
+from importlib import resources
+from typing import Any
+
+import numpy as np
+
+from ... import _native
+from .loop import ledgers_of_the_loop
+from .report import MAX_LISTED, Report
+from .timeline import gap_of, rows_of
+from .trace import BIN, Trace
+from .words import count, duration, printable, share, size, times
+
+NOTEBOOK_HEIGHT = 900
+
+
+def render(trace: Trace, report: Report) -> Iterator[str]:
+    """Users' text goes in escaped, or as JSON that the script only ever shows as text."""
+    files = resources.files(__package__)
+    template, style, script = (
+        (files / f"page.{suffix}").read_text("utf-8") for suffix in ("html", "css", "js")
+    )
+    data = json.dumps(_data(trace), separators=(",", ":"))
+    yield string.Template(template).substitute(
+        style=style,
+        script=script,
+        data=data.replace("<", "\\u003c"),
+        bottleneck=report.bottleneck or "none",
+        headline=escape(report._headline),
+        summary=escape(report._summary),
+        figures=_figures(report),
+        causes="".join(
+            f"<li><strong>{escape(each.title)}.</strong> {escape(each.advice)}</li>"
+            for each in report._causes
+        ),
+        notes="".join(f"<p>{escape(note)}</p>" for note in report._notes),
+        facts="".join(
+            f"<tr><th>{escape(label)}</th><td>{escape(text)}</td></tr>"
+            for label, text in report._facts
+        ),
+        leaves=_leaves(trace),
+    )
+
+
+def in_frame(page: str) -> str:
+    """For a notebook, whose own styles and scripts it then neither meets nor reaches."""
+    return (
+        f'<iframe sandbox="allow-scripts" title="Forebay profile" srcdoc="{escape(page)}" '
+        f'style="width:100%;height:{NOTEBOOK_HEIGHT}px;border:0"></iframe>'
+    )
+
+
+def _figures(report: Report) -> str:
+    figures = {
+        "of the time waiting": share(report.wait_fraction),
+        "the most to gain": times(report.possible_speedup),
+        "steady steps": f"{report.steps:,}",
+        "start-up, left out": duration(report.startup_s),
+    }
+    items = figures.items() if report.bottleneck else ()
+    return "".join(f"<div><b>{value}</b>{label}</div>" for label, value in items)
+
+
+def _leaves(trace: Trace) -> str:
+    rows = []
+    for subject in dict.fromkeys(ledger.subject for ledger in trace.ledgers):
+        pipeline = trace.pipeline(subject)
+        total = sum(leaf.bytes for leaf in pipeline.leaves) or 1
+        if pipeline.leaves:
+            rows.append(f'<tr><th colspan="6">Leaves of {escape(pipeline.name)}</th></tr>')
+        for leaf in pipeline.leaves:
+            name, shape = printable(leaf.path) or "the array", str(list(leaf.shape))
+            amounts = size(leaf.bytes), share(leaf.bytes / total)
+            cells = name, leaf.dtype, shape, f"on the {leaf.place}", *amounts
+            rows.append(f"<tr>{''.join(f'<td>{escape(cell)}</td>' for cell in cells)}</tr>")
+    return "".join(rows)
+
+
+def _data(trace: Trace) -> dict[str, Any]:
+    """Times are microseconds."""
+    gap = gap_of(trace)
+    ledgers = sorted(ledgers_of_the_loop(trace), key=lambda each: -each.lost_s)
+    return {
+        "kinds": _native.SPAN_KINDS,
+        "gap": gap
+        and {
+            "from": (gap[0] - trace.began) / 1e3,
+            "to": (gap[1] - trace.began) / 1e3,
+            "text": f"{count(trace.overwritten, 'span')} not kept",
+        },
+        "rows": [
+            {
+                "group": row.group,
+                "label": row.label,
+                "begin": np.round((row.spans["begin"] - trace.began) / 1e3, 1).tolist(),
+                "length": np.round((row.spans["end"] - row.spans["begin"]) / 1e3, 1).tolist(),
+                "kind": row.spans["kind"].tolist(),
+                "bytes": row.spans["bytes"].tolist() if row.spans["bytes"].any() else None,
+            }
+            for row in rows_of(trace)
+        ],
+        "series": [
+            {
+                "name": trace.pipeline(ledger.subject).name,
+                "steps": bins["steps"].tolist(),
+                **{key: np.round(bins[key] / 1e3, 1).tolist() for key in ("lost", "busy", "worst")},
+            }
+            for ledger in ledgers[:MAX_LISTED]
+            if len(bins := np.frombuffer(ledger.bins, BIN))
+        ],
+    }

@@ -1,0 +1,136 @@
+"""What a profile has recorded, as plain data."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ... import _native
+from ..._pipeline.depth_tuner import DepthTuner
+
+# As src/trace lays them out. Times are nanoseconds.
+SPAN = np.dtype(
+    [
+        ("begin", "i8"),
+        ("end", "i8"),
+        ("bytes", "u8"),
+        ("subject", "u4"),
+        ("track", "u2"),
+        ("kind", "u1"),
+    ],
+    align=True,
+)
+BIN = np.dtype([("steps", "i8"), ("lost", "i8"), ("busy", "i8"), ("worst", "i8")])
+
+MAKING = ("source", "collate", "gather", "table rows", "read", "decode")
+
+
+class Leaf(NamedTuple):
+    path: str
+    dtype: str
+    shape: tuple[int, ...]  # the latest that was seen
+    bytes: float  # the mean over the batches that were looked at
+    place: str  # "host", or the kind of device
+
+
+@dataclass
+class Pipeline:
+    """Pipelines that are described alike count as one, such as a loader made anew each epoch."""
+
+    name: str
+    kind: Literal["prefetch", "Loader", "drop-in", "Queue", "stock", "watch"] = "watch"
+    # Where its batches are made. A "thread" runs Python in the loop's process.
+    runs_in: Literal["loop", "thread", "process", "native", "unknown"] = "unknown"
+    workers: int = 0
+    persistent: bool = False
+    tuner: DepthTuner | None = None  # which may have stopped reading ahead
+    leaves: Sequence[Leaf] = ()
+
+
+@dataclass(frozen=True)
+class Ledger:
+    """One thread's steps on one pipeline. All but the start-up is of the steady state."""
+
+    subject: int
+    track: int
+    steps: int
+    lost_s: float  # the device's, where it was timed, or else the host's
+    busy_s: float
+    host_wait_s: float = 0
+    host_busy_s: float = 0
+    cpu_s: float = 0  # what the thread used while it was busy
+    switches: int = 0
+    device_steps: int = 0
+    late_steps: int = 0
+    epoch_starts: int = 0
+    lost_at_starts_s: float = 0
+    startup_s: float = 0
+    startup_wait_s: float = 0
+    bins: bytes = b""
+
+
+class Total(NamedTuple):
+    """Of all spans of one kind, on one thread or worker, for one pipeline."""
+
+    subject: int
+    track: int
+    kind: str
+    spans: int
+    seconds: float
+    first_s: float = 0
+    bytes: int = 0
+    cpu_s: float = 0
+    switches: int = 0
+
+    @property
+    def settled_s(self) -> float:
+        """The time, had the first span been no slower than the rest. It pins, imports and opens."""
+        if self.spans < 2:
+            return self.seconds
+        return min(self.seconds, (self.seconds - self.first_s) / (self.spans - 1) * self.spans)
+
+
+@dataclass(frozen=True)
+class Trace:
+    pipelines: Mapping[int, Pipeline]  # by subject
+    ledgers: Sequence[Ledger]
+    totals: Sequence[Total] = ()
+    readers: Mapping[int, int] = field(default_factory=dict)  # of those that are another's source
+    spans: NDArray[Any] = field(default_factory=lambda: np.empty(0, SPAN))
+    began: int = 0
+    overwritten: int = 0  # spans from the middle of the run
+    uncounted: int = 0
+    home: int = 0  # the track of the thread that started the profile
+    cpus: int = 1
+    rank: int = 0
+    world_size: int = 1
+
+    @staticmethod
+    def of(recording: _native.Recording, **more: Any) -> "Trace":
+        raw = recording.read()
+        raw["spans"] = np.frombuffer(raw["spans"], SPAN)
+        raw["totals"] = [Total(*each) for each in raw["totals"]]
+        raw["ledgers"] = [Ledger(subject, track, **rest) for subject, track, rest in raw["ledgers"]]
+        return Trace(**raw, **more)
+
+    def pipeline(self, subject: int) -> Pipeline:
+        return self.pipelines.get(subject) or Pipeline("other")
+
+    def select(self, subject: int, *kinds: str) -> Iterator[Total]:
+        return (each for each in self.totals if each.subject == subject and each.kind in kinds)
+
+    def seconds(self, subject: int, *kinds: str) -> float:
+        return sum(each.settled_s for each in self.select(subject, *kinds))
+
+    def chain(self, subject: int) -> list[int]:
+        """The pipeline, the one that it mostly reads from, and so on."""
+        chain = [subject]
+        while sources := [
+            source
+            for source, reader in self.readers.items()
+            if reader == chain[-1] and source not in chain
+        ]:
+            chain.append(max(sources, key=lambda each: self.seconds(each, "inner next")))
+        return chain

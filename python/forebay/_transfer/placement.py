@@ -1,0 +1,284 @@
+"""Works out from `device=` and `framework=` where batches go, and as what."""
+
+import contextlib
+import sys
+import warnings
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+from .._frameworks import SUPPORTED, Unavailable, Unsupported, imported, load
+from .._frameworks.slots_adapter import uses_slots
+from .._frameworks.transfer_thread import TransferThread
+from . import lane_gpus
+from .devices import read_devices
+from .routing import Routing, base_of, can_upload
+
+_SENDERS = ("jax", "tensorflow")
+
+
+class LeafPlacement(NamedTuple):
+    """How a leaf arrives."""
+
+    framework: Any
+    carrier: Any  # what the lane delivers
+    gpus: tuple[int, ...] = ()  # where the lane takes it, if anywhere
+    devices: tuple[Any, ...] = ()  # where the framework takes it from there, if anywhere
+
+
+def can_live(framework: str | None, device_kind: str) -> bool:
+    if device_kind == "sharding":
+        return framework == "jax"
+    kinds = {"numpy": ("auto", "cpu"), "cupy": ("auto", "cuda")}.get(framework or "")
+    return kinds is None or device_kind in kinds
+
+
+class Placement:
+    """Made on the caller's thread, whose current GPU it notes. Creates no CUDA context."""
+
+    def __init__(self, operation: str, device: Any, framework: str | None) -> None:
+        if framework is not None and framework not in SUPPORTED:
+            listing = ", ".join(f'"{name}"' for name in SUPPORTED)
+            raise ValueError(
+                f"{operation}: framework {framework!r} is not supported. Use {listing} or None."
+            )
+        if framework is not None:
+            load(framework)
+        self.operation, self.given = operation, device
+        devices = read_devices(operation, device, framework)
+        self._devices, is_list, self._shardings = devices
+        self._kind = self._devices[0].kind
+        self.requested = framework or devices.owner
+        self.shares = len(self._devices) if is_list else None  # how many batches each becomes
+        self.is_named = (
+            is_list or self._kind not in ("auto", "cpu") or bool(self._devices[0].number)
+        )
+        self.by_path = self._shardings is not None and set(self._shardings) != {""}
+        self.tensors_only = False  # other arrays stay what they are, on the host
+        self.warning: str | None = None  # for the consumer to issue
+        self.transfers = TransferThread(len(self._devices))
+        self._bases: dict[str | None, str] = {}
+        self._places: dict[str, LeafPlacement] = {}
+        self._check_pairing()
+        self.gpus = self._choose_gpus()  # the lane's
+
+        # What the latest batch was delivered as.
+        self.framework = self.requested
+        if self.requested is not None:
+            self.choose(())
+
+    @property
+    def device(self) -> Any:
+        """Where the latest batch arrived. Before the first, where tensors would."""
+        name = self.framework or ("torch" if imported("torch") else None)
+        place = self._places.get(name or "")
+        if self._shardings is not None:
+            return self.given
+        if place and place.devices:
+            names = list(map(place.framework.device_name, place.devices))
+        else:
+            gpus = place.gpus if place else self.gpus if name or self.is_named else ()
+            names = [f"cuda:{gpu}" for gpu in gpus] or ["cpu"] * len(self._devices)
+        return names if self.shares else names[0]
+
+    def pinned_down(self) -> Any:
+        """A `device=` for the same place, whatever is current later."""
+        return self.device if self.gpus and self.requested not in _SENDERS else self.given
+
+    def made_as(self) -> str | None:
+        """The framework that was asked for, or that a named GPU implies."""
+        return self._fallback() if self._kind == "cuda" else self.requested
+
+    def leaves_host(self, framework: str) -> bool:
+        """Whether its arrays go to a device, by the lane or by its own transfer."""
+        place = self.usual_place(framework)
+        return bool(place.gpus or place.devices)
+
+    def expects_uploads(self) -> bool:
+        """A guess, before any batch has shown its framework, at whether the lane will upload."""
+        return bool(self.gpus) and self.device != "cpu"
+
+    def issue_warning(self, stacklevel: int) -> None:
+        """Called on the user's thread, so that a warning points at the user's code."""
+        message, self.warning = self.warning, None
+        if message:
+            warnings.warn(message, stacklevel=stacklevel + 1)
+
+    def _check_pairing(self) -> None:
+        name, kind = self.requested, self._kind
+        if not can_live(name, kind):
+            library = {"numpy": "NumPy", "cupy": "CuPy"}.get(name or "", name)
+            other = {"sharding": "jax", "cpu": "numpy"}.get(kind, "torch")
+            shown = "a JAX sharding" if kind == "sharding" else f'"{self._wanted()}"'
+            device = "cuda" if name == "cupy" else "cpu"
+            raise ValueError(
+                f"{self.operation}: {library} arrays cannot live on {shown}. Pass "
+                f'device="{device}", or framework="{other}".'
+            )
+
+    def _wanted(self) -> str:
+        kind, index = self._devices[0][:2]
+        return kind if index is None else f"{kind}:{index}"
+
+    def _choose_gpus(self) -> tuple[int, ...]:
+        name = self.requested
+        if name not in _SENDERS:
+            return lane_gpus.for_carriers(self.operation, self._devices, name)
+        if not uses_slots() or self._shardings is not None:
+            return ()
+        return lane_gpus.for_slots(self.operation, load(name), self._find_devices(name))
+
+    # Batches
+
+    def choose(self, kinds: Collection[str]) -> str:
+        """The framework for the NumPy leaves of a batch that holds arrays of these kinds."""
+        wanted = base_of(self.requested, kinds)
+        base = self._bases.get(wanted)
+        if base is None:
+            base = wanted or self._decide_fallback()
+            self.usual_place(base)
+            self._bases[wanted] = base
+        self.framework = base
+        return base
+
+    def _fallback(self) -> str | None:
+        if self._kind != "cuda":
+            return self.requested or "numpy"
+        names = _imported_names()
+        return self.requested or (names[0] if len(names) == 1 or "torch" in names else None)
+
+    def _decide_fallback(self) -> str:
+        fallback = self._fallback()
+        names = _imported_names()
+        problem = f"{self.operation}: NumPy arrays cannot live on {self._wanted()}, and the program"
+        if fallback is None and not names:
+            raise ValueError(
+                f'{problem} has imported no framework whose arrays can. Pass framework="torch".'
+            )
+        if self._kind == "cuda" and len(names) > 1:
+            problem += f" has imported {' and '.join(names)}. Choose one with framework="
+            if fallback is None:
+                raise ValueError(f"{problem}.")
+            self.warning = f"{problem}; until then they become torch's."
+        if self._kind == "auto" and lane_gpus.sees_gpu(self.operation):
+            self.warning = (
+                f'{self.operation}: device="auto" leaves NumPy batches on the host, though '
+                'there is a GPU. Pass framework="torch" to use it, or device="cpu" to say that '
+                "the host is meant."
+            )
+        return fallback or "numpy"
+
+    def routing(self) -> Routing:
+        if self._kind == "cuda" and len(_imported_names()) <= 1:
+            self.choose(())  # raises if it cannot be done
+        uploading, torch_device = set(), None
+        for name in [self.requested] if self.requested else ["torch", "cupy"]:
+            gpus = self.gpus
+            devices: tuple[Any, ...] = ()
+            with contextlib.suppress(RuntimeError):  # which comes again with its first array
+                if imported(name):  # or else the dataset may import it
+                    _, _, gpus, devices = self.usual_place(name)
+            if gpus:
+                uploading.add(name)
+            if name == "torch" and (gpus or devices):
+                torch_device = f"cuda:{gpus[0]}" if gpus else str(devices[0])
+        return Routing(
+            self.requested,
+            self._fallback(),
+            frozenset(uploading),
+            torch_device,
+            self.by_path,
+            self.tensors_only,
+        )
+
+    # Leaves
+
+    def place(
+        self, framework: str, kept: bool, dtype_name: str = "", path: str = ""
+    ) -> LeafPlacement:
+        """Raises Unsupported."""
+        if kept:
+            adapter: Any = load(framework if framework in ("torch", "tensorflow") else "numpy")
+            if framework != "tensorflow":
+                return LeafPlacement(adapter, adapter)
+            host = adapter.find_device("cpu", 0)
+            return LeafPlacement(adapter, load("numpy"), (), (host,) * len(self._devices))
+        place = self._places.get(framework) or self.usual_place(framework)
+        if place.gpus and not can_upload(framework, dtype_name):
+            return LeafPlacement(place.framework, load("numpy"), (), place.devices)
+        return place._replace(devices=(self._sharding_for(path),)) if self.by_path else place
+
+    def _sharding_for(self, path: str) -> Any:
+        shardings = self._shardings or {}
+        while path and path not in shardings:
+            path = path.rpartition(".")[0]
+        if path not in shardings:
+            listing = ", ".join(f'"{each}"' for each in sorted(shardings))
+            raise Unsupported(
+                f"has no sharding; device= has them for {listing}. Add one, or list the leaf in "
+                "keep_on_host.",
+                ValueError,
+            )
+        return shardings[path]
+
+    def usual_place(self, framework: str) -> LeafPlacement:
+        if framework not in self._places:
+            self._places[framework] = self._make_spot(framework)
+        return self._places[framework]
+
+    def _make_spot(self, name: str) -> LeafPlacement:
+        adapter: Any = load(name)
+        if name in _SENDERS:
+            gpus = self.gpus if self.requested else ()
+            return LeafPlacement(
+                adapter, load("slots" if gpus else "numpy"), gpus, self._find_devices(name)
+            )
+        if name == "torch" and not self.gpus and (kind := adapter.other_accelerator(self._kind)):
+            if self._kind == "auto" and (rank := lane_gpus.local_rank()):
+                device = adapter.find_device(kind, adapter.device_of_rank(kind, rank))
+                return LeafPlacement(adapter, adapter, (), (device,))
+            return LeafPlacement(adapter, adapter, (), self._find_devices(name, kind))
+        if name == "torch" and self._kind not in ("auto", "cpu", "cuda"):
+            raise RuntimeError(
+                f"{self.operation}: this build of torch cannot use {self._wanted()}. Install one "
+                'that can, or pass device="cpu".'
+            )
+        usable = name != "numpy" and self.gpus and max(self.gpus) < adapter.gpu_count()
+        if not usable and name != "numpy" and (self._kind == "cuda" or self.requested == "cupy"):
+            raise RuntimeError(
+                f"{self.operation}: this build of {name} cannot use {self._wanted()}. Install one "
+                'for the CUDA version of the driver, or pass device="cpu".'
+            )
+        if not usable:
+            adapter = adapter if name == "torch" else load("numpy")
+            return LeafPlacement(adapter, adapter)
+        return LeafPlacement(adapter, adapter, self.gpus)
+
+    def _find_devices(self, name: str, kind: str | None = None) -> tuple[Any, ...]:
+        if self._shardings is not None:
+            return (self._shardings.get(""),)
+        sender: Any = load(name)
+        try:
+            return tuple(
+                each.given
+                if each.owner == name == "jax"
+                else sender.find_device(kind or each.kind, each.number)
+                for each in self._devices
+            )
+        except Unavailable as problem:
+            if (
+                self.requested is None
+                and self._kind == "cuda"
+                and name != "torch"
+                and imported("torch")
+            ):
+                # The GPU may be meant for torch alone, with this framework only supplying data.
+                self.warning = (
+                    f"{self.operation}: {name} cannot use {self._wanted()}, so its arrays stay on "
+                    'the host. Pass framework="torch" to make tensors of them.'
+                )
+                return (sender.find_device("cpu", None),) * len(self._devices)
+            raise RuntimeError(f'{self.operation}: {problem}, or pass device="cpu".') from None
+
+
+def _imported_names() -> list[str]:
+    return [name for name in SUPPORTED[1:] if sys.modules.get(name)]

@@ -1,0 +1,254 @@
+"""How each kind of container in a batch is taken apart and put together again.
+
+Opening a container takes a snapshot, since the source may refill it before it is delivered.
+"""
+
+import contextlib
+import copy
+import dataclasses
+import sys
+from collections import UserDict
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from .._frameworks import imported
+from . import tensordicts
+
+Build = Callable[[Any, Sequence[Any], list[Any]], Any]  # (state, keys, children) -> container
+Opened = tuple[Build, Any, Sequence[Any], Sequence[Any]]  # build, state, keys, children
+Opener = Callable[[Any], Opened]
+
+
+def opener_for(kind: type) -> Opener | None:
+    """Returns None for a type that is no container."""
+    if kind in _BUILT_IN:
+        return _BUILT_IN[kind]
+    graphs = sys.modules.get("torch_geometric.data.data")
+    if graphs is not None and issubclass(kind, graphs.BaseData):
+        return _open_graph
+    if tensordicts.is_collection(kind):
+        return None if tensordicts.is_non_tensor(kind) else tensordicts.open_collection
+    if issubclass(kind, Mapping):
+        copyable = issubclass(kind, dict) or hasattr(kind, "__copy__")
+        return _open_mutable if copyable and issubclass(kind, MutableMapping) else open_mapping
+    if issubclass(kind, tuple):
+        return _open_tuple_subclass
+    if issubclass(kind, list):
+        return lambda items: (_fill_items, copy.copy(items), range(len(items)), items)
+    if issubclass(kind, SimpleNamespace):
+        return _open_record
+    if (jax := imported("jax")) and jax.is_pytree(kind):
+        return _open_registered_record if dataclasses.is_dataclass(kind) else _open_pytree
+    return _open_record if dataclasses.is_dataclass(kind) else None
+
+
+def _build_tuple(_state: None, _keys: Sequence[Any], children: list[Any]) -> Any:
+    return tuple(children)
+
+
+def _build_list(_state: None, _keys: Sequence[Any], children: list[Any]) -> Any:
+    return children
+
+
+def _build_dict(_state: None, keys: Sequence[Any], children: list[Any]) -> Any:
+    return dict(zip(keys, children))  # noqa: B905 (strict= doubles the cost)
+
+
+_BUILT_IN: dict[type, Opener] = {
+    tuple: lambda items: (_build_tuple, None, range(len(items)), items),
+    list: lambda items: (_build_list, None, range(len(items)), items),
+    dict: lambda items: (_build_dict, None, tuple(items), tuple(items.values())),
+    tensordicts.Entries: tensordicts.open_entries,
+}
+
+
+def _open_tuple_subclass(items: Any) -> Opened:
+    state = type(items), dict(getattr(items, "__dict__", ()))
+    return _build_tuple_subclass, state, getattr(items, "_fields", range(len(items))), items
+
+
+def _build_tuple_subclass(state: Any, _keys: Sequence[Any], children: list[Any]) -> Any:
+    kind, attributes = state
+    try:
+        result = tuple.__new__(kind, children)  # past a constructor with arguments of its own
+    except TypeError:
+        result = kind(children)  # a type written in C, such as torch.Size
+    if attributes:
+        vars(result).update(attributes)
+    return result
+
+
+def namedtuple_type(build: Build | None, state: Any) -> type | None:
+    """The class of an opened container, if it is a namedtuple."""
+    return state[0] if build is _build_tuple_subclass and hasattr(state[0], "_fields") else None
+
+
+def differing_attribute(build: Build | None, state: Any, other: Any) -> str | None:
+    """The name of a public attribute, not an item, that is unlike in an opened container."""
+    if build is _build_tuple_subclass:
+        own = state[1]
+    elif build is _fill_items or build is _fill_mapping:
+        own = getattr(state, "__dict__", {})
+    else:
+        return None
+    others = getattr(other, "__dict__", None)
+    if others is None:  # a built-in container in its place
+        return None
+    for name in [name for name in own | others if not str(name).startswith("_")]:
+        is_item = isinstance(other, Mapping) and name in other
+        if is_item or (name == "data" and isinstance(other, UserDict)):
+            continue
+        if own.get(name) is not others.get(name) and not _equal(own.get(name), others.get(name)):
+            return str(name)
+    return None
+
+
+def _equal(one: Any, other: Any) -> bool:
+    try:
+        return bool(one == other)
+    except (RuntimeError, ValueError):  # arrays
+        return np.array_equal(one, other)
+
+
+def _open_record(record: Any) -> Opened:
+    names = list(getattr(record, "__dict__", ()))
+    if dataclasses.is_dataclass(record):
+        fields = (field.name for field in dataclasses.fields(record))
+        names = list(dict.fromkeys([*(name for name in fields if hasattr(record, name)), *names]))
+    return _fill_record, copy.copy(record), names, [getattr(record, name) for name in names]
+
+
+def _fill_record(shell: Any, names: Sequence[Any], children: list[Any]) -> Any:
+    for name, child in zip(names, children, strict=True):
+        if getattr(shell, name) is not child:
+            object.__setattr__(shell, name, child)  # frozen ones too
+    return shell
+
+
+def keys_of(mapping: Mapping[Any, Any]) -> list[Any]:
+    """Some mappings iterate over their rows or their values."""
+    return list(mapping.keys())
+
+
+def _open_mutable(mapping: Any) -> Opened:
+    keys = keys_of(mapping)
+    children = [mapping[key] for key in keys]
+    try:
+        shell = copy.copy(mapping)
+    except (TypeError, KeyError):  # frozen, or its __getattr__ looks up keys
+        return _construct_mapping, type(mapping), keys, children
+    if isinstance(mapping, dict) and type(mapping).__dictoffset__ and vars(mapping) is mapping:
+        object.__setattr__(shell, "__dict__", shell)
+    return _fill_mapping, shell, keys, children
+
+
+def _fill_items(shell: Any, keys: Sequence[Any], children: list[Any]) -> Any:
+    for key, child in zip(keys, children, strict=True):
+        shell[key] = child
+    return shell
+
+
+def _fill_mapping(shell: Any, keys: Sequence[Any], children: list[Any]) -> Any:
+    try:
+        return _fill_items(shell, keys, children)
+    except TypeError:  # a frozen dict
+        return _construct_mapping(type(shell), keys, children)
+
+
+def _construct_mapping(kind: Any, keys: Sequence[Any], children: list[Any]) -> Any:
+    plain = _build_dict(None, keys, children)
+    try:
+        return kind(plain)
+    except Exception:  # a view of a file or a store, which cannot hold other values
+        return plain
+
+
+def open_mapping(mapping: Any) -> Opened:
+    """Any other mapping is deep-copied down to its values.
+
+    A shallow copy would share its storage with the source's, and assigning could write to a file.
+    """
+    keys = keys_of(mapping)
+    children = [mapping[key] for key in keys]
+    try:
+        shell = copy.deepcopy(mapping, {id(child): child for child in children})
+        holds_them = _holds(shell, keys, children)
+    except Exception:  # it holds a file or a lock
+        holds_them = False
+    if holds_them:
+        return _substitute, (shell, children), keys, children
+    return _construct_mapping, type(mapping), keys, children
+
+
+def _holds(mapping: Any, keys: Sequence[Any], children: Sequence[Any]) -> bool:
+    return all(mapping[key] is child for key, child in zip(keys, children, strict=True))
+
+
+def _substitute(state: Any, keys: Sequence[Any], children: list[Any]) -> Any:
+    shell, before = state
+    result = copy.deepcopy(shell, {id(old): new for old, new in zip(before, children, strict=True)})
+    with contextlib.suppress(Exception):
+        if _holds(result, keys, children):
+            return result
+    return _construct_mapping(type(shell), keys, children)  # one object stood in several places
+
+
+def _open_pytree(node: Any) -> Opened:
+    structure, keys, children = imported("jax").open_pytree(node)
+    return _build_pytree, structure, keys, children
+
+
+def _build_pytree(structure: Any, _keys: Sequence[Any], children: list[Any]) -> Any:
+    return structure.unflatten(children)
+
+
+def _open_registered_record(record: Any) -> Opened:
+    """Its static fields are no children. It is still rebuilt without its constructor."""
+    _, shell, names, children = opened = _open_record(record)
+    structure, keys, _ = imported("jax").open_pytree(record)
+    if not set(keys).issubset(names):  # it does not say which fields they are
+        return opened
+    static = {field.name for field in dataclasses.fields(record) if field.init}.difference(keys)
+    parts = {name: child for name, child in zip(names, children, strict=True) if name not in static}
+    return _fill_registered_record, (shell, structure), list(parts), list(parts.values())
+
+
+def _fill_registered_record(state: Any, names: Sequence[Any], children: list[Any]) -> Any:
+    return _fill_record(state[0], names, children)
+
+
+def pytree_structure(build: Build | None, state: Any) -> Any:
+    """That of an opened container, with its static part, if it is one of JAX's pytrees."""
+    return (
+        state if build is _build_pytree else state[1] if build is _fill_registered_record else None
+    )
+
+
+def is_graph(build: Build | None) -> bool:
+    return build is _fill_graph
+
+
+def _open_graph(graph: Any) -> Opened:
+    """PyG's own bookkeeping, such as a Batch's slices, stays on the host, as with its `to()`."""
+    shell = copy.copy(graph)
+    places, paths, children = [], [], []
+    for store in shell.stores:
+        group = store._key
+        prefix = (
+            "" if group is None else ("__".join(group) if type(group) is tuple else group) + "."
+        )
+        for name, child in store.items():
+            places.append((store, name))
+            paths.append(prefix + name)
+            children.append(child)
+    return _fill_graph, (shell, places), paths, children
+
+
+def _fill_graph(state: Any, _paths: Sequence[Any], children: list[Any]) -> Any:
+    shell, places = state
+    for (store, name), child in zip(places, children, strict=True):
+        store[name] = child
+    return shell
