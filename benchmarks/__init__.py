@@ -1,4 +1,4 @@
-"""The harness behind `forebay bench`, imported as `forebay._tools.benchmarks`. See docs/benchmarks.md."""
+"""The harness behind `forebay bench`. See docs/benchmarks.md."""
 
 from .model import Workload, find_workloads, load_workload
 from .runner import run

@@ -171,24 +171,24 @@ void bind_image_gatherer(nb::module_& module) {
              const WithoutGil released;
              return self.gatherer->help();
            })
-      .def("open_errand",
+      .def("open_fallback",
            [](PyImageGatherer& self) {
              return pass_on_errand(self, [&] { return self.gatherer->open_errand(); });
            })
-      .def("take_errand",
+      .def("take_fallback",
            [](PyImageGatherer& self) {
              return pass_on_errand(self, [&] {
                const WithoutGil released;
                return self.gatherer->take_errand();
              });
            })
-      .def("finish_errand",
+      .def("finish_fallback",
            [](PyImageGatherer& self, std::uint64_t number, const nb::tuple& image) {
              const detail::DecodedImage decoded = decoded_image_of(image);
              const WithoutGil released;
              self.gatherer->finish_errand(number, decoded);
            })
-      .def("fail_errand",
+      .def("fail_fallback",
            [](PyImageGatherer& self, std::uint64_t number, int code, const std::string& problem) {
              const WithoutGil released;
              self.gatherer->fail_errand(number, detail::BadImage(problem, code));

@@ -14,7 +14,6 @@
 #include "core/system.hpp"
 #include "gil.hpp"
 #include "ops/copy.hpp"
-#include "outlets.hpp"
 #include "pipeline/lane.hpp"
 #include "pipeline/split.hpp"
 #include "stats.hpp"
@@ -38,14 +37,12 @@ struct PyCounters {
   std::shared_ptr<detail::Counters> counters = std::make_shared<detail::Counters>();
 };
 
-// A lane with one consumer, in Python, and one producer of its own.
+// A lane with one consumer, in Python.
 class PyLane {
  public:
   PyLane(const PyCounters& counters, const std::vector<int>& gpus, std::size_t depth, bool settle,
          std::optional<std::size_t> most_on_device)
-      : lane_(open(counters, gpus, depth, settle, most_on_device)),
-        producer_(lane_, settle),
-        on_demand_(depth == 0) {}
+      : lane_(open(counters, gpus, depth, settle, most_on_device)), on_demand_(depth == 0) {}
   PyLane(const PyLane&) = delete;
 
   ~PyLane() {
@@ -57,18 +54,7 @@ class PyLane {
     }
   }
 
-  Ticket claim() {
-    const Parked parked(*this);
-    return producer_.claim();
-  }
-
-  void put(const nb::list& arrays, const nb::list& modes, bool borrow) {
-    producer_.put(arrays, modes, borrow ? &borrowed_ : nullptr);
-  }
-
-  [[nodiscard]] bool needs_batch() { return producer_.needs_batch(); }
-
-  std::optional<Ticket> front(std::optional<double> timeout) {
+  Ticket front(std::optional<double> timeout) {
     borrowed_.drop_returned();
     // On demand the two threads only ever take turns. Sharing a core spares them waking an idle
     // one twice a step, with cold caches. Neither runs the user's code while tethered.
@@ -78,13 +64,10 @@ class PyLane {
       own_tether.emplace(pthread_self(), cpu);
       producer_tether_ = std::make_unique<detail::CpuTether>(*parked_, cpu);
     }
-    try {
-      WithoutGil released(WithoutGil::kWhenSlow);
-      const auto first = lane_->front(released.wait(timeout));
-      return first ? std::optional(first->ticket) : std::nullopt;
-    } catch (const PythonFailure& failure) {
-      return failure.ticket;
-    }
+    WithoutGil released(WithoutGil::kWhenSlow);
+    const auto first = lane_->front(released.wait(timeout));
+    if (!first) throw nb::index_error("the lane has ended");
+    return first->ticket;
   }
 
   Memory share(std::size_t index) {
@@ -141,7 +124,24 @@ class PyLane {
   }
 
   [[nodiscard]] const std::shared_ptr<detail::Lane>& lane() const { return lane_; }
-  [[nodiscard]] Producer& producer() { return producer_; }
+  [[nodiscard]] Borrowed& borrowed() { return borrowed_; }
+
+  // Marks a producer as asleep in claim(), unless another is. Begins and ends under the GIL.
+  class Parked {
+   public:
+    explicit Parked(PyLane& owner) : owner_(owner.parked_ ? nullptr : &owner) {
+      if (owner_ != nullptr) owner_->parked_ = pthread_self();
+    }
+    Parked(const Parked&) = delete;
+    ~Parked() {
+      if (owner_ == nullptr) return;
+      owner_->parked_.reset();
+      owner_->producer_tether_.reset();
+    }
+
+   private:
+    PyLane* owner_;
+  };
 
  private:
   static std::shared_ptr<detail::Lane> open(const PyCounters& counters,
@@ -160,20 +160,6 @@ class PyLane {
                                .counters = counters.counters});
   }
 
-  // Marks the producer as asleep in claim(). Begins and ends under the GIL.
-  class Parked {
-   public:
-    explicit Parked(PyLane& owner) : owner_(owner) { owner_.parked_ = pthread_self(); }
-    Parked(const Parked&) = delete;
-    ~Parked() {
-      owner_.parked_.reset();
-      owner_.producer_tether_.reset();
-    }
-
-   private:
-    PyLane& owner_;
-  };
-
   [[nodiscard]] std::shared_ptr<const detail::Parcel> front_parcel() const {
     auto first = lane_->front(detail::Wait(detail::Seconds(0)));
     if (!first) throw nb::index_error("the lane has ended");
@@ -181,7 +167,6 @@ class PyLane {
   }
 
   std::shared_ptr<detail::Lane> lane_;
-  Producer producer_;
   bool on_demand_;
   std::optional<pthread_t> parked_;
   std::unique_ptr<detail::CpuTether> producer_tether_;
@@ -212,6 +197,14 @@ class Demand {
 
 const std::shared_ptr<detail::Lane>& lane_of(nb::handle lane) {
   return nb::cast<PyLane&>(lane).lane();
+}
+
+Borrowed& borrowed_of(nb::handle lane) { return nb::cast<PyLane&>(lane).borrowed(); }
+
+Ticket claim_parked(nb::handle lane, detail::LaneOutlet& writer) {
+  const PyLane::Parked parked(nb::cast<PyLane&>(lane));
+  WithoutGil released(WithoutGil::kWhenSlow);
+  return writer.claim(released.wait());
 }
 
 Device first_device(const std::vector<int>& gpus) {
@@ -249,13 +242,6 @@ void bind_lane(nb::module_& module) {
       .def(nb::init<const PyCounters&, const std::vector<int>&, std::size_t, bool,
                     std::optional<std::size_t>>(),
            "counters"_a, "gpus"_a, "depth"_a, "settle"_a, "most_on_device"_a.none() = nb::none())
-      .def("claim", &PyLane::claim)
-      .def("put", &PyLane::put)
-      .def("fail", [](PyLane& self) { self.producer().fail(); })
-      .def("holds_ticket",
-           [](PyLane& self) { return self.producer().lane_outlet().ticket().has_value(); })
-      .def("finish", [](PyLane& self) { self.producer().lane_outlet().finish(); })
-      .def("stop_clocks", [](PyLane& self) { self.producer().lane_outlet().stop_clocks(); })
       .def("front", &PyLane::front, "timeout"_a.none() = nb::none())
       .def("origin", &PyLane::origin)
       .def("spec", &PyLane::note)
@@ -268,7 +254,6 @@ void bind_lane(nb::module_& module) {
       .def("popped", [](PyLane& self) { return self.lane()->popped(); })
       .def("has_front", [](PyLane& self) { return self.lane()->has_front(); })
       .def("has_batch", [](PyLane& self) { return self.lane()->has_batch(); })
-      .def("needs_batch", &PyLane::needs_batch)
       .def("set_depth", &PyLane::set_depth)
       .def("set_limit", [](PyLane& self, Ticket limit) { self.lane()->set_limit(limit); });
 }

@@ -13,6 +13,8 @@
 #include "gil.hpp"
 #include "images.hpp"
 #include "lane.hpp"
+#include "look_up.hpp"
+#include "ops/composed_rows.hpp"
 #include "ops/file_rows.hpp"
 #include "pipeline/loader/crew.hpp"
 #include "pipeline/loader/gatherer.hpp"
@@ -107,6 +109,20 @@ void bind_rows(nb::module_& module) {
                                                       page_cache ? FileRows::Method::kMapped
                                                                  : FileRows::Method::kDropBehind})};
                   })
+      .def_static("joined",
+                  [](const std::string& operation, const nb::tuple& parts) {
+                    std::vector<std::shared_ptr<const detail::Rows>> each;
+                    for (const nb::handle part : parts) each.push_back(rows_of(part));
+                    return PyRows{parts,
+                                  std::make_shared<detail::JoinedRows>(operation, std::move(each))};
+                  })
+      .def("picked",
+           [](nb::pointer_and_handle<PyRows> self, const std::string& operation,
+              nb::handle numbers) {
+             return PyRows{
+                 nb::make_tuple(self.h, numbers),
+                 std::make_shared<detail::PickedRows>(operation, self.p->rows, ids_of(numbers))};
+           })
       .def("read", [](const PyRows& self, nb::handle array, nb::handle target) {
         const detail::RowIds ids = ids_of(array);
         auto* to = static_cast<std::byte*>(destination_of(target));
@@ -203,6 +219,7 @@ detail::RowIds ids_of(nb::handle array) {
 void bind_loader(nb::module_& module) {
   bind_schedule(module);
   bind_rows(module);
+  module.def("look_up", &look_up);
   bind_gatherer(module);
   bind_crew(module);
   bind_images(module);

@@ -82,7 +82,7 @@ void put_to_link(Link& link, nb::handle arrays, const nb::list& modes, const nb:
 }
 
 // False after `timeout`. It raises no TimeoutError, so any that it lets through is a signal
-// handler's. For lanes whose Python producers never call fail().
+// handler's.
 bool wait_for_front(nb::handle lane, double timeout) {
   detail::Lane& awaited = *lane_of(lane);
   try {
@@ -104,29 +104,39 @@ void exit_python_on_deadlock(double timeout, int status) {
   detail::exit_on_deadlock({detail::Seconds(timeout), status, runtime, bytes});
 }
 
-}  // namespace
+// One Python thread's way into a lane.
+class Producer {
+ public:
+  Producer(nb::handle lane, bool waited_for)
+      : owner_(nb::borrow(lane)), lane_(*lane_of(lane)), outlet_(lane_of(lane), waited_for) {}
 
-detail::Ticket Producer::claim() {
-  WithoutGil released(WithoutGil::kWhenSlow);
-  return outlet_.claim(released.wait());
-}
+  detail::Ticket claim() { return claim_parked(owner_, outlet_); }
 
-void Producer::put(nb::handle arrays, const nb::list& modes, Borrowed* borrowed) {
-  Inputs inputs(lane_.operation(), arrays, modes);
-  if (borrowed != nullptr && inputs.to_device && inputs.big()) {
-    const auto token = borrowed->hold(nb::borrow(arrays));
-    for (auto& input : inputs.all) input.borrowed = token;
+  // `arrays` is a list, or a Stacker for all its columns. With `borrow`, big ones are not copied.
+  void put(nb::handle arrays, const nb::list& modes, bool borrow) {
+    Inputs inputs(lane_.operation(), arrays, modes);
+    if (borrow && inputs.to_device && inputs.big()) {
+      const auto token = borrowed_of(owner_).hold(nb::borrow(arrays));
+      for (auto& input : inputs.all) input.borrowed = token;
+    }
+    const bool starts_gpu = inputs.to_device && !std::exchange(gpu_started_, true);
+    WithoutGil released(inputs.big() || starts_gpu);
+    outlet_.put(inputs.all, [&] {
+      if (inputs.big()) released.poll();
+    });
   }
-  const bool starts_gpu = inputs.to_device && !std::exchange(gpu_started_, true);
-  WithoutGil released(inputs.big() || starts_gpu);
-  outlet_.put(inputs.all, [&] {
-    if (inputs.big()) released.poll();
-  });
-}
 
-void Producer::fail() {
-  outlet_.fail(std::make_exception_ptr(PythonFailure{outlet_.ticket().value_or(0)}));
-}
+  [[nodiscard]] bool needs_batch() const { return lane_.can_claim() || outlet_.ticket(); }
+  [[nodiscard]] detail::LaneOutlet& lane_outlet() { return outlet_; }
+
+ private:
+  nb::object owner_;
+  detail::Lane& lane_;
+  detail::LaneOutlet outlet_;
+  bool gpu_started_ = false;
+};
+
+}  // namespace
 
 detail::Outlet& outlet_of(nb::handle outlet) {
   if (nb::isinstance<Link>(outlet)) return nb::cast<Link&>(outlet);
@@ -135,11 +145,9 @@ detail::Outlet& outlet_of(nb::handle outlet) {
 
 void bind_outlets(nb::module_& module) {
   nb::class_<Producer>(module, "BatchWriter")
-      .def("__init__", [](Producer* self, nb::handle lane,
-                          bool waited_for) { new (self) Producer(lane_of(lane), waited_for); })
+      .def(nb::init<nb::handle, bool>())
       .def("claim", &Producer::claim)
-      .def("put", [](Producer& self, nb::handle arrays,
-                     const nb::list& modes) { self.put(arrays, modes, nullptr); })
+      .def("put", &Producer::put)
       .def("needs_batch", &Producer::needs_batch)
       .def("holds_ticket", [](Producer& self) { return self.lane_outlet().ticket().has_value(); })
       .def("stop_clocks", [](Producer& self) { self.lane_outlet().stop_clocks(); });

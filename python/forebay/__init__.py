@@ -8,8 +8,9 @@ from ._native import Closed
 
 if TYPE_CHECKING:
     from ._base.memory import memory_stats, set_pinned_limit
+    from ._integrations.prefetch import prefetch
     from ._loader.loader import Loader
-    from ._prefetch.prefetcher import Prefetcher, prefetch
+    from ._prefetch.prefetcher import Prefetcher
     from ._queue.queue import Queue
     from ._readback import Readback, flush, readback
     from ._sources.arrays import Arrays
@@ -50,7 +51,8 @@ _PARTS = {
     "_loader.loader": ("Loader",),
     "_sources.npy": ("NpyFile", "open_npy"),
     "_base.memory": ("memory_stats", "set_pinned_limit"),
-    "_prefetch.prefetcher": ("Prefetcher", "prefetch"),
+    "_prefetch.prefetcher": ("Prefetcher",),
+    "_integrations.prefetch": ("prefetch",),
     "_tools.profile.profiling": ("Profile", "profile"),
     "_tools.profile.report": ("Report",),
     "_tools.profile.watching": ("watch",),

@@ -85,7 +85,7 @@ class TimedMethod:
     ) -> None: ...
 
 class Lane:
-    """An ordered stream of batches to the CPU or some GPUs, with one producer and one consumer."""
+    """An ordered stream of batches to the CPU or some GPUs, with one consumer."""
 
     def __init__(
         self,
@@ -95,23 +95,10 @@ class Lane:
         settle: bool,
         most_on_device: int | None = None,
     ) -> None: ...
-    def claim(self) -> int:
-        """Waits for room, and returns the same ticket until `put`, `fail` or `finish` ends it."""
-
-    def put(self, arrays: list[Any], modes: list[_Mode], borrow: bool, /) -> None:
-        """If it raises, the ticket stays open."""
-
-    def fail(self) -> None: ...
-    def finish(self) -> None: ...
-    def stop_clocks(self) -> None:
-        """Stops counting time against the open ticket, until the next `claim`."""
-
-    def holds_ticket(self) -> bool: ...
-    def needs_batch(self) -> bool: ...
     def has_front(self) -> bool: ...
     def has_batch(self) -> bool: ...
-    def front(self, timeout: float | None = None) -> int | None:
-        """Waits for the oldest ticket; None at the end. A failed one is popped already."""
+    def front(self, timeout: float | None = None) -> int:
+        """Waits for the oldest ticket. If its upload failed, it is popped and that raises."""
 
     def spec(self) -> bytes:
         """What a worker process sent with the front batch. Empty if the worker was lost."""
@@ -145,14 +132,19 @@ class Demand:
     def bytes(self) -> int: ...
 
 class BatchWriter:
-    """One more thread's way into a lane. Its calls are as the lane's own."""
+    """One thread's way into a lane."""
 
     def __init__(self, lane: Lane, waited_for: bool, /) -> None: ...
-    def claim(self) -> int: ...
-    def put(self, arrays: list[Any] | Stacker, modes: list[_Mode], /) -> None: ...
+    def claim(self) -> int:
+        """Waits for room, and returns the same ticket until `put` ends it."""
+
+    def put(self, arrays: list[Any] | Stacker, modes: list[_Mode], borrow: bool, /) -> None:
+        """If it raises, the ticket stays open."""
+
     def holds_ticket(self) -> bool: ...
     def needs_batch(self) -> bool: ...
-    def stop_clocks(self) -> None: ...
+    def stop_clocks(self) -> None:
+        """Stops counting time against the open ticket, until the next `claim`."""
 
 class WorkerClient:
     """A worker process's connection to its parent. It takes over the socket."""
@@ -253,8 +245,21 @@ class Rows:
     ) -> Rows:
         """It takes over the descriptor."""
 
+    @staticmethod
+    def joined(operation: str, parts: tuple[Rows, ...], /) -> Rows:
+        """The rows of the parts, end to end. They have one dtype and row shape."""
+
+    def picked(self, operation: str, numbers: Any, /) -> Rows:
+        """Row i is row `numbers[i]` of this. They are a dense array of int64, all in range."""
+
     def read(self, ids: Any, to: Any, /) -> None:
         """`ids` is a dense array of int64, all in range."""
+
+def look_up(table: Any, indices: Any, found: Any, /) -> bool:
+    """`found[:] = table[indices]`, for a list, a tuple, a range, or a vector of int32 or int64.
+
+    False if an index is out of range, or an item is not a plain integer.
+    """
 
 class Table:
     """Rows for lanes to gather. Given an `id`, it stands for that table of another process."""
@@ -312,7 +317,7 @@ def is_lossless_jpeg(file: bytes, /) -> bool:
 
 _Header = tuple[int, int, int]  # width, height, EXIF orientation
 _Decoded = tuple[_Header, int, bytes]  # with how many times smaller its RGB bytes are
-_Errand = tuple[int, int, bytes]  # its number, the sample's key, and the file
+_FallbackDecode = tuple[int, int, bytes]  # its number, the sample's key, and the file
 
 class BadImage(Exception):  # noqa: N818
     """Its arguments are errno or 0, and a sentence that goes on from the file's name."""
@@ -350,7 +355,7 @@ class ImageSet:
         """Reads and decodes, and keeps nothing: the benchmark's limit."""
 
 class ImageGatherer:
-    """Fills a lane with images, on native threads. A file that it cannot decode is an errand."""
+    """Fills a lane with images, on native threads. Python gets the files that they cannot read."""
 
     def __init__(
         self,
@@ -362,15 +367,15 @@ class ImageGatherer:
         to_device: list[bool],
         /,
     ) -> None: ...
-    def take_errand(self) -> _Errand | None:
+    def take_fallback(self) -> _FallbackDecode | None:
         """With threads: waits for one. None once it is stopped."""
 
     def help(self) -> bool:
-        """Without: works for a moment, or until an errand is open. False when all is done."""
+        """Without: works for a moment, or until a fallback is open. False when all is done."""
 
-    def open_errand(self) -> _Errand | None: ...
-    def finish_errand(self, number: int, image: _Decoded, /) -> None: ...
-    def fail_errand(self, number: int, code: int, problem: str, /) -> None: ...
+    def open_fallback(self) -> _FallbackDecode | None: ...
+    def finish_fallback(self, number: int, image: _Decoded, /) -> None: ...
+    def fail_fallback(self, number: int, code: int, problem: str, /) -> None: ...
     def failures(self, ticket: int, /) -> list[tuple[int, int, str]]:
         """What that batch lacks: each index, with the arguments of its BadImage."""
 

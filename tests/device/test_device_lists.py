@@ -83,7 +83,7 @@ def test_a_big_leaf_crosses_the_bus_once_and_never_between_gpus(way):
 def test_there_is_one_host_copy():
     with fb.prefetch(chunks(), BOTH) as batches:
         assert len(list(batches)) == 5
-        assert batches._passes.shared.delivery.counters.copied_bytes() == X.nbytes + Y.nbytes
+        assert batches._passes.context.counters.copied_bytes() == X.nbytes + Y.nbytes
         assert (batches.device, batches.stats()["batches"]) == (BOTH, 5)
 
 

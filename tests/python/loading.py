@@ -157,8 +157,8 @@ def loader_threads():
 
 
 def copied_bytes(pipeline):
-    owner = pipeline._epochs if isinstance(pipeline, fb.Loader) else pipeline._passes.shared
-    return owner.delivery.counters.copied_bytes()
+    owner = pipeline._state if isinstance(pipeline, fb.Loader) else pipeline._passes
+    return owner.context.counters.copied_bytes()
 
 
 PRELUDE = f"""

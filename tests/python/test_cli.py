@@ -54,7 +54,8 @@ def write_workload(tmp_path, monkeypatch):
     """Returns a function that writes a workload, and gives the command that runs it."""
     (tmp_path / "site").mkdir()
     (tmp_path / "site" / "sitecustomize.py").write_text(
-        f"from forebay._tools.benchmarks import workloads\nworkloads.__path__.append({str(tmp_path)!r})"
+        "from forebay._tools.benchmarks import workloads\n"
+        f"workloads.__path__.append({str(tmp_path)!r})"
     )
     monkeypatch.setenv("PYTHONPATH", str(tmp_path / "site"), prepend=os.pathsep)
 

@@ -353,7 +353,7 @@ def test_prefetch_over_it_reads_ahead_and_adds_no_copy(workers):
         resumed.load_state_dict(batches.state_dict())
         assert flat(resumed) == list(range(2, 12))
         assert is_wide(np.concatenate([next(batches) for _ in range(5)]), range(2, 12))
-        assert batches._passes.shared.delivery.counters.copied_bytes() == 12 * WIDE * 4
+        assert batches._passes.context.counters.copied_bytes() == 12 * WIDE * 4
 
 
 def test_importing_forebay_imports_no_torch_until_the_drop_in_is_asked_for():

@@ -4,6 +4,8 @@ import contextlib
 import pickle
 import traceback
 
+from .. import _native
+
 LARGEST_CAUSE = 1 << 20  # an exception may hold a whole sample
 
 Shipped = tuple[list[bytes], str, bytes | None]  # types, nearest first; message; cause
@@ -80,3 +82,16 @@ def _loads(data: bytes) -> type[BaseException] | None:
     with contextlib.suppress(Exception):
         return pickle.loads(data)  # type: ignore[no-any-return]
     return None
+
+
+def closed_error(operation: str) -> _native.Closed:
+    return _native.Closed(f"{operation}: the pipeline is closed. Make a new one.")
+
+
+def not_an_ending(operation: str, error: BaseException) -> BaseException:
+    """StopIteration from a container's own code would pass for the end of the batches."""
+    if not isinstance(error, StopIteration):
+        return error
+    wrapped = RuntimeError(f"{operation}: a container in the batch raised StopIteration.")
+    wrapped.__cause__ = error
+    return wrapped

@@ -9,6 +9,7 @@ from .._frameworks import owner_of
 from .._transfer.batch import BatchWarning, Packed
 from .._transfer.plan import Mode
 from .._tree.buffers import capture
+from .._tree.keep_on_host import KeepOnHost
 from .form import Column, Form, Kind, Mismatch, Rules
 from .padding import Padding
 from .stacked import Stacked
@@ -18,6 +19,7 @@ _MAX_KNOWN = 1024
 
 
 class Packing(Protocol):
+    keep: KeepOnHost
     all_to_gpu: bool  # as far as can be told before a batch is seen
 
     def pack(self, batch: Any, warnings: Sequence[BatchWarning]) -> Packed: ...

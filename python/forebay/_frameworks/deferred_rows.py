@@ -1,14 +1,37 @@
 """The leaf that `table.rows(ids)` puts in a batch. The layers below tables know only this."""
 
 import functools
+import weakref
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-if TYPE_CHECKING:
-    from .._table.source import Source
+
+class Table(Protocol):
+    """What deferred rows need of their table."""
+
+    id: int
+    shape: tuple[int, ...]
+    dtype: Any
+    dtype_name: str | None
+
+    def check_memory(self) -> None: ...
+
+    def is_known_to_parent(self) -> bool: ...
+
+    def read(self, ids: NDArray[np.int64], kind: str) -> Any: ...
+
+
+deferring: "weakref.WeakSet[Table]" = weakref.WeakSet()  # while empty, no batch has deferred rows
+pickled_tables: "weakref.WeakSet[Table]" = weakref.WeakSet()
+
+
+def check_pickled() -> None:
+    """For the end of a pickling, which may have moved a table's tensor after it took the table."""
+    while pickled_tables:
+        pickled_tables.pop().check_memory()
 
 
 class DeferredRows:
@@ -20,7 +43,7 @@ class DeferredRows:
     __slots__ = ("from_device", "ids", "source")
     forebay_kind: ClassVar[str]  # the framework whose array it stands for
 
-    def __init__(self, source: "Source", ids: NDArray[np.int64], from_device: bool) -> None:
+    def __init__(self, source: Table, ids: NDArray[np.int64], from_device: bool) -> None:
         self.source, self.ids, self.from_device = source, ids, from_device
 
     @property
@@ -60,7 +83,7 @@ class DeferredRows:
         return f"<deferred rows of a forebay.FeatureTable, shape={self.shape}, dtype={self.dtype}>"
 
 
-def defer(kind: str, source: "Source", ids: NDArray[np.int64], from_device: bool) -> DeferredRows:
+def defer(kind: str, source: Table, ids: NDArray[np.int64], from_device: bool) -> DeferredRows:
     return _type_for(kind)(source, ids, from_device)
 
 

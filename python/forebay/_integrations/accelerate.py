@@ -12,7 +12,8 @@ from typing import Any, TypeVar
 import torch.utils.data
 
 from .._base.errors import closed_error
-from .._pipeline.context import PipelineContext, is_prepared_by_accelerate
+from .._pipeline.context import PipelineContext
+from .._prefetch.prefetcher import is_prepared_by_accelerate
 from .torch import OPERATION
 from .torch.loader import DataLoader, can_stand_in
 from .torch.state import attributes_for_a_copy, state_of

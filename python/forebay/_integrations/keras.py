@@ -22,10 +22,10 @@ from keras.src.trainers.data_adapters.data_adapter import DataAdapter
 from .._collate.padding import Padding
 from .._loader.loader import Loader
 from .._prefetch.passes import is_iterable
-from .._prefetch.prefetcher import prefetch
 from .._prefetch.rewinding import always_restarts
 from .._prefetch.unread import stream_of
 from .._tree.walker import array_paths, flatten, unflatten
+from .prefetch import prefetch
 
 OPERATION = "keras.dataset"
 # How many batches Keras may read to build a model, besides those of one execution. Under a

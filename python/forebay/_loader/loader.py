@@ -5,30 +5,31 @@ import multiprocessing
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import EllipsisType
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 from .. import _native
 from .._base import lifetime
-from .._base.arguments import whole_number
+from .._base.arguments import check_choice, whole_number
 from .._collate.padding import Padding
 from .._frameworks import is_array
+from .._pipeline.base import Pipeline
 from .._pipeline.context import DirectLoader, PipelineContext
+from .._pipeline.explain import explain
 from .._sampling import order, ranks
 from .._sampling.order import MAX_SAMPLES, OPERATION, Order, Position
-from .._sources.arrays import native_source
-from .._sources.images.images import image_source
 from .._sources.npy import NpyFile
-from .reader import Recipe
-from .state import LoaderState, Staff
+from .._sources.recognise import as_source
+from .._sources.source import NativeSource
+from .._transfer.placement import Placement
+from .reader import Batching
+from .state import LoaderState, WorkerOptions
 
 MAX_WORKERS = 1024
 MAX_COLUMNS = 8  # more arrays than these in a tuple are taken for samples
 _MODES = {"process": "fork", "spawn": "spawn", "forkserver": "forkserver", "thread": "thread"}
 
-_Self = TypeVar("_Self", bound="Loader")
 
-
-class Loader:
+class Loader(Pipeline):
     """Iterates over `dataset` in batches, an epoch for each `iter()`.
 
     Args:
@@ -77,15 +78,15 @@ class Loader:
         keep_on_host: Iterable[str | int] = (),
     ) -> None:
         _check_dataset(dataset)
-        _check_choice("mode", mode, _MODES)
-        _check_choice("on_error", on_error, ("raise", "skip"))
+        check_choice(OPERATION, "mode", mode, _MODES)
+        check_choice(OPERATION, "on_error", on_error, ("raise", "skip"))
         if isinstance(equal_shards, str):
-            _check_choice("equal_shards", equal_shards, ("auto",))
+            check_choice(OPERATION, "equal_shards", equal_shards, ("auto",))
         template = Order(
             length=0,
-            batch_size=whole_number("batch_size", batch_size, 1, MAX_SAMPLES),
+            batch_size=whole_number(OPERATION, "batch_size", batch_size, 1, MAX_SAMPLES),
             shuffle=bool(shuffle),
-            seed=whole_number("seed", seed, -(2**63), 2**64 - 1),
+            seed=whole_number(OPERATION, "seed", seed, -(2**63), 2**64 - 1),
             drop_last=bool(drop_last),
             rank=0,
             world_size=1,
@@ -96,19 +97,22 @@ class Loader:
         if shard is ... and shuffle:
             ranks.refuse_several_ranks()
         self._padding = _padding(collate, pad, pad_multiple)
-        recipe = Recipe(dataset, collate, self._padding, on_error == "skip")
-        is_plain = collate is None and pad is None
-        decodes = is_plain and image_source(dataset) is not None
-        is_native = decodes or (is_plain and native_source(dataset) is not None)
-        count = _count_workers(workers, is_native, decodes, _length(dataset))
-        forks = not is_native and mode != "thread"
+        self._dataset, source = dataset, as_source(dataset)
+        self._obstacle = None if source.is_native else source.why_not_native
+        if source.is_native and not (collate is None and pad is None):
+            self._obstacle = f"{'pad' if collate is None else 'collate'} is given"
+        native = None if self._obstacle else source.native()
+        if native is None and not self._obstacle:
+            self._obstacle = "an index of its Subset is out of range, or is not a plain integer"
+        count = _count_workers(workers, native, _length(dataset))
+        forks = native is None and mode != "thread"
         if workers == "auto" and forks and multiprocessing.current_process().daemon:
             count = 0  # it may have no children
-        self._dataset = dataset
-        self._staff = Staff("native" if is_native else _MODES[mode], count, bool(persistent))
+        options = WorkerOptions("native" if native else _MODES[mode], count, bool(persistent))
+        batching = Batching(dataset, collate, self._padding, on_error == "skip")
         context = PipelineContext(OPERATION, device, framework, depth, keep_on_host)
-        self._epochs = LoaderState(recipe, self._staff, self._order, context)
-        context.placement.issue_warning(2)
+        self._state = LoaderState(batching, options, self._order, context)
+        context.placement.issue_warning()
 
     @property
     def dataset(self) -> Any:
@@ -123,7 +127,7 @@ class Loader:
     @property
     def workers(self) -> int:
         """How many there are, with "auto" worked out."""
-        return self._staff.count
+        return self._state.workers.count
 
     @property
     def shard(self) -> tuple[int, int]:
@@ -134,12 +138,12 @@ class Loader:
     @property
     def epoch(self) -> int:
         """The epoch that has been chosen for the next `iter()`, or else the latest."""
-        return self._epochs.epoch()
+        return self._state.epoch()
 
     @property
     def sampler(self) -> "EpochSetter":
         """What trainers such as Lightning tell of each epoch, through its `set_epoch`."""
-        return EpochSetter(self._epochs)
+        return EpochSetter(self._state)
 
     @property
     def batch_sampler(self) -> None:
@@ -147,22 +151,28 @@ class Loader:
         return None
 
     @property
-    def device(self) -> Any:
-        """Where batches arrive: "cpu", a name such as "cuda:0", a list of them, or a sharding."""
-        return self._epochs.context.placement.device
+    def native(self) -> bool:
+        """Whether no Python runs for a sample."""
+        return self._obstacle is None
 
-    @property
-    def framework(self) -> str | None:
-        """What arrays arrive as. None until the first batch has decided it."""
-        return self._epochs.context.placement.framework
+    def explain(self) -> str:
+        """A few lines that say which path runs, and what keeps it from being native."""
+        options = self._state.workers
+        kind = "thread" if options.mode in ("native", "thread") else "process"
+        count = self._state.context.count_threads(options.count)
+        source = as_source(self._dataset)
+        return explain(OPERATION, source, self._obstacle, count, kind, self.device)
+
+    def _get_placement(self) -> Placement:
+        return self._state.context.placement
 
     def set_epoch(self, epoch: int) -> None:
         """Chooses the next `iter()`'s epoch. A restored position within that epoch is kept."""
-        self._epochs.choose(whole_number("epoch", epoch, 0, MAX_SAMPLES, f"{OPERATION}.set_epoch"))
+        self._state.choose(whole_number(f"{OPERATION}.set_epoch", "epoch", epoch, 0, MAX_SAMPLES))
 
     def state_dict(self) -> dict[str, int]:
         """The position after the last delivered batch: plain JSON, and the same on all ranks."""
-        return order.save(*self._epochs.position())
+        return order.save(*self._state.position())
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Makes the next `iter()` give the rest of that epoch, and ends the current iterator.
@@ -170,51 +180,41 @@ class Loader:
         The batch size, the workers and the world size may differ; the seed, the length and
         `shuffle` may not.
         """
-        self._epochs.restore(order.restore(self._order(), state))
+        self._state.restore(order.restore(self._order(), state))
 
     def stats(self) -> dict[str, Any]:
         """Totals over all epochs so far. The manual explains each."""
-        context = self._epochs.context
-        return context.stats() | {"reason": context.auto.reason() if context.auto else None}
+        return self._state.context.stats()
 
     @lifetime.unless_finalizing
     def close(self) -> None:
         """Drops what was read ahead and ends the workers. Further iteration raises `Closed`."""
-        self._epochs.close(wait=True)
-
-    def __enter__(self: _Self) -> _Self:
-        return self
-
-    def __exit__(self, *_exception: object) -> None:
-        self.close()
+        self._state.close(wait=True)
 
     def __iter__(self) -> Iterator[Any]:
-        return self._epochs.iterate(self._epochs.context)
+        return self._state.iterate(self._state.context)
 
     def __len__(self) -> int:
         """This rank's batches in a whole epoch."""
         return self._order().batches(Position(0, 0))
-
-    def __bool__(self) -> bool:
-        return True
 
     def __repr__(self) -> str:
         dataset = type(self._dataset).__name__
         return f"<forebay.Loader of {dataset}, workers={self.workers}, device={self.device!r}>"
 
     def _forebay_direct_loader(self) -> DirectLoader | None:
-        return self._epochs if type(self).__iter__ is Loader.__iter__ else None
+        return self._state if type(self).__iter__ is Loader.__iter__ else None
 
 
 class EpochSetter:
     """A `Loader`'s `sampler`."""
 
-    def __init__(self, epochs: LoaderState) -> None:
-        self._epochs = epochs
+    def __init__(self, state: LoaderState) -> None:
+        self._state = state
 
     def set_epoch(self, epoch: int) -> None:
         """As the loader's. Like a torch sampler's, it also moves an iterator that has not begun."""
-        self._epochs.steer(whole_number("epoch", epoch, 0, MAX_SAMPLES, f"{OPERATION}.set_epoch"))
+        self._state.steer(whole_number(f"{OPERATION}.set_epoch", "epoch", epoch, 0, MAX_SAMPLES))
 
 
 def _check_dataset(dataset: Any) -> None:
@@ -259,7 +259,7 @@ def _holds_columns(dataset: Any) -> bool:
 
 
 def _length(dataset: Any) -> int:
-    return whole_number("the dataset's length", len(dataset), 0, MAX_SAMPLES)
+    return whole_number(OPERATION, "the dataset's length", len(dataset), 0, MAX_SAMPLES)
 
 
 def _order_now(template: Order, dataset: Any, shard: ranks.Shard | EllipsisType | None) -> Order:
@@ -271,18 +271,12 @@ def _order_now(template: Order, dataset: Any, shard: ranks.Shard | EllipsisType 
     return template._replace(length=_length(dataset), rank=rank, world_size=world_size)
 
 
-def _check_choice(name: str, value: Any, choices: Iterable[str]) -> None:
-    if not isinstance(value, str) or value not in choices:
-        listing = ", ".join(f'"{choice}"' for choice in choices)
-        raise ValueError(f"{OPERATION}: {name} is {value!r}. Give one of {listing}.")
-
-
 def _padding(collate: Any, pad: Any, pad_multiple: Any) -> Padding | None:
     if collate is not None and not callable(collate):
         raise TypeError(
             f"{OPERATION}: collate is {collate!r}. Give a function of a list of samples."
         )
-    multiple = whole_number("pad_multiple", pad_multiple, 1, 2**31)
+    multiple = whole_number(OPERATION, "pad_multiple", pad_multiple, 1, 2**31)
     if pad is None and multiple > 1:
         raise ValueError(f"{OPERATION}: pad_multiple is {multiple}, but pad is None. Give a value.")
     if pad is not None and collate is not None:
@@ -290,13 +284,13 @@ def _padding(collate: Any, pad: Any, pad_multiple: Any) -> Padding | None:
     return None if pad is None else Padding(OPERATION, pad, multiple)
 
 
-def _count_workers(workers: Any, is_native: bool, decodes: bool, length: int) -> int:
+def _count_workers(workers: Any, native: NativeSource | None, length: int) -> int:
     if not isinstance(workers, str):
-        return whole_number("workers", workers, 0, MAX_WORKERS)
-    _check_choice("workers", workers, ("auto",))
+        return whole_number(OPERATION, "workers", workers, 0, MAX_WORKERS)
+    check_choice(OPERATION, "workers", workers, ("auto",))
     cpus = _native.allowance()[0]
-    if decodes:  # they sleep once they are ahead
+    if native and native.shares_batches:  # they sleep once they are ahead
         return min(cpus, 32)
-    if is_native:  # the consumer helps with small batches, and the copy threads with large ones
+    if native:  # the consumer helps with small batches, and the copy threads with large ones
         return max(1, min(cpus - 1, 4))
     return max(1, min(max(cpus - 1, 2), cpus, 16, length))

@@ -1,172 +1,115 @@
 """Makes a `Loader`'s batches from a Python dataset, in whichever thread or process."""
 
-import copy
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from .. import _native
-from .._base import errors
 from .._base.errors import closed_error
 from .._collate.collator import Packing, Writer
 from .._collate.padding import Padding
 from .._collate.rules import LoaderCollator
 from .._collate.samples import take_samples
-from .._pipeline.context import PipelineContext
-from .._pipeline.executor import MAX_SKIP_WARNINGS
+from .._sampling.keyed import KeyedTask
 from .._sampling.order import OPERATION
-from .._transfer.batch import BatchWarning, LocalPacking, Packed
+from .._sources import failures
+from .._sources.recognise import fetches_batches
+from .._sources.source import BatchReader, Dataset
+from .._transfer.batch import BatchWarning, Packed
 from .._transfer.serialize import Unpicklable, pickles
 
 
 @dataclass(frozen=True)
-class Recipe:
-    dataset: Any
-    collate: Callable[[list[Any]], Any] | None
+class Batching:
+    """A dataset, and how its samples become a batch."""
+
+    dataset: Dataset
+    collate: Callable[[list[Any]], object] | None
     padding: Padding | None
     skips: bool
 
 
-class Maker:
-    """For one producer."""
-
-    def __init__(self, recipe: Recipe, writer: Writer, packing: Packing) -> None:
-        self._recipe, self._writer, self._packing = recipe, writer, packing
-        self._collator = LoaderCollator(OPERATION, writer, packing, recipe.padding)
-        self.dismissed = False  # no further sample is wanted
+class DatasetReader(BatchReader):
+    def __init__(self, batching: Batching, writer: Writer, packing: Packing) -> None:
+        self._batching, self._writer, self._packing = batching, writer, packing
+        self._collator = LoaderCollator(OPERATION, writer, packing, batching.padding)
+        self._fetches_batches = fetches_batches(batching.dataset)
+        self._is_cancelled = False
 
     def release(self) -> None:
-        """For when the batch has been put, or has failed."""
         self._collator.release()
 
-    def make(self, indices: list[int]) -> Packed:
-        """Takes the samples that it skips out of `indices`."""
+    def cancel(self) -> None:
+        self._is_cancelled = True
+
+    def read(self, task: KeyedTask) -> Packed:
+        """Takes the samples that it skips out of the task's indices."""
+        self._packing.keep.insists = task.is_first
+        indices, collate = task.indices, self._batching.collate
         warnings: list[BatchWarning] = []
-        dataset, collate = self._recipe.dataset, self._recipe.collate
-        samples: Any = self._fetch(indices, warnings)
-        if type(dataset) in (list, tuple) and max(indices) < len(dataset):
-            samples = _pick(dataset, indices)  # they exist, so none is refilled
+        samples = self._fetch_together(indices) or self._fetch_each(indices, warnings)
         try:
             if collate is None:
                 packed = self._collator.collate(samples, len(indices), indices, warnings)
                 assert packed is not None
                 return packed
-            samples = samples if type(samples) is list else take_samples(samples)
+            samples = samples if isinstance(samples, list) else take_samples(samples)
             _native.begin_collation(self._writer)
             try:
                 batch = collate(samples)
             except Exception as error:
-                raise _failed(f"collating {_listing(indices)}", error) from error
+                raise failures.failed(f"collating {_listing(indices)}", error) from error
             return self._packing.pack(batch, warnings)
         except Unpicklable as failure:
-            found = (i for i, each in zip(indices, samples, strict=False) if not pickles(each))
-            culprit = next(found, None)
-            cause = failure.__cause__ or failure
-            raise _failed(
-                f"sending {failure.part} of {_listing(indices if culprit is None else [culprit])}",
-                cause,
-                ' What a worker process makes must pickle; or pass mode="thread".',
-            ) from cause
+            raise _unpicklable(failure, indices, samples) from failure.__cause__ or failure
 
-    def _fetch(self, indices: list[int], warnings: list[BatchWarning]) -> Iterator[Any]:
-        dataset, wanted = self._recipe.dataset, indices[:]
-        if self._recipe.skips:
+    def _fetch_together(self, indices: list[int]) -> list[Any] | None:
+        dataset: Any = self._batching.dataset
+        if type(dataset) in (list, tuple) and max(indices) < len(dataset):
+            picked = operator.itemgetter(*indices)(dataset)  # one loop, whose cache misses overlap
+            return list(picked) if len(indices) > 1 else [picked]
+        if not self._fetches_batches:
+            return None
+        try:
+            samples = dataset.__getitems__(indices[:])
+        except Exception:  # one at a time will show which sample it is
+            return None
+        # Some give a batch that is collated already.
+        self._fetches_batches = type(samples) is list and len(samples) == len(indices)
+        return samples if self._fetches_batches else None
+
+    def _fetch_each(self, indices: list[int], warnings: list[BatchWarning]) -> Iterator[Any]:
+        dataset, skips, wanted = self._batching.dataset, self._batching.skips, indices[:]
+        if skips:
             indices.clear()
         for place, index in enumerate(wanted, 1):
-            if self.dismissed:
+            if self._is_cancelled:
                 raise closed_error(OPERATION)
             try:
                 held = [dataset[index]]
             except Exception as error:
-                if not self._recipe.skips:
-                    raise sample_failed(index, error) from error
-                warnings.append(skipped(index, error))
+                if not skips:
+                    raise failures.sample_failed(index, error) from error
+                warnings.append(failures.skipped(index, error))
                 if not indices and place == len(wanted):
-                    raise batch_failed(index, error, warnings)  # noqa: B904 (it has its cause)
+                    raise failures.batch_failed(index, error, warnings)  # noqa: B904 (has a cause)
             else:
-                if self._recipe.skips:
+                if skips:
                     indices.append(index)
                 yield held.pop()  # a reference kept here would make it look shared
 
 
-def _pick(samples: Sequence[Any], indices: list[int]) -> list[Any]:
-    """In one tight loop, whose cache misses overlap."""
-    picked = operator.itemgetter(*indices)(samples)
-    return list(picked) if len(indices) > 1 else [picked]
+def _unpicklable(failure: Unpicklable, indices: list[int], samples: Iterable[Any]) -> BaseException:
+    found = (i for i, each in zip(indices, samples, strict=False) if not pickles(each))
+    culprit = next(found, None)
+    return failures.failed(
+        f"sending {failure.part} of {_listing(indices if culprit is None else [culprit])}",
+        failure.__cause__ or failure,
+        ' What a worker process makes must pickle; or pass mode="thread".',
+    )
 
 
-def sample_failed(index: int, error: BaseException) -> BaseException:
-    return _failed(f"sample {index}", error)
-
-
-class EmptyBatch(Exception):  # noqa: N818
-    """The cause of the error for a batch whose every sample was skipped, which may be left out.
-
-    Its arguments are how many they were, and the warnings for the first.
-    """
-
-    def warnings(self) -> list[BatchWarning]:
-        count, first = self.args
-        return [*first, *first[-1:] * (count - len(first))]
-
-
-def batch_failed(
-    last: int, error: BaseException, warnings: Sequence[BatchWarning]
-) -> BaseException:
-    whole = " Every sample of its batch failed, so there is nothing to deliver."
-    failure = _failed(f"sample {last}", error, whole)
-    failure.__cause__ = EmptyBatch(len(warnings), warnings[:MAX_SKIP_WARNINGS])
-    failure.__cause__.__cause__ = error
-    return failure
-
-
-def skipped(index: int, error: BaseException) -> BatchWarning:
-    return "skip", f"{OPERATION}: skipped sample {index}, which raised {errors.summary(error)}"
-
-
-def _failed(what: str, error: BaseException, advice: str = "") -> BaseException:
-    message = f"{OPERATION}: {what} failed with {errors.summary(error).rstrip('.')}.{advice}"
-    return errors.retold_nearly(type(error), message)
-
-
-def _listing(indices: list[int]) -> str:
+def _listing(indices: Sequence[int]) -> str:
     shown = ", ".join(map(str, indices[:16])) + ", ..." * (len(indices) > 16)
     return f"sample {shown}" if len(indices) == 1 else f"samples {shown}"
-
-
-class LocalMaker(Maker):
-    """For a thread of the loader's own process."""
-
-    def __init__(
-        self,
-        recipe: Recipe,
-        schedule: _native.KeyedSampler,
-        context: PipelineContext,
-        writer: Writer,
-    ) -> None:
-        self._schedule, self._keep = schedule, copy.copy(context.keep)
-        super().__init__(recipe, writer, LocalPacking(OPERATION, context.placement, self._keep))
-
-    def make_for(self, ticket: int) -> Packed:
-        self._keep.insists = ticket == 0
-        return self.make(self._schedule.task(ticket)[1])
-
-
-class LocalMakers:
-    """Those of one feed's threads."""
-
-    def __init__(
-        self, recipe: Recipe, schedule: _native.KeyedSampler, context: PipelineContext
-    ) -> None:
-        self._terms = recipe, schedule, context
-        self._makers: list[LocalMaker] = []
-
-    def equip(self, writer: Writer) -> LocalMaker:
-        maker = LocalMaker(*self._terms, writer)
-        self._makers.append(maker)
-        return maker
-
-    def dismiss(self) -> None:
-        for maker in self._makers:
-            maker.dismissed = True

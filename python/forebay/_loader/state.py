@@ -1,87 +1,98 @@
-"""Where a `Loader` is in its epochs, and what it has running."""
+"""A `Loader`'s epoch and position, and the executor that is serving them."""
 
 import multiprocessing
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import NoReturn
 
 from .. import _native
 from .._base import lifetime
 from .._base.errors import closed_error
 from .._pipeline.context import PipelineContext
-from .._pipeline.executor import Ended, Feed
+from .._pipeline.executor import STOP_TIMEOUT_S, Executor
+from .._pipeline.iterator import BatchIterator, exit_if_daemon_at_exit
+from .._pipeline.native import NativeExecutor
+from .._pipeline.processes import ProcessExecutor
+from .._pipeline.threads import ThreadExecutor
 from .._pipeline.workers.processes import WorkerProcesses
+from .._sampling.keyed import KeyedSampler
 from .._sampling.order import OPERATION, Order, Position
-from .._sources.arrays import native_source
-from .._sources.images.images import image_source
-from .reader import Recipe
-from .runs import Run
+from .._sampling.sampler import Sampler
+from .._sources.recognise import as_source
+from .reader import Batching, DatasetReader
 from .worker import Job
 
-STOP_TIMEOUT_S = 0.5  # for a worker to finish the batch that it is making. It may never.
 MAX_LOOKS = 2  # in a row, at the same batch. More are a loop that is made of them.
-_KILLING_S = 1.5  # for a process to go, once it has been killed
+KILL_TIMEOUT_S = 1.5  # for a process to go, once it has been killed
 
 
 @dataclass(frozen=True)
-class Staff:
+class WorkerOptions:
     mode: str  # "native", "thread", or a way to start processes
     count: int
     persistent: bool
 
 
 @dataclass(eq=False)
-class Turn:
-    """One iterator's epoch."""
+class Epoch:
+    """One iterator's epoch. If its workers are lost, a new executor and sampler go on with it."""
 
-    run: Run
+    executor: Executor
+    sampler: KeyedSampler
     start: Position
     was_restored: bool
-    first: int  # the run's ticket for its first batch
-    finished: bool = False
-    dropped: bool = False
-    was_steered: bool = False  # so its epoch is also the next iterator's, until it gives a batch
-    ended_by: str | None = None
+    taken_earlier: int = 0  # from executors before this one
+    is_broken: bool = False  # its executor is gone, and another may take over
+    is_dropped: bool = False
+    was_steered: bool = False  # so it is also the next iterator's, until it gives a batch
 
     def taken(self) -> int:
-        return self.run.delivered() - self.first
+        return self.taken_earlier + self.executor.delivered() - self.sampler.first
+
+    def position(self) -> Position:
+        return self.sampler.position(self.executor.delivered())
 
     def is_a_look(self) -> bool:
         """Whether it gave no more than one batch, as `next(iter(loader))` does."""
-        return not self.finished and self.taken() <= 1
+        return not self.sampler.exhausted and self.taken() <= 1
 
 
 class LoaderState:
-    """No thread or worker refers to this, so dropping the loader and its iterator ends them."""
+    """A loader's epoch and position, and the executor that is serving them.
+
+    Workers hold no reference to it, so dropping the loader and its iterator stops them.
+    """
 
     def __init__(
-        self, recipe: Recipe, staff: Staff, order: Callable[[], Order], context: PipelineContext
+        self,
+        batching: Batching,
+        workers: WorkerOptions,
+        order: Callable[[], Order],
+        context: PipelineContext,
     ) -> None:
-        self.context = context
+        self.context, self.workers = context, workers
         self.closed = False
-        self._recipe, self._staff, self._order = recipe, staff, order
+        self._batching, self._order = batching, order
         self._pid = os.getpid()
         self._lock = threading.RLock()
-        self._turn: Turn | None = None
+        self._latest: Epoch | None = None
         self._chosen: Position | None = Position(0, 0)  # where the next iterator starts
-        self._chosen_at = 0  # how much the last one had delivered by then
+        self._chosen_at = 0  # how much the last one had given by then
         self._restored: Position | None = None
-        self._processes: WorkerProcesses | None = None
-        self._employed_for: object = None  # all that the processes were told, or took for granted
-        self._leaving: list[
-            Feed | WorkerProcesses
-        ] = []  # stopped, but perhaps in the dataset still
-        self._demand: _native.Demand | None = None
         self._looks = 0  # iterators in a row that gave one batch and were left
+        self._processes: WorkerProcesses | None = None
+        self._started_for: object = None  # all that the processes were told, or took for granted
+        self._leaving: list[Executor | WorkerProcesses] = []  # stopped, but perhaps in a sample
+        self._demand: _native.Demand | None = None
 
     def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
         if not is_finalizing():
             self.close(wait=False)
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> NoReturn:
         raise TypeError(
             f"{OPERATION}: a loader cannot be pickled. Save its state_dict(), or make it in the "
             "process that uses it."
@@ -90,108 +101,65 @@ class LoaderState:
     # The position
 
     def epoch(self) -> int:
-        chosen, turn = self._chosen, self._turn
-        return chosen.epoch if chosen else turn.run.epoch if turn else 0
+        chosen, latest = self._chosen, self._latest
+        return chosen.epoch if chosen else latest.start.epoch if latest else 0
 
     def position(self) -> tuple[Order, Position]:
         """Where a loader that is restored from here will start, and in which order."""
         self.context.counters.read()  # raises in a forked child
-        chosen, turn = self._chosen, self._turn
-        if turn is None or turn.finished:
+        chosen, latest = self._chosen, self._latest
+        if latest is None or latest.sampler.exhausted:
             return self._order(), chosen or Position(self.epoch() + 1, 0)
-        if chosen and turn.run.delivered() == self._chosen_at:
+        if chosen and latest.taken() == self._chosen_at:
             return self._order(), chosen
-        return turn.run.order, turn.run.position()
+        return latest.sampler.order, latest.position()
 
     def choose(self, epoch: int) -> None:
         self.context.counters.read()
         with self._lock:
-            turn, self._looks = self._turn, 0
-            if self._restored is None and turn and turn.was_restored and turn.is_a_look():
-                self._restored = turn.start
+            latest, self._looks = self._latest, 0
+            if self._restored is None and latest and latest.was_restored and latest.is_a_look():
+                self._restored = latest.start
             restored = self._restored
-            self._chosen_at = turn.run.delivered() if turn else 0
+            self._chosen_at = latest.taken() if latest else 0
             self._chosen = restored if restored and restored.epoch == epoch else Position(epoch, 0)
 
     def steer(self, epoch: int) -> None:
         """As `choose`, but an iterator that has yet to give a batch goes to that epoch itself."""
         self.context.counters.read()
         with self._lock:
-            turn = self._turn
-            if not turn or turn.dropped or turn.ended_by or turn.finished or turn.taken():
+            latest = self._latest
+            if not latest or latest.is_dropped or latest.sampler.ended_by or latest.taken():
                 self.choose(epoch)
                 return
-            turn.was_steered = True
-            if turn.start.epoch != epoch and not self.closed:
-                start, old = Position(epoch, 0), turn.run
-                old.broken = True  # so that the iterator recovers, if this is cut short
-                run = self._start(old.feed.context, old.order, start)
-                run.open(epoch, self._staff.persistent)
-                turn.run, turn.start, turn.was_restored, turn.first = run, start, False, 0
+            latest.was_steered = True
+            if latest.start.epoch != epoch and not self.closed:
+                self._restart(latest, Position(epoch, 0))
+                latest.start, latest.was_restored = Position(epoch, 0), False
 
     def restore(self, position: Position) -> None:
         self.context.counters.read()
         with self._lock:
-            self._end_turn("load_state_dict()")
-            self._halt()
-            if not self._staff.persistent:
-                self._dismiss()
+            self._supersede("load_state_dict()")
+            self._stop(dismisses=not self.workers.persistent)
             self._restored = position
             self.choose(position.epoch)
 
-    # Iteration
-
-    def iterate(self, context: PipelineContext) -> Iterator[Any]:
-        self.context.counters.read()
-        with self._lock:
-            _end_daemon_at_exit()
-            if self.closed:
-                raise closed_error(OPERATION)
-            order = self._order()
-            order.check()
-            start = self._chosen or self._after_turn(order)
-            if start.offset > order.length:
-                raise ValueError(f"{OPERATION}: the dataset has shrunk since the state was loaded.")
-            self._end_turn("a newer iter()")
-            run = self._turn.run if self._turn else None
-            self._chosen_at, self._chosen = run.delivered() if run else 0, start  # in case it fails
-            goes_on = (
-                run and run.feed.can_go_on() and run.feed.context is context and run.order == order
-            )
-            is_next = run and run.delivered() == run.end and start == (run.epoch + 1, 0)
-            try:
-                if not (run and goes_on and is_next):
-                    run = self._start(context, order, start)
-                iterator = _Iterator(
-                    self, Turn(run, start, start == self._restored, run.delivered())
-                )
-                self._turn = iterator._turn
-                run.open(start.epoch, self._staff.persistent)
-            except BaseException:
-                self._halt()
-                for feed in lifetime.running():  # also one that had not become the turn's yet
-                    if isinstance(feed, Feed) and feed.context is context:
-                        feed.stop()
-                raise
-            self._chosen = self._restored = None
-            return iterator
-
-    def _after_turn(self, order: Order) -> Position:
+    def _after_latest(self, order: Order) -> Position:
         """Where the next iterator starts, if nobody has chosen.
 
         A look at one batch must not take one rank ahead of the others, or use up a restored
         position. But a loop that is made of such looks must not get the same batch for ever.
         """
-        turn = self._turn
-        if turn and turn.was_steered and not (turn.finished or turn.taken()):
-            self._restored = turn.start if turn.was_restored else None
-            return turn.start
-        if turn and turn.is_a_look() and (order.world_size > 1 or turn.was_restored):
-            looks = self._looks + turn.taken()
-            if looks <= MAX_LOOKS or (order.world_size > 1 and not order.shuffle):
-                self._looks, self._restored = looks, turn.start if turn.was_restored else None
-                return turn.start
-            if order.world_size > 1:
+        latest, is_sharded = self._latest, order.world_size > 1
+        if latest and latest.is_a_look():
+            looks = self._looks + latest.taken()
+            is_unused = latest.was_steered and not latest.taken()
+            is_kept = (is_sharded or latest.was_restored) and looks <= MAX_LOOKS
+            if is_unused or is_kept or (is_sharded and not order.shuffle):
+                self._looks, self._restored = looks, latest.start if latest.was_restored else None
+                return latest.start
+            if is_sharded:
                 raise RuntimeError(
                     f"{OPERATION}: next(iter(loader)) has given the same batch {looks} times. In a "
                     "sharded loader it starts no new epoch, which would put the ranks out of step. "
@@ -200,47 +168,70 @@ class LoaderState:
         self._looks = 0
         return Position(self.epoch() + 1, 0)
 
-    def resume(self, turn: Turn) -> None:
-        """Raises, unless the turn's run broke and another can go on from there."""
+    # Iteration
+
+    def iterate(self, context: PipelineContext) -> BatchIterator:
         self.context.counters.read()
         with self._lock:
-            _end_daemon_at_exit()
-            old = turn.run
-            if turn.ended_by and not self.closed:
-                raise RuntimeError(
-                    f"{OPERATION}: this iterator was ended by {turn.ended_by}. Use one loop at a "
-                    "time, or one loader for each."
-                ) from None
-            if not old.feed.stopped:
-                return  # another thread has done it
-            if self.closed or lifetime.exiting or not old.broken:
-                raise closed_error(OPERATION) from None
-            start = old.position()
-            run = self._start(old.feed.context, old.order, start)
-            run.open(start.epoch, self._staff.persistent)
-            self._chosen_at -= old.delivered()
-            turn.first -= old.delivered()
-            turn.run = run
+            exit_if_daemon_at_exit()
+            if self.closed:
+                raise closed_error(OPERATION)
+            order = self._order()
+            order.check()
+            start, latest = self._chosen or self._after_latest(order), self._latest
+            if start.offset > order.length:
+                raise ValueError(f"{OPERATION}: the dataset has shrunk since the state was loaded.")
+            self._supersede("a newer iter()")
+            self._chosen_at, self._chosen = latest.taken() if latest else 0, start  # if it fails
+            try:
+                if latest and _runs_on_into(latest, context, order, start):
+                    executor, sampler = latest.executor, latest.sampler.following()
+                else:
+                    sampler = KeyedSampler(order, start)
+                    executor = self._start(context, sampler)
+                epoch = Epoch(executor, sampler, start, start == self._restored)
+                iterator, self._latest = EpochIterator(self, epoch), epoch
+                self._open(executor, sampler)
+            except BaseException:
+                self._stop(dismisses=False)
+                for each in lifetime.running():  # also one that had not become the epoch's yet
+                    if isinstance(each, Executor) and each.context is context:
+                        each.stop()
+                raise
+            self._chosen = self._restored = None
+            return iterator
 
-    def leave(self, turn: Turn) -> None:
-        """The turn's iterator has finished, or has been dropped.
+    def recover(self, epoch: Epoch) -> None:
+        """Raises, unless the epoch's executor has been replaced, or broke and can be."""
+        with self._lock:
+            if epoch.executor.stopped:
+                if self.closed or lifetime.exiting or not epoch.is_broken:
+                    raise closed_error(OPERATION)
+                self._restart(epoch, epoch.position())
+
+    def break_off(self, epoch: Epoch, executor: ProcessExecutor) -> None:
+        """Ends the workers. A batch depends on its position alone, so nothing is lost."""
+        epoch.is_broken = not executor.stopped
+        executor.stop()
+        executor.processes.dismiss(0)
+
+    def leave(self, epoch: Epoch) -> None:
+        """The epoch's iterator has finished, or has been dropped.
 
         The collector may drop an ended one at any moment, even while the next is being started.
         """
-        turn.dropped = True
-        if self._pid == os.getpid() and not self._staff.persistent and not turn.ended_by:
+        epoch.is_dropped = True
+        if self._pid == os.getpid() and not (self.workers.persistent or epoch.sampler.ended_by):
             with self._lock:
-                if not turn.ended_by:
-                    self._halt()
-                    self._dismiss()
+                if not epoch.sampler.ended_by:
+                    self._stop(dismisses=True)
 
     def release(self, context: PipelineContext) -> None:
         if self._pid == os.getpid():
             with self._lock:
-                if self._turn and self._turn.run.feed.context is context:
-                    self._turn.run.broken = False
-                    self._halt()
-                    self._dismiss()
+                if self._latest and self._latest.executor.context is context:
+                    self._latest.is_broken = False
+                    self._stop(dismisses=True)
             self._await_leavers()
 
     def close(self, wait: bool) -> None:
@@ -248,106 +239,131 @@ class LoaderState:
         if self._pid != os.getpid():
             return
         with self._lock:
-            self._halt()
-            self._dismiss()
+            self._stop(dismisses=True)
             self._demand = None
         if wait:
             self._await_leavers()
 
-    def _await_leavers(self) -> None:
-        for kind, patience in (
-            (WorkerProcesses, STOP_TIMEOUT_S + _KILLING_S),
-            (Feed, STOP_TIMEOUT_S),
-        ):
-            joins = [each.join for each in self._leaving if isinstance(each, kind)]
-            lifetime.join_all(joins, patience)
+    # Executors
 
-    def _see_off(self, leaver: Feed | WorkerProcesses) -> None:
-        self._leaving = [each for each in {*self._leaving, leaver} if not each.join(0)]
-
-    def _end_turn(self, reason: str) -> None:
-        if self._turn:
-            self._turn.ended_by = self._turn.ended_by or reason
-
-    def _halt(self) -> None:
-        """Also finishes a halt that Ctrl-C cut short."""
-        if self._turn:
-            demand = _native.Demand(self._turn.run.feed.lane)
-            self._demand = demand if demand.bytes else self._demand
-            self._turn.run.stop()
-            self._see_off(self._turn.run.feed)
-
-    def _dismiss(self) -> None:
-        if self._processes:
-            self._processes.dismiss(STOP_TIMEOUT_S)
-            self._see_off(self._processes)
-            self._processes = None
-
-    def _start(self, context: PipelineContext, order: Order, start: Position) -> Run:
-        self._halt()
-        mode, count = self._staff.mode, self._staff.count
-        if mode == "native" and (source := native_source(self._recipe.dataset)):
-            return Run.natively(context, order, start, source, count)
-        if mode == "native" and (images := image_source(self._recipe.dataset)):
-            return Run.of_images(context, order, start, images, count, self._recipe.skips)
+    def _start(self, context: PipelineContext, sampler: KeyedSampler) -> Executor:
+        self._stop(dismisses=False)
+        batching, mode, count = self._batching, self.workers.mode, self.workers.count
+        if mode == "native" and (source := as_source(batching.dataset).native()):
+            native, size = sampler.native, sampler.order.batch_size
+            return NativeExecutor(
+                context, count, source, native, native.count, size, batching.skips
+            )
         if mode in ("native", "thread") or count == 0:
             # A dataset that is given one thread may not bear two.
-            while count <= 1 and self._turn and not self._turn.run.feed.join(0.05):
+            while count <= 1 and self._latest and not self._latest.executor.join(0.05):
                 if self.closed:
                     raise closed_error(OPERATION)
-            return Run.in_threads(context, order, start, self._recipe, count)
+            return ThreadExecutor(
+                context,
+                count,
+                lambda writer: DatasetReader(batching, writer, context.new_packer()),
+                sampler,
+                lambda: context.new_guard(shuffles_first=False),
+            )
 
         routing = context.placement.routing()
-        terms = routing, context.keep.paths, order.length
-        if not self._staff.persistent or self._employed_for != terms:
-            self._dismiss()
+        terms = routing, context.keep.paths, sampler.order.length
+        if not self.workers.persistent or self._started_for != terms:
+            self._stop(dismisses=True)
         if self._processes is None or self._processes.dismissed:
             if context.counters.read()["batches"]:  # the new workers' first is not the first
                 context.keep.waive()
-            job = Job(self._recipe, routing, context.keep)
-            context = multiprocessing.get_context(mode)
-            self._processes = WorkerProcesses(OPERATION, context, count, job)
-            self._employed_for = terms
-        return Run.in_processes(context, order, start, self._processes)
+            job = Job(batching, routing, context.keep)
+            starter = multiprocessing.get_context(mode)
+            self._processes = WorkerProcesses(OPERATION, starter, count, job)
+            self._started_for = terms
+        return ProcessExecutor(context, self._processes, sampler)
+
+    def _open(self, executor: Executor, sampler: KeyedSampler) -> None:
+        reads_on = self.workers.persistent
+        if isinstance(executor, ThreadExecutor):
+            executor.start()
+            if set_epoch := getattr(self._batching.dataset, "set_epoch", None):
+                set_epoch(sampler.start.epoch)  # all threads share the dataset, and so its epoch
+                reads_on = False
+        executor.allow(sampler.following().end if reads_on else sampler.end)
+
+    def _restart(self, epoch: Epoch, start: Position) -> None:
+        epoch.is_broken = True  # so that the iterator recovers, if this is cut short
+        taken, sampler = epoch.taken(), KeyedSampler(epoch.sampler.order, start)
+        executor = self._start(epoch.executor.context, sampler)
+        self._open(executor, sampler)
+        epoch.executor, epoch.sampler, epoch.taken_earlier = executor, sampler, taken
+        epoch.is_broken = False
+
+    def _supersede(self, reason: str) -> None:
+        if self._latest:
+            self._latest.sampler.ended_by = self._latest.sampler.ended_by or reason
+
+    def _stop(self, dismisses: bool) -> None:
+        """Stops the executor, and with `dismisses` the worker processes too."""
+        leavers: list[Executor | WorkerProcesses] = []
+        if self._latest:
+            executor = self._latest.executor
+            demand = _native.Demand(executor.lane)
+            self._demand = demand if demand.bytes else self._demand
+            executor.stop()
+            leavers.append(executor)
+        if dismisses and self._processes:
+            self._processes.dismiss(STOP_TIMEOUT_S)
+            leavers.append(self._processes)
+        self._leaving = [each for each in {*self._leaving, *leavers} if not each.join(0)]
+        if dismisses:
+            self._processes = None
+
+    def _await_leavers(self) -> None:
+        for kind, extra in ((WorkerProcesses, KILL_TIMEOUT_S), (Executor, 0)):
+            joins = [each.join for each in self._leaving if isinstance(each, kind)]
+            lifetime.join_all(joins, STOP_TIMEOUT_S + extra)
 
 
-def _end_daemon_at_exit() -> None:
-    if lifetime.exiting and threading.current_thread().daemon:
-        raise SystemExit from None  # ends the thread without a traceback
+def _runs_on_into(latest: Epoch, context: PipelineContext, order: Order, start: Position) -> bool:
+    """Whether its executor has been reading into the very epoch that is wanted."""
+    executor, sampler = latest.executor, latest.sampler
+    is_next = executor.delivered() == sampler.end and start == (latest.start.epoch + 1, 0)
+    is_alike = executor.context is context and sampler.order == order
+    return is_next and is_alike and not (executor.stopped or executor.is_stale())
 
 
-class _Iterator:
-    """One epoch, as the user holds it."""
+class EpochIterator(BatchIterator):
+    """One epoch of a `Loader`, whose workers are started again if they are lost."""
 
-    __slots__ = ("_epochs", "_turn")
-
-    def __init__(self, epochs: LoaderState, turn: Turn) -> None:
-        self._epochs, self._turn = epochs, turn
-
-    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
-        if not is_finalizing() and hasattr(self, "_turn"):
-            self._epochs.leave(self._turn)
-
-    def __iter__(self) -> "_Iterator":
-        return self
+    def __init__(self, state: LoaderState, epoch: Epoch) -> None:
+        self._state, self._epoch = state, epoch
+        super().__init__(epoch.executor, epoch.sampler)
 
     def __len__(self) -> int:
-        return self._turn.run.order.batches(self._turn.start)
+        return self._epoch.sampler.order.batches(self._epoch.start)
 
-    def __bool__(self) -> bool:
-        return True
+    def _on_end(self) -> None:
+        self._state.leave(self._epoch)
 
-    def __next__(self) -> Any:
-        turn = self._turn
-        while not turn.finished:
-            try:
-                if turn.ended_by is None:
-                    return turn.run.take()
-            except StopIteration:
-                turn.finished = True
-                self._epochs.leave(turn)
-                break
-            except Ended:
-                pass
-            self._epochs.resume(turn)
-        raise StopIteration
+    _on_drop = _on_end
+
+    def _on_error(self, executor: Executor, error: BaseException) -> None:
+        is_stuck = isinstance(executor, ProcessExecutor) and executor.is_waiting  # perhaps for ever
+        if isinstance(error, KeyboardInterrupt) and is_stuck and not executor.stopped:
+            assert isinstance(executor, ProcessExecutor)
+            if not executor.lane.has_front():
+                self._state.break_off(self._epoch, executor)
+
+    def _on_lost_worker(self, executor: Executor, error: BaseException) -> NoReturn:
+        assert isinstance(executor, ProcessExecutor)
+        self._state.break_off(self._epoch, executor)
+        try:
+            raise error
+        finally:
+            del error
+
+    def _on_stop(self, executor: Executor, sampler: Sampler) -> None:
+        epoch = self._epoch
+        if epoch.sampler.ended_by and not self._state.closed:
+            super()._on_stop(executor, epoch.sampler)
+        self._state.recover(epoch)
+        self._pass = epoch.executor, epoch.sampler

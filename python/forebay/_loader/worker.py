@@ -1,6 +1,5 @@
 """What a `Loader`'s worker process does."""
 
-import pickle
 import random
 import sys
 from collections.abc import Callable
@@ -13,42 +12,45 @@ from .. import _native
 from .._base import errors
 from .._frameworks import load
 from .._pipeline.workers import child, reseeding
+from .._sampling.keyed import KeyedTask
 from .._sampling.order import OPERATION
 from .._transfer.batch import Packed
 from .._transfer.routing import Routing
 from .._transfer.serialize import Serializer, error_message
 from .._tree.keep_on_host import KeepOnHost
-from .reader import Maker, Recipe
+from .reader import Batching, DatasetReader
 
 
 @dataclass
 class Job:
-    """What a worker process does. The brief is an Order and a Position."""
+    """What a worker process does."""
 
-    recipe: Recipe
+    batching: Batching
     routing: Routing
     keep: KeepOnHost
     inherited: reseeding.Named | None = None  # the generators that a forked worker will have
 
     def roots(self) -> dict[str, object]:
-        return {"dataset": self.recipe.dataset, "collate": self.recipe.collate}
+        return {"dataset": self.batching.dataset, "collate": self.batching.collate}
 
     def find_generators(self) -> reseeding.Named:
-        return reseeding.search_for(self.recipe).find(self.roots())
+        return reseeding.search_for(self.batching).find(self.roots())
 
     def before_fork(self) -> None:
         """The parent searches, since a worker would copy each page of objects that it touched."""
         self.inherited = self.find_generators()
 
-    def start(self, link: _native.WorkerClient, number: int) -> child.Handler:
-        return _Worker(self, link, number).handle
+    def start(self, client: _native.WorkerClient, number: int) -> "_Worker":
+        return _Worker(self, client, number)
 
 
-class _Worker:
-    def __init__(self, job: Job, link: _native.WorkerClient, number: int) -> None:
-        self._link, self._number, self._keep = link, number, job.keep
-        self._maker = Maker(job.recipe, link, Serializer(OPERATION, job.routing, job.keep))
-        self._set_epoch = getattr(job.recipe.dataset, "set_epoch", None)
+class _Worker(DatasetReader):
+    """Seeds each batch, so that it does not matter which worker makes it."""
+
+    def __init__(self, job: Job, client: _native.WorkerClient, number: int) -> None:
+        super().__init__(job.batching, client, Serializer(OPERATION, job.routing, job.keep))
+        self._number = number
+        self._set_epoch = getattr(job.batching.dataset, "set_epoch", None)
         self._epoch: int | None = None
         self._seed_torch: Callable[[int], object] | None = None
         self._meet_torch()
@@ -64,34 +66,28 @@ class _Worker:
         self._seed_torch = adapter.seeder()
         return True
 
-    def handle(self, ticket: int, _text: bytes, brief: bytes | None) -> None:
-        if brief is not None:
-            order, start = pickle.loads(brief)
-            self._schedule = order.schedule(start)
-        try:
-            packed = self._make(ticket)
-            if self._seed_torch is None and self._meet_torch():
-                packed = self._make(ticket)  # the dataset imported torch, too late to be seeded
-            self._link.put(*packed)
-        except Exception as error:
-            original = error.__cause__ or error
-            told = error.args[0] if error.args and isinstance(error.args[0], str) else error
-            message = f"{told}\n\nIn worker {self._number}:\n{errors.history(original)}"
-            self._link.put([], [], error_message(type(error), message, error.__cause__))
-        finally:
-            self._maker.release()
+    def read(self, task: KeyedTask) -> Packed:
+        if self._seed_torch is not None:
+            return self._read_seeded(task)
+        packed = self._read_seeded(task._replace(indices=task.indices[:]))
+        # If the dataset has imported torch, it did so too late to be seeded.
+        return self._read_seeded(task) if self._meet_torch() else packed
 
-    def _make(self, ticket: int) -> Packed:
-        epoch, indices, seeds = self._schedule.task(ticket)
-        for_python, for_numpy, for_torch = seeds
-        if self._set_epoch and epoch != self._epoch:
-            self._set_epoch(epoch)
+    def _read_seeded(self, task: KeyedTask) -> Packed:
+        if self._set_epoch and task.epoch != self._epoch:
+            self._set_epoch(task.epoch)
             self._reseeder.update(reseeding.find_near(self._roots))  # it may have made new ones
-            self._epoch = epoch
-        self._keep.insists = ticket == 0
+            self._epoch = task.epoch
+        for_python, for_numpy, for_torch = task.seeds
         random.seed(for_python)
         np.random.seed(for_numpy)
         if self._seed_torch:
             self._seed_torch(for_torch)
-        self._reseeder.seed(seeds)
-        return self._maker.make(indices)
+        self._reseeder.seed(task.seeds)
+        return super().read(task)
+
+    def describe(self, error: Exception) -> bytes:
+        told = error.args[0] if error.args and isinstance(error.args[0], str) else error
+        history = errors.history(error.__cause__ or error)
+        message = f"{told}\n\nIn worker {self._number}:\n{history}"
+        return error_message(type(error), message, error.__cause__)

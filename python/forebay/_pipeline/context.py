@@ -1,32 +1,41 @@
-"""What a pipeline's user has asked for about its batches' arrival, and what it has delivered."""
+"""What the passes of one pipeline have in common."""
 
-from collections.abc import Iterator
+import copy
+from collections.abc import Iterator, Sequence
 from numbers import Integral
+from types import FunctionType, GeneratorType, MethodType
 from typing import Any, Protocol
 
 from .. import _native
+from .._base.warning import warn
+from .._transfer.batch import MAX_SKIP_WARNINGS, BatchWarning, Packer
 from .._transfer.devices import read_devices
 from .._transfer.placement import Placement, can_live
 from .._tree.keep_on_host import KeepOnHost
-from .depth_tuner import AutoDepth
+from .depth_tuner import MAX_DEPTH, AutoDepth, DepthTuner
+from .random_guard import RandomGuard
 
 
 class PipelineContext:
-    """With `over`, it stands in for a loader's own, and keeps what the caller left unsaid."""
+    """A pipeline's placement and depth, its counters, and what it has learned of its source.
+
+    With `over`, it stands in for a loader's own, and keeps what the caller left unsaid.
+    """
 
     def __init__(
         self,
         operation: str,
-        device: Any,
+        device: object,
         framework: str | None,
-        depth: Any,
-        keep_on_host: Any,
+        depth: object,
+        keep_on_host: object,
         over: "PipelineContext | None" = None,
     ) -> None:
-        self.operation = operation
+        self.operation = self.name = operation
         self.depth = _check_depth(operation, depth)  # None for "auto"
         self.keep = KeepOnHost(operation, keep_on_host)
-        self.reads_ahead = over is not None  # even from a loader that has no workers
+        self.reads_ahead = False  # even from a source that has no workers
+        self.borrow = False
         if over is not None:
             device, framework = _inherit(operation, device, framework, over.placement)
             self.keep = KeepOnHost(operation, self.keep.paths | over.keep.paths)
@@ -35,18 +44,62 @@ class PipelineContext:
         self.placement.transfers.settles = self.depth == 0
         self.counters = _native.Counters(operation)
         self.depth_in_use = self.depth or 0
-        self.auto: AutoDepth | None = None  # of a loader's latest pass, if threads ran it
-        self.skipped = 0
-        self.warned: set[str] = set()
+        self.unstaged_bytes = 0  # delivered without passing through the lane
+        self.tuner = DepthTuner()  # for a thread that the user did not ask for
+        self._auto: AutoDepth | None = None  # of the latest pass that threads ran
+        self._skipped = 0
+        self._warned: set[str] = set()
 
     def open_lane(
         self, depth: int, settle: bool, most_on_device: int | None = None
     ) -> _native.Lane:
         return _native.Lane(self.counters, list(self.placement.gpus), depth, settle, most_on_device)
 
+    def count_threads(self, workers: int) -> int:
+        """`prefetch` gives a thread to a source that has none, and depth 0 takes all away."""
+        return 0 if self.depth == 0 else workers or int(self.reads_ahead)
+
+    def new_packer(self) -> Packer:
+        return Packer(self.operation, self.placement, copy.copy(self.keep), self.borrow)
+
+    def new_guard(self, shuffles_first: bool) -> RandomGuard:
+        return RandomGuard(self.operation, self._auto.guard if self._auto else None, shuffles_first)
+
+    def new_auto_depth(self, guard: RandomGuard | None, is_tuned: bool, most: int) -> AutoDepth:
+        tuner, most = (self.tuner, MAX_DEPTH) if is_tuned else (None, most)
+        self._auto = AutoDepth(guard, tuner, most)
+        return self._auto
+
+    def warn(self, warnings: Sequence[BatchWarning]) -> None:
+        """On the consumer's thread. Each text is issued once, and only the first of the skips."""
+        texts = []
+        for kind, text in warnings:
+            if kind == "skip":
+                self._skipped += 1
+                if self._skipped == MAX_SKIP_WARNINGS:
+                    texts.append(f'{text}\nLater ones are only counted, in stats()["skipped"].')
+                elif self._skipped < MAX_SKIP_WARNINGS:
+                    texts.append(text)
+            elif text not in self._warned:
+                self._warned.add(text)
+                texts.append(text)
+        for text in texts:
+            warn(text)
+        self.placement.issue_warning()
+
     def stats(self) -> dict[str, Any]:
-        """For a loader."""
-        return self.counters.read() | {"depth": self.depth_in_use, "skipped": self.skipped}
+        stats = self.counters.read()
+        return stats | {
+            "bytes": stats["bytes"] + self.unstaged_bytes,
+            "depth": self.depth_in_use,
+            "skipped": self._skipped,
+            "reason": self._auto.reason() if self._auto else None,
+        }
+
+
+def name_of(source: Any) -> str:
+    is_function = type(source) in (FunctionType, GeneratorType, MethodType)
+    return str((source if is_function else type(source)).__name__)
 
 
 def _inherit(
@@ -70,17 +123,13 @@ class DirectLoader(Protocol):
     def iterate(self, context: PipelineContext) -> Iterator[Any]: ...
 
     def release(self, context: PipelineContext) -> None:
-        """Ends whatever is running for that delivery."""
+        """Ends whatever is running for that context."""
 
 
 def direct_loader_of(source: Any) -> DirectLoader | None:
     # By its type, since wrappers that change the batches may forward attributes.
     hook = getattr(type(source), "_forebay_direct_loader", None)
     return hook(source) if hook else None
-
-
-def is_prepared_by_accelerate(source: Any) -> bool:
-    return any(kind.__name__ == "DataLoaderStateMixin" for kind in type(source).__mro__)
 
 
 def _check_depth(operation: str, depth: Any) -> int | None:

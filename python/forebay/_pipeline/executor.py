@@ -1,131 +1,164 @@
-"""A feed is a loader's lane, with whatever fills it: threads, processes or the native gather.
+"""The `Executor` base class."""
 
-The loader decides what each ticket stands for, and how far the feed may go.
-"""
-
+import threading
 from collections.abc import Sequence
-from typing import Any
 
 from .. import _native
 from .._base import lifetime
 from .._base.errors import not_an_ending
-from .._base.warning import warn
-from .._transfer.batch import BatchError, BatchSpec, BatchWarning, Unpacker
+from .._transfer.batch import BatchError, BatchSpec, EndOfStream, Unpacker
 from .context import PipelineContext
 from .source_thread import SourceThread
 
-ON_DEVICE = 2  # the rest of what is read ahead waits on the host
+ON_DEVICE = 2  # the rest of what a loader reads ahead waits on the host
 SMALL_BATCHES_BYTES = 4 << 20  # "auto" goes deeper up to this, so that producers wake less often
-MAX_SKIP_WARNINGS = 20
+STOP_TIMEOUT_S = 0.5  # for the batch that a thread or worker is making. It may never come.
+
+Front = tuple[int, object]  # a ticket, with its batch, its BatchError or EndOfStream
+Arrival = BatchSpec | BatchError | EndOfStream
 
 
-class Ended(Exception):  # noqa: N818
-    """The feed was stopped."""
+class Stopped(Exception):  # noqa: N818
+    """The executor has been stopped."""
 
 
-class Feed:
-    """With no `producers`, the consumer does the work. `depth` overrides the delivery's."""
+class Executor:
+    """A lane, with whatever runs a source to fill it: threads, processes or native threads.
 
-    _readers: Sequence[SourceThread] = ()  # its Python threads
+    With no `producers`, the consumer does the work. `depth` overrides the context's. No batch is
+    begun before `allow` or `submit` asks for it. Its threads refer to this, but never to an
+    iterator or a loader, so dropping those can stop it.
+    """
 
-    def __init__(self, context: PipelineContext, producers: int, depth: int | None = None) -> None:
+    workers = 1  # to which tasks can be given in turn
+    takes_arrays = False  # whether indices may be submitted as an array, in place of a list
+    is_inherited = False  # from the process that forked this one
+    _threads: Sequence[SourceThread] = ()
+
+    def __init__(
+        self,
+        context: PipelineContext,
+        producers: int,
+        depth: int | None = None,
+        most_on_device: int | None = ON_DEVICE,
+    ) -> None:
         self.context = context
         self.stopped = False
+        self.lock = threading.RLock()  # the consumer's
+        self.undelivered: list[Front] = []  # popped just as Ctrl-C came
+        self._stopped_at: int | None = None
         asked = context.depth if depth is None else depth
         self.reads_ahead = producers > 0 and asked != 0
-        self.usual_depth = max(2, 2 * producers)
-        self.depth = (asked or self.usual_depth) if self.reads_ahead else 1
-        self._most = max(16, 4 * self.usual_depth) if self.reads_ahead and asked is None else 0
-        self._largest = self._remarked = -1
+        self._usual_depth = max(2, 2 * producers)
+        self.depth = (asked or self._usual_depth) if self.reads_ahead else 1
+        self._max_depth = max(16, 4 * self._usual_depth) if self.reads_ahead and not asked else 0
+        self._largest = self._warned_of = -1
         context.depth_in_use = self.depth if self.reads_ahead else 0
-        self.lane = context.open_lane(self.depth, context.depth == 0, ON_DEVICE)
+        self.lane = self.source_lane = self._open_lane(most_on_device)
         self._unpacker = Unpacker(self.lane)
         lifetime.register(self)
 
-    def can_go_on(self) -> bool:
-        """Whether it may serve another epoch."""
-        return not self.stopped
+    def _open_lane(self, most_on_device: int | None) -> _native.Lane:
+        lane = self.context.open_lane(self.depth, self.context.depth == 0, most_on_device)
+        lane.set_limit(0)
+        return lane
 
-    def front(self) -> tuple[int, Any]:
-        """Waits for the oldest ticket, and rebuilds its batch, or a Signal, without popping it."""
+    # For the sampler
+
+    def allow(self, limit: int) -> None:
+        """Lets it make the batches before this ticket, whose tasks it can work out."""
+        self.lane.set_limit(limit)
+
+    def submit(self, ticket: int, worker: int, task: object) -> None:
+        """Gives it the next ticket's task. May be repeated."""
+        raise NotImplementedError
+
+    def origin(self, ticket: int) -> int:
+        """The worker that made the front batch."""
+        return self.lane.origin()
+
+    def before_wait(self) -> None:
+        """The loop has asked for a batch that is not begun. May be repeated."""
+
+    def is_stale(self) -> bool:
+        """Whether the dataset has changed so that only a new executor can go on."""
+        return False
+
+    # For the iterator
+
+    def front(self) -> Front:
+        """Waits for the oldest ticket, and builds its batch without popping it."""
         try:
-            ticket, spec = self._front()
-            if isinstance(spec, BatchError):
+            ticket, spec = self._await_front()
+            if not isinstance(spec, BatchSpec):
                 return ticket, spec
             arrays = self._unpacker.receive(ticket, spec)
         except _native.Closed:
-            raise Ended from None
-        if spec.plan.bytes > self._largest and self._most:
-            self._deepen(spec.plan.bytes)
+            raise Stopped from None
+        context, plan = self.context, spec.plan
+        if self._max_depth and plan.bytes > self._largest:
+            self._largest = plan.bytes
+            fitting = SMALL_BATCHES_BYTES // (plan.bytes + 1)
+            self._deepen(max(self._usual_depth, min(self._max_depth, fitting)))
         try:
             batch = spec.build(arrays)
         except Exception as error:  # which would come again
-            return ticket, BatchError("error", not_an_ending(self.context.operation, error))
-        if spec.warnings or self.context.placement.warning:
-            self.pass_on(ticket, spec.warnings)
+            return ticket, BatchError(not_an_ending(context.operation, error))
+        context.unstaged_bytes += plan.unstaged_bytes
+        if spec.warnings or context.placement.warning:
+            self.warn(ticket, spec)
         return ticket, batch
 
-    def pop(self, ticket: int) -> None:
-        self.lane.pop(ticket)
+    def warn(self, ticket: int, spec: BatchSpec | BatchError) -> None:
+        """Once for a ticket, even if warnings are errors and it is asked for again."""
+        is_new, self._warned_of = ticket != self._warned_of, ticket
+        self.context.warn(spec.warnings if is_new else ())
+
+    def pop(self, ticket: int, is_batch: bool) -> None:
+        """May be repeated."""
+        (self.lane.pop if is_batch else self.lane.discard)(ticket)
         if self._unpacker.looks_ahead:
             self._unpacker.look_ahead(self._peek)
 
-    def discard(self, ticket: int) -> None:
-        """Pops a Signal."""
-        self.lane.discard(ticket)
+    def delivered(self) -> int:
+        """How many tickets have reached the user, as batches or as errors."""
+        if self._stopped_at is not None:
+            return self._stopped_at
+        return self.undelivered[0][0] if self.undelivered else self.lane.popped()
 
-    def _front(self) -> tuple[int, BatchSpec | BatchError]:
+    def _await_front(self) -> tuple[int, Arrival]:
         raise NotImplementedError
 
-    def _peek(self, ticket: int) -> BatchSpec | BatchError | None:
-        """The note of the front ticket, which has arrived. Changes nothing."""
+    def _peek(self, ticket: int) -> Arrival | None:
+        """What has arrived for the front ticket. Changes nothing."""
         raise NotImplementedError
 
-    def _deepen(self, size: int) -> None:
-        self._set_depth(self._depth_for(size))
-        self._largest = size
-
-    def _depth_for(self, size: int) -> int:
-        return max(self.usual_depth, min(self._most, SMALL_BATCHES_BYTES // (size + 1)))
+    def _deepen(self, depth: int) -> None:
+        self._set_depth(depth)
 
     def _set_depth(self, depth: int) -> None:
         self.depth = self.context.depth_in_use = depth
         self.lane.set_depth(depth)
 
-    def pass_on(self, ticket: int, warnings: Sequence[BatchWarning]) -> None:
-        """Once for a ticket, even if warnings are errors and it is asked for again."""
-        context, texts = self.context, []
-        for kind, text in warnings if ticket != self._remarked else ():
-            if kind == "skip":
-                context.skipped += 1
-                if context.skipped == MAX_SKIP_WARNINGS:
-                    texts.append(f'{text}\nLater ones are only counted, in stats()["skipped"].')
-                elif context.skipped < MAX_SKIP_WARNINGS:
-                    texts.append(text)
-            elif text not in context.warned:
-                context.warned.add(text)
-                texts.append(text)
-        self._remarked = ticket
-        for text in texts:
-            warn(text)
-        context.placement.issue_warning(7)
+    # The end
 
     def stop(self) -> None:
-        self.stopped = True
-        self.lane.close()
+        """Also finishes a stop that Ctrl-C cut short."""
+        if self._stopped_at is None:
+            self.stopped = True
+            self.lane.close()
+            self._stopped_at = self.delivered()
+        self.undelivered.clear()
         self._unpacker.drop()
 
     def join(self, timeout: float) -> bool:
-        return lifetime.join_all((reader.join for reader in self._readers), timeout)
+        return lifetime.join_all((thread.join for thread in self._threads), timeout)
 
     def interrupt(self) -> None:
-        for reader in self._readers:
-            reader.interrupt()
+        for thread in self._threads:
+            thread.interrupt()
 
     def disown(self) -> None:
-        self._readers = ()
-
-
-def count_threads(context: PipelineContext, workers: int) -> int:
-    """`prefetch` gives a thread to a loader that has none, and depth 0 takes all away."""
-    return 0 if context.depth == 0 else workers or int(context.reads_ahead)
+        self.is_inherited, self._threads = True, ()
+        self.undelivered.clear()
+        self.lock = threading.RLock()

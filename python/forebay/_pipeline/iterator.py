@@ -1,64 +1,131 @@
-"""The consumer's end of a lane, which Ctrl-C cannot make lose a batch or repeat one."""
+"""`BatchIterator`, through which every loop takes its batches."""
 
+import sys
 import threading
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NoReturn, TypeVar
 
-from .. import _native
+from .._base import lifetime
+from .._base.errors import closed_error
+from .._sampling.sampler import Sampler
+from .._transfer.batch import END_OF_STREAM, BatchError, LostWorker
+from .executor import Executor, Front, Stopped
 
-
-def closed_error(operation: str) -> _native.Closed:
-    return _native.Closed(f"{operation}: the pipeline is closed. Make a new one.")
-
-
-def not_an_ending(operation: str, error: BaseException) -> BaseException:
-    """StopIteration from a container's own code would pass for the end of the batches."""
-    if not isinstance(error, StopIteration):
-        return error
-    wrapped = RuntimeError(f"{operation}: a container in the batch raised StopIteration.")
-    wrapped.__cause__ = error
-    return wrapped
+_Self = TypeVar("_Self", bound="BatchIterator")
 
 
-class Receiver:
-    def __init__(self, lane: _native.Lane) -> None:
-        self._lane = lane
-        self._lock = threading.RLock()
-        self._undelivered: list[tuple[int, Any]] = []  # popped just as Ctrl-C came
-        self._closed_at: int | None = None
+class BatchIterator:
+    """One pass: takes an executor's batches in order, while a sampler says what they are to be.
 
-    def take(self) -> Any:
-        """The next batch. Whatever else ends the call, it is kept for the next."""
-        built = None
+    Ctrl-C cannot make it lose a batch or repeat one. A batch is popped only once it is built, each
+    step may be repeated, and nothing is called between the last step and the return.
+
+    What differs between pipelines is in the `_on_` methods.
+    """
+
+    def __init__(self, executor: Executor, sampler: Sampler) -> None:
+        self._pass = executor, sampler
+
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        if not is_finalizing() and hasattr(self, "_pass"):
+            self._on_drop()
+
+    def __iter__(self: _Self) -> _Self:
+        return self
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __next__(self) -> Any:
+        while True:
+            executor, sampler = self._pass
+            try:
+                batch: Any = self._take(executor, sampler)
+                break
+            except Stopped:
+                pass
+            except StopIteration:
+                self._on_end()
+                raise
+            except BaseException as error:
+                self._on_error(executor, error)
+                raise
+            exit_if_daemon_at_exit()
+            self._on_stop(executor, sampler)
+        if batch.__class__ is BatchError:
+            try:
+                raise batch.error
+            finally:
+                batch.error = None  # or it would hold this frame, and so the workers, in a cycle
+        return batch
+
+    def _take(self, executor: Executor, sampler: Sampler) -> object:
+        """The next batch or BatchError. Whatever else ends the call, it is kept for the next."""
+        front = None
         try:
-            with self._lock:
-                built = self._undelivered[-1] if self._undelivered else self._build()
-                self._undelivered.clear()
-                self._pop(built[0])
+            with executor.lock:
+                if executor.undelivered and not sampler.ended_by:
+                    front = executor.undelivered[-1]
+                    executor.undelivered.clear()
+                else:
+                    front = self._await_batch(executor, sampler)
+                executor.pop(front[0], front[1].__class__ is not BatchError)
+                sampler.advance(executor, front[0])
         except BaseException:
-            if built:
-                self._undelivered[:] = [built]
+            if front:
+                executor.undelivered[:] = [front]
             raise
-        return built[1]
+        return front[1]
 
-    def delivered(self) -> int:
-        """How many tickets have reached the user, as batches or as errors."""
-        if self._closed_at is not None:
-            return self._closed_at
-        return self._undelivered[0][0] if self._undelivered else self._lane.popped()
+    def _await_batch(self, executor: Executor, sampler: Sampler) -> Front:
+        """Waits for the next batch or BatchError, and leaves it in the lane."""
+        while not sampler.exhausted:
+            if executor.stopped or sampler.ended_by:
+                executor.context.counters.read()  # raises in a forked child
+                raise Stopped
+            if not sampler.request(executor):
+                sampler.exhausted = not (executor.stopped or sampler.ended_by)  # just now
+                continue
+            ticket, item = front = executor.front()
+            if item is END_OF_STREAM:
+                sampler.end_stream(executor, ticket)
+            elif not isinstance(item, BatchError):
+                return front
+            elif type(item) is LostWorker:
+                self._on_lost_worker(executor, item.take())
+            elif item.warnings and sampler.may_leave_out(ticket):
+                executor.warn(ticket, item)
+            else:
+                item.restore_cause()
+                return front
+            executor.pop(ticket, False)
+            sampler.advance(executor, ticket)
+        raise StopIteration
 
-    def _build(self) -> tuple[int, Any]:
-        """Waits for the front ticket, and rebuilds its batch without popping it."""
-        raise NotImplementedError
+    def _on_end(self) -> None:
+        """The pass has no more batches. Called each time that is found."""
+        self._pass[0].stop()
 
-    def _pop(self, ticket: int) -> None:
-        """May be repeated."""
-        raise NotImplementedError
+    def _on_drop(self) -> None:
+        self._pass[0].stop()
 
-    def _close_lane(self) -> None:
-        self._lane.close()
-        self._closed_at = self.delivered()
-        self._undelivered.clear()
+    def _on_error(self, executor: Executor, error: BaseException) -> None:
+        """Something other than a batch's own error, such as Ctrl-C, is about to be raised."""
 
-    def _forget_parent(self) -> None:
-        self._undelivered.clear()
-        self._lock = threading.RLock()
+    def _on_lost_worker(self, executor: Executor, error: BaseException) -> NoReturn:
+        raise error
+
+    def _on_stop(self, executor: Executor, sampler: Sampler) -> None:
+        """The executor has been stopped. Raises, unless another can take its place."""
+        operation = executor.context.operation
+        if sampler.ended_by:
+            raise RuntimeError(
+                f"{operation}: this iterator was ended by {sampler.ended_by}. Use one loop at a "
+                f"time, or one {operation} for each."
+            )
+        raise closed_error(operation)
+
+
+def exit_if_daemon_at_exit() -> None:
+    if lifetime.exiting and threading.current_thread().daemon:
+        raise SystemExit from None  # ends the thread without a traceback

@@ -1,13 +1,14 @@
-"""Batches made by worker processes, which may outlast the feed."""
+"""The executor that runs a source in worker processes."""
 
+import pickle
 import time
-from typing import Any
 
 from .. import _native
-from .._transfer.batch import BatchError, BatchSpec
+from .._sampling.sampler import Sampler
+from .._transfer.batch import LostWorker
 from .._transfer.serialize import Deserializer
 from .context import PipelineContext
-from .executor import Ended, Feed
+from .executor import Arrival, Executor, Stopped
 from .workers.processes import WorkerProcesses
 
 CHECK_PERIOD_S = 0.25  # a death usually shows at once, unless something else holds the socket
@@ -17,8 +18,8 @@ class WorkerTimeout(TimeoutError):  # noqa: N818
     """No worker answered in time. Any other TimeoutError is a signal handler's."""
 
 
-class ProcessFeed(Feed):
-    """A worker's death gives the Signal "lost", for no ticket in particular.
+class ProcessExecutor(Executor):
+    """The workers may outlast it. They get a copy of `sampler`; without one, tasks are submitted.
 
     With `timeout`, it raises WorkerTimeout once no worker has answered for that long.
     """
@@ -27,29 +28,51 @@ class ProcessFeed(Feed):
         self,
         context: PipelineContext,
         processes: WorkerProcesses,
+        sampler: Sampler | None,
         depth: int | None = None,
         in_order: bool = True,
         timeout: float | None = None,
     ) -> None:
         super().__init__(context, processes.count, depth)
-        self.processes, self.pool, self.timeout = processes, processes.pool, timeout
-        self._dock = Deserializer(context.placement)
-        self.pool.attach(self.lane, in_order)
+        self.processes, self.workers, self.timeout = processes, processes.count, timeout
+        self.is_waiting = False  # for a batch that no worker has finished
+        self._pool, self._has_sampler = processes.pool, sampler is not None
+        self._deserializer = Deserializer(context.placement)
+        self._pool.attach(self.lane, in_order)
+        if sampler is None:
+            self.lane.set_limit(2**64 - 1)
+        else:
+            self._pool.brief(pickle.dumps(sampler))
 
-    def _front(self) -> tuple[int, BatchSpec | BatchError]:
-        ticket = self.await_front(self.lane, self.timeout)
-        if ticket is not None:
-            spec = self._dock.read(self.lane)
-            if isinstance(spec, BatchSpec) or spec.kind != "lost":
-                return ticket, spec
-        return -1, self.mourn()
+    def allow(self, limit: int) -> None:
+        super().allow(limit)
+        if self.reads_ahead:
+            self._pool.fill(1)
 
-    def _peek(self, ticket: int) -> BatchSpec | BatchError:
-        return self._dock.read(self.lane)
+    def submit(self, ticket: int, worker: int, task: object) -> None:
+        self._pool.submit(ticket, worker, pickle.dumps(task))
 
-    def await_front(self, lane: _native.Lane, timeout: float | None) -> Any:
+    def _await_front(self) -> tuple[int, Arrival]:
+        self.is_waiting = self._has_sampler and not self.lane.has_front()
+        if self.is_waiting:
+            self._pool.fill(1)
+        ticket = self.await_lane(self.lane, self.timeout)
+        self.is_waiting = False
+        spec = None if ticket is None else self._peek(ticket)
+        return (-1, self.lost_worker()) if ticket is None or spec is None else (ticket, spec)
+
+    def _peek(self, ticket: int) -> Arrival | None:
+        return self._deserializer.read(self.lane)
+
+    def pop(self, ticket: int, is_batch: bool) -> None:
+        Executor.pop(self, ticket, is_batch)
+        if self._has_sampler and self.reads_ahead:  # small batches' tickets go out several at once
+            spare = self.depth - self._usual_depth if self._max_depth else 0
+            self._pool.fill(spare // 2 or 1)
+
+    def await_lane(self, lane: _native.Lane, timeout: float | None) -> int | None:
         """The front ticket of a lane that depends on the workers, or None if one has gone."""
-        pool = self.pool
+        pool = self._pool
         if pool.lost() is None and lane.has_front():
             return lane.front()
         answers, since = pool.answers(), time.monotonic()
@@ -64,8 +87,8 @@ class ProcessFeed(Feed):
                 raise WorkerTimeout
         return None
 
-    def mourn(self) -> BatchError:
+    def lost_worker(self) -> LostWorker:
         death = None if self.stopped or self.processes.dismissed else self.processes.death()
         if death is None:
-            raise Ended
-        return BatchError("lost", death)
+            raise Stopped
+        return LostWorker(death)

@@ -1,152 +1,202 @@
-"""Batches made by Python threads of this process."""
+"""The executor that runs a source on Python threads, or inline on the consumer's."""
 
 import contextlib
 from collections.abc import Callable
-from typing import Any, Protocol
 
 from .. import _native
 from .._base.errors import not_an_ending
-from .._transfer.batch import BatchError, BatchSpec, Packed
+from .._sampling.sampler import Sampler
+from .._sources.source import BatchReader
+from .._transfer.batch import END_OF_STREAM, BatchError, BatchSpec
 from .context import PipelineContext
-from .depth_tuner import AutoDepth, DepthTuner
-from .executor import Ended, Feed, count_threads
+from .depth_tuner import MAX_DEPTH
+from .executor import ON_DEVICE, STOP_TIMEOUT_S, Arrival, Executor, Stopped
 from .random_guard import RandomGuard
 from .source_thread import SourceThread, blame_thread
 
-STOP_TIMEOUT_S = 0.5  # for the sample that a thread is making. It may never come.
 
+class ThreadExecutor(Executor):
+    """`open_reader` is called on each thread. Without a `sampler`, tasks are submitted.
 
-class Making(Protocol):
-    def make_for(self, ticket: int) -> Packed: ...
-
-    def release(self) -> None:
-        """The batch has been put, or has failed."""
-
-
-class ThreadFeed(Feed):
-    """`equip` makes each thread's tools. No ticket is begun before the lane's limit is raised.
-
-    `dismiss` is called at the stop, to have the tools give up the batches that they are making.
+    With depth="auto", `guard` keeps the threads from drawing random numbers out of turn.
     """
 
     def __init__(
         self,
         context: PipelineContext,
         workers: int,
-        equip: Callable[[_native.BatchWriter], Making],
-        dismiss: Callable[[], None] = lambda: None,
-        shuffles_first: bool = True,
+        open_reader: Callable[[_native.BatchWriter], BatchReader],
+        sampler: Sampler | None,
+        guard: Callable[[], RandomGuard | None],
+        most_on_device: int | None = ON_DEVICE,
     ) -> None:
-        self._dismiss = dismiss
-        threads = count_threads(context, workers)
-        self._notes: dict[int, BatchSpec | BatchError] = {}
-        self._readers = [SourceThread("forebay-loader") for _ in range(threads)]
-        super().__init__(context, threads)
-        self.lane.set_limit(0)
-        self._equip = equip
-        self._own = None if threads else self._tools(True)
+        count = context.count_threads(workers)
+        self._arrived: dict[int, Arrival] = {}
+        self._submitted: dict[int, object] = {}
+        self._readers: list[BatchReader] = []
         self._guard: RandomGuard | None = None
-        self._auto: AutoDepth | None = None
-        if threads and context.depth is None:
-            earlier = context.auto.guard if context.auto else None
-            self._guard = RandomGuard(context.operation, earlier, shuffles_first)
+        name = "forebay-prefetch" if most_on_device is None else "forebay-loader"
+        self._threads = [SourceThread(name) for _ in range(count)]
+        super().__init__(context, count, None, most_on_device)
+        self._open_reader: Callable[[_native.BatchWriter], BatchReader] | None = open_reader
+        self._task = sampler.task if sampler else self._submitted.__getitem__
+        self._is_started = not count
+        self._inline = None if count else self._equip(True)
+        self.auto = None
+        if count and context.depth is None:
+            self._guard = guard()
             # A thread that the user did not ask for must not slow the loop.
-            tuner = DepthTuner() if threads > workers else None
-            self._auto = context.auto = AutoDepth(self._guard, tuner, self.depth)
-            self._most = 0 if tuner else self._most
-            self._set_depth(0)
-        try:
-            for reader in self._readers:
-                reader.start(self._read)
-        except BaseException:
-            self.stop()
-            raise
+            self.auto = context.new_auto_depth(self._guard, count > workers, self.depth)
+            self._max_depth = 0 if count > workers else self._max_depth
+            self._set_depth(self.auto.depth)
 
-    def _tools(self, waited_for: bool) -> tuple[_native.BatchWriter, Making]:
-        producer = _native.BatchWriter(self.lane, waited_for)
-        return producer, self._equip(producer)
+    @property
+    def has_started(self) -> bool:
+        return any(thread.started for thread in self._threads)
 
-    def _read(self, settings: contextlib.AbstractContextManager[None]) -> None:
+    def start(self) -> None:
+        """Call it once it has an owner, so that Ctrl-C cannot orphan what it reads."""
+        for thread in () if self.stopped else self._threads:
+            if not thread.started:
+                thread.start(self._run)
+        self._is_started = True
+
+    def submit(self, ticket: int, worker: int, task: object) -> None:
+        self._submitted[ticket] = task
+        self.lane.set_limit(ticket + 1)
+
+    # The producer's side
+
+    def _equip(self, is_waited_for: bool) -> tuple[_native.BatchWriter, BatchReader]:
+        assert self._open_reader is not None
+        writer = _native.BatchWriter(self.lane, is_waited_for)
+        self._readers.append(reader := self._open_reader(writer))
+        return writer, reader
+
+    def _run(self, settings: contextlib.AbstractContextManager[None]) -> None:
         try:
-            producer, maker = self._tools(False)
+            writer, reader = self._equip(False)
             with contextlib.ExitStack() as stack, contextlib.suppress(_native.Closed):
-                with contextlib.suppress(Exception):  # a failed GPU, which the upload will report
+                stack.callback(reader.close)  # a generator's clean-up runs on its own thread
+                try:
                     stack.enter_context(settings)
-                while True:
-                    self._produce(producer, maker, BaseException)
+                except Exception as error:  # such as a failed GPU: the consumer must hear
+                    reader = _Failing(error)
+                while self._produce(writer, reader, BaseException):
+                    pass
         except BaseException:  # such as no memory to report an error: nobody must wait for more
-            self.stop()
+            self.lane.close()
             raise
+        finally:
+            if self.stopped:
+                self._arrived.clear()
 
     def _produce(
-        self, producer: _native.BatchWriter, maker: Making, catching: type[BaseException]
-    ) -> None:
-        ticket = producer.claim()
+        self, writer: _native.BatchWriter, reader: BatchReader, catching: type[BaseException]
+    ) -> bool:
+        """Fills one ticket. False if the source had ended."""
+        ticket, guard = writer.claim(), self._guard if len(self._threads) == 1 else None
         try:
-            staged, modes, self._notes[ticket] = maker.make_for(ticket)
-            self._note_draws(ticket)
-            producer.put(staged, modes)
+            packed = reader.read(self._task(ticket))
+            if guard:
+                guard.made(ticket)
+            if packed is None:
+                self._arrived[ticket] = END_OF_STREAM
+                writer.put([], [], False)
+                return False
+            staged, modes, self._arrived[ticket] = packed
+            try:
+                writer.put(staged, modes, self.context.borrow)
+            except MemoryError as error:
+                raise packed[2].blame(error) from None
         except catching as error:
-            if not producer.holds_ticket():  # an interrupt, just after the ticket was filled
+            if not writer.holds_ticket():  # an interrupt, just after the ticket was filled
                 raise
-            if self._readers:
+            if self._threads:
                 blame_thread(self.context.operation, error)
-                self._note_draws(ticket)
-            self._notes[ticket] = BatchError("error", not_an_ending(self.context.operation, error))
-            producer.put([], [])
+            if guard:
+                guard.made(ticket)
+            self._arrived[ticket] = BatchError(not_an_ending(self.context.operation, error))
+            writer.put([], [], False)
+        except BaseException:
+            writer.stop_clocks()
+            raise
         finally:
-            maker.release()
-            producer.stop_clocks()
-            if self.stopped:
-                self._notes.clear()
+            reader.release()
+        return True
 
-    def _note_draws(self, ticket: int) -> None:
-        if self._auto and self._auto.guard and len(self._readers) == 1:
-            self._auto.guard.made(ticket)
-
-    def _front(self) -> tuple[int, BatchSpec | BatchError]:
-        if self._own and self._own[0].needs_batch():
-            self._produce(*self._own, Exception)
-        self.before_wait()
-        ticket: Any = self.lane.front()
-        spec = self._notes.get(ticket)
-        if spec is None:
-            raise Ended
-        if self._auto and self._guard:
-            size = spec.plan.bytes if isinstance(spec, BatchSpec) else 0
-            if (depth := self._auto.step(ticket, size)) != self.depth:
-                self._set_depth(depth)
-            self._guard.issue_warning()
-        return ticket, spec
+    # The consumer's side
 
     def before_wait(self) -> None:
-        """From here to the next batch, random draws are the source's. May be repeated."""
         if self._guard and self._guard.watching:
             self._guard.enter()
 
-    def _deepen(self, size: int) -> None:
-        if self._auto is None:
-            return super()._deepen(size)
-        self._auto.most, self._largest = self._depth_for(size), size
-        return None
+    def _await_front(self) -> tuple[int, Arrival]:
+        guard = self._guard
+        if self._inline and self._inline[0].needs_batch():
+            self._produce(*self._inline, Exception)
+        elif not self._is_started:
+            self.start()
+        if guard and guard.watching:
+            guard.enter()
+        try:
+            ticket = self.lane.front()
+        except MemoryError:  # the device had no room for this batch
+            self._arrived.pop(self.lane.popped() - 1, None)
+            raise
+        spec = self._arrived.get(ticket)
+        if spec is None:
+            raise Stopped
+        if auto := self.auto:
+            depth = auto.step(ticket, spec.plan.bytes if isinstance(spec, BatchSpec) else 0)
+            if depth != self.depth:
+                self._set_depth(depth)
+            if guard and guard.shared:
+                guard.issue_warning()
+        return ticket, spec
 
-    def _peek(self, ticket: int) -> BatchSpec | BatchError | None:
-        return self._notes.get(ticket)
+    def _peek(self, ticket: int) -> Arrival | None:
+        return self._arrived.get(ticket)
 
-    def pop(self, ticket: int) -> None:
-        super().pop(ticket)
-        self._notes.pop(ticket, None)
+    def pop(self, ticket: int, is_batch: bool) -> None:
+        Executor.pop(self, ticket, is_batch)
+        self._arrived.pop(ticket, None)
+        if self._submitted:
+            self._submitted.pop(ticket, None)
 
-    def discard(self, ticket: int) -> None:
-        self.lane.discard(ticket)
-        self._notes.pop(ticket, None)
+    def _deepen(self, depth: int) -> None:
+        if self.auto:
+            self.auto.most = depth
+        else:
+            self._set_depth(depth)
+
+    # The end
+
+    def drain(self) -> None:
+        """Wakes the thread, for a reader that has been told to end. Its batches stay readable."""
+        guard, self._guard, self.auto = self._guard, None, None
+        if guard:
+            guard.end()
+        self.lane.set_depth(min(max(self.depth, MAX_DEPTH) + 1, _native.MAX_DEPTH))
 
     def stop(self) -> None:
         super().stop()
-        self._dismiss()
-        self._notes.clear()
+        self._arrived.clear()
+        for reader in list(self._readers):
+            reader.cancel()
+            if self._inline:
+                reader.close()
         if guard := self._guard:
             self._guard = None
             guard.end()
-            if guard.can_take_back and self._readers and self.join(STOP_TIMEOUT_S):
-                guard.take_back(self.lane.popped())
+            if guard.can_take_back and self.join(STOP_TIMEOUT_S):
+                guard.take_back(self.delivered())
+
+
+class _Failing(BatchReader):
+    def __init__(self, error: Exception) -> None:
+        self._errors = [error]
+
+    def read(self, task: object) -> None:
+        if self._errors:
+            raise self._errors.pop()

@@ -6,33 +6,35 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sized
-from types import FunctionType, GeneratorType, MethodType
 from typing import Any
 
-from .. import _native
 from .._base import lifetime
 from .._base.errors import closed_error
 from .._base.warning import warn
-from .._pipeline.context import DirectLoader
-from .._pipeline.depth_tuner import MAX_DEPTH, AutoDepth
-from .._pipeline.random_guard import RandomGuard
+from .._pipeline.context import DirectLoader, PipelineContext
+from .._pipeline.executor import Executor
+from .._pipeline.iterator import BatchIterator
+from .._sampling.sampler import Sampler
 from . import OPERATION, rewinding
-from .reading import Pass, Shared
+from .reading import Reading
 from .rewinding import Outcome
-from .unread import Unread, drop_abandoned, stream_of
-
-CLOSE_TIMEOUT_S = 0.5  # for the batch that the source is making. It may never come.
+from .unread import Unread, stream_of
 
 # How many batches the last pass over each source had read and not delivered.
 _left_by_source: "weakref.WeakKeyDictionary[object, int]" = weakref.WeakKeyDictionary()
+# Unlike a WeakSet, it can be copied while other threads add to it.
+_readings: "set[weakref.ref[Reading]]" = set()
 
 
 class Passes:
-    """A prefetcher's state. No thread refers to it, so dropping it can end the current pass."""
+    """A prefetcher's state. No thread refers to it, so dropping it can end the current pass.
 
-    def __init__(self, source: Any, shared: Shared, loader: DirectLoader | None) -> None:
-        self.source, self.shared, self.loader = source, shared, loader
-        self.latest: Pass | None = None
+    With a `loader`, the source is that loader, which delivers the batches itself.
+    """
+
+    def __init__(self, source: Any, context: PipelineContext, loader: DirectLoader | None) -> None:
+        self.source, self.context, self.loader = source, context, loader
+        self._latest: Reading | None = None
         self._closed = self._has_warned = False
         self._lock = threading.RLock()
         self._held: Iterator[Any] | None = None  # what a bare next(), or a later loop, continues
@@ -45,66 +47,72 @@ class Passes:
     def current(self) -> Iterator[Any]:
         """The pass that a bare `next()` reads, which starts if there is none."""
         if (held := self._held) is None:
-            self.shared.context.counters.read()  # raises in a forked child
+            self.context.counters.read()  # raises in a forked child
             with self._lock:
                 held = self._held = self._held or self.iterate()
         return held
 
     def iterate(self) -> Iterator[Any]:
-        self.shared.context.counters.read()  # a forked child must not touch the source
+        self.context.counters.read()  # a forked child must not touch the source
         with self._lock:
             if self._closed:
                 raise closed_error(OPERATION)
             if self.loader:
                 self._held = None
-                return self.loader.iterate(self.shared.context)
-            source, latest = self.source, self.latest
+                return self.loader.iterate(self.context)
+            source, latest, held = self.source, self._latest, self._held
             is_iterator = isinstance(source, Iterator)
-            goes_on = is_iterator and self._held and latest and not _has_ended(latest)
-            if goes_on and rewinding.leaves_itself_alone(source):
-                assert self._held is not None
-                return self._held
-            self._settle()
+            goes_on = is_iterator and latest and not latest.has_ended
+            if held and goes_on and rewinding.leaves_itself_alone(source):
+                return held
+            del held
+            self._settle("a newer iter()")
             iterator = iter(source if is_iterable(source) else source())
-            unread = self._take_over(iterator)
-            self.latest = Pass(self.shared, source, iterator, unread, self._auto_depth(iterator))
-            batches = PassIterator(self.latest, source)
+            reading = self._latest = Reading(
+                self.context, source, iterator, self._take_over(iterator)
+            )
+            _readings.add(weakref.ref(reading, _readings.discard))
+            batches = PassIterator(reading, source)
             if is_iterator:
                 self._held = batches
+            self._spare_a_queue(reading, iterator)
             if self._closed:  # by another thread, meanwhile
-                self.latest.stop()
-            self.latest.start()  # last, so that Ctrl-C cannot orphan what it reads
+                reading.stop()
+            reading.executor.allow(sys.maxsize)
+            reading.executor.start()
             return batches
 
-    def _settle(self) -> None:
+    def _spare_a_queue(self, reading: Reading, iterator: Iterator[object]) -> None:
+        queue, auto = stream_of(iterator), reading.executor.auto
+        is_there = getattr(queue, "device", None) == self.context.placement.device
+        if auto and queue is not iterator and is_there:
+            auto.held_because = "the queue has its batches on the device already"
+
+    def _settle(self, reason: str) -> None:
         """Ends our pass, and waits until no ended pass, of any pipeline, is inside the source."""
-        if self.latest is not None:
-            self.latest.superseded = True
-            _end(self.latest, self.source)
+        if latest := self._latest:
+            latest.sampler.ended_by = reason
+            _end(latest, self.source)
         self._held = None
-        if isinstance(self.source, Iterator) and rewinding.is_one_way(self.source):
-            return  # its next pass reads what the last one has, and waits there
-        for other in lifetime.running():
-            if isinstance(other, Pass) and _has_ended(other) and other.source is self.source:
-                is_kept = other.retired and hasattr(type(other.iterator), "_forebay_stream")
-                while not (is_kept or other.join(0.05)):
+        for other in filter(None, (each() for each in _readings.copy())):
+            if other.has_ended and other.source is self.source and not other.is_awaited_later:
+                while not other.executor.join(0.05):
                     if self._closed:
                         raise closed_error(OPERATION)
 
     def _take_over(self, iterator: Iterator[object]) -> Unread | None:
         """What earlier passes read from this iterator, if it has not gone back since."""
         unread, outcome = Unread.of(stream_of(iterator)), Outcome.UNKNOWN
-        left = _count_left(self.latest)
+        left = self._latest.count_unread() if self._latest else 0
         with contextlib.suppress(TypeError):  # it has no hash, or allows no weak reference
             left = _left_by_source.pop(self.source, left)
         if unread and unread.passes:
-            last = unread.passes[0]
-            outcome = self._judge(iterator, unread)
+            last, outcome = unread.passes[0], self._judge(iterator, unread)
             if outcome is Outcome.CONTINUED:
-                if last.auto and last.auto.guard:
-                    last.auto.guard.put_back(last.delivered())
+                if last.guard:
+                    last.guard.put_back(last.executor.delivered())
                 return unread
-            left = sum(map(_count_left, unread.passes))
+            left = sum(each.count_unread() for each in unread.passes)
             unread.drop()
         if left and outcome is not Outcome.REWOUND and not rewinding.always_restarts(self.source):
             self._say_dropped(left)
@@ -118,10 +126,10 @@ class Passes:
         outcome = rewinding.judge(start, stop, now)
         # What only `iter()` changes, such as a count of loops, is no part of the position.
         unread.start = now | {path: start[path] for path in rewinding.differences(start, stop)}
-        is_plain = outcome is Outcome.UNKNOWN and iterator is self.source
-        return (
-            Outcome.CONTINUED if is_plain and rewinding.leaves_itself_alone(iterator) else outcome
-        )
+        is_unseen = outcome is Outcome.UNKNOWN and iterator is self.source
+        if is_unseen and rewinding.leaves_itself_alone(iterator):
+            return Outcome.CONTINUED
+        return outcome
 
     def _say_dropped(self, count: int) -> None:
         if not self._has_warned:
@@ -133,27 +141,10 @@ class Passes:
                 "where it was, use prefetch(iter(source)), which loses nothing."
             )
 
-    def _auto_depth(self, iterator: Iterator[object]) -> AutoDepth | None:
-        if self.shared.tuner is None:
-            return None
-        earlier = self.latest.auto if self.latest else None
-        guard = None
-        if type(self.source) not in (list, tuple):  # which run no code
-            is_epoch = isinstance(self.source, Sized)
-            guard = RandomGuard(OPERATION, earlier.guard if earlier else None, is_epoch)
-        auto = AutoDepth(guard, self.shared.tuner, MAX_DEPTH)
-        queue = stream_of(iterator)
-        if queue is not iterator and getattr(queue, "device", 0) == self.device():
-            auto.held_because = "the queue has its batches on the device already"
-        return auto
-
-    def device(self) -> object:
-        return self.shared.context.placement.device
-
     def state(self, getter: str) -> object:
         """The source's state at the last delivered batch."""
         unread = Unread.of(self.source)
-        passes = [self.latest] if self.latest else list(unread.passes if unread else ())
+        passes = [self._latest] if self._latest else list(unread.passes if unread else ())
         snapshot = passes[0].snapshot() if passes else None
         if snapshot is None:
             return getattr(self.source, getter)()
@@ -163,15 +154,15 @@ class Passes:
 
     def restore(self, setter: str, *args: object, **kwargs: object) -> object:
         """Ends the current pass, and restores the source for the next one."""
-        self.shared.context.counters.read()
+        self.context.counters.read()
         with self._lock:
-            stream = self.latest.stream if self.latest else None
-            self._settle()
+            stream = self._latest.stream if self._latest else None
+            self._settle(f"{setter}()")
             for unread in filter(None, map(Unread.of, (stream, self.source))):
                 unread.drop()
             with contextlib.suppress(TypeError):
                 _left_by_source.pop(self.source, None)
-            self.latest = None
+            self._latest = None
             return getattr(self.source, setter)(*args, **kwargs)
 
     def close(self) -> None:
@@ -180,100 +171,54 @@ class Passes:
         if isinstance(source, Iterator) and not hasattr(source, "__dict__"):
             # It has nothing to forward, and our reference would keep its unread batches.
             source = self.source = iter(())
-        if self.latest is not None:
-            _end(self.latest, source)
+        if self._latest is not None:
+            _end(self._latest, source)
         if self.loader:
-            self.loader.release(self.shared.context)
+            self.loader.release(self.context)
 
 
-class PassIterator:
-    """One pass, as the user holds it. Dropping it ends the pass."""
+class PassIterator(BatchIterator):
+    """One pass of a prefetcher. Dropping it ends the pass."""
 
-    __slots__ = ("__weakref__", "_pass", "_source")
-
-    def __init__(self, running: Pass, source: object) -> None:
-        # An iterator must be free to go with the pass, unless it is the one that has a length.
-        self._source = (
-            source if isinstance(source, Sized) or not isinstance(source, Iterator) else None
-        )
-        self._pass = running
-
-    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
-        if not is_finalizing() and hasattr(self, "_pass"):
-            self.close()
-
-    def __iter__(self) -> "PassIterator":
-        return self
+    def __init__(self, reading: Reading, source: object) -> None:
+        # An iterator must be free to go with the pass, unless it has a length to tell.
+        is_kept = isinstance(source, Sized) or not isinstance(source, Iterator)
+        self._reading, self._source = reading, source if is_kept else iter(())
+        super().__init__(reading.executor, reading.sampler)
 
     def __len__(self) -> int:
-        return length_of(iter(()) if self._source is None else self._source)
-
-    def __bool__(self) -> bool:
-        return True
-
-    def __next__(self) -> Any:
-        running = self._pass
-        try:
-            if running.retired:
-                raise closed_error(OPERATION)
-            batch = running.take()
-        except _native.Closed:
-            if lifetime.exiting and threading.current_thread().daemon:
-                raise SystemExit from None  # ends the thread without a traceback
-            if running.superseded:
-                raise RuntimeError(
-                    f"{OPERATION}: this iterator was ended by a newer iter() or load_state_dict(). "
-                    "Use one loop at a time, or one prefetch for each."
-                ) from None
-            raise
-        placement = running.shared.context.placement
-        if placement.warning:
-            placement.issue_warning(2)
-        return batch
+        return length_of(self._source)
 
     @lifetime.unless_finalizing
     def close(self) -> None:
-        _end(self._pass, self._source)
+        _end(self._reading, self._source)
+
+    _on_drop = close
+
+    def _on_end(self) -> None:
+        self._reading.stop()
+
+    def _on_stop(self, executor: Executor, sampler: Sampler) -> None:
+        if sampler.ended_by == "close()":
+            raise closed_error(OPERATION)
+        super()._on_stop(executor, sampler)
 
     def _forebay_stream(self) -> "PassIterator":
         return self
 
 
-def _has_ended(running: Pass) -> bool:
-    return running.exhausted or running.retired or running.stopped
-
-
-def _count_left(ended: Pass | None) -> int:
-    return max(0, ended.made - ended.delivered()) if ended else 0
-
-
-def _end(running: Pass, source: object) -> None:
-    was_running = not _has_ended(running)
-    unread = running.retire()
-    if not (running.join(CLOSE_TIMEOUT_S) and was_running):
+def _end(reading: Reading, source: object) -> None:
+    if reading.executor.is_inherited:
         return
-    if running.auto and running.auto.guard:
-        running.auto.guard.take_back(running.delivered())
-    if left := _count_left(running):
+    if reading.end() and (left := reading.count_unread()):
         with contextlib.suppress(TypeError):
             _left_by_source[source] = left
-    elif unread and running in unread.passes and not running.source_has_ended:
-        unread.passes.remove(running)
-        running.stop()
-    if unread and not unread.passes:
-        unread.drop()
-    drop_abandoned()
 
 
 def length_of(source: object) -> int:
     if not isinstance(source, Sized):
         raise TypeError(f"{OPERATION}: the source, a {type(source).__name__}, has no len().")
     return len(source)
-
-
-def name_of(source: Any) -> str:
-    is_function = type(source) in (FunctionType, GeneratorType, MethodType)
-    return str((source if is_function else type(source)).__name__)
 
 
 def is_iterable(source: object) -> bool:

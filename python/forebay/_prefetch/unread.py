@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from .rewinding import Marks
 
 if TYPE_CHECKING:
-    from .reading import Pass
+    from .reading import Reading
 
 
 def stream_of(iterator: object) -> object:
@@ -27,7 +27,7 @@ class Unread:
     """
 
     def __init__(self, stream: object) -> None:
-        self.passes: deque[Pass] = deque()
+        self.passes: deque[Reading] = deque()
         self.start: Marks = {}  # of the first of them
         self._key = id(stream)
         self._strong: list[object] = []
@@ -42,6 +42,16 @@ class Unread:
     @staticmethod
     def of(stream: object) -> "Unread | None":
         return _by_stream.get(id(stream))
+
+    def then(self, batches: Iterator[object]) -> Iterator[object]:
+        return _Resumed(self, batches)
+
+    def remove(self, ended: "Reading") -> None:
+        if ended in self.passes:
+            self.passes.remove(ended)
+            ended.stop()
+        if not self.passes:
+            self.drop()
 
     def is_abandoned(self) -> bool:
         return bool(self._strong) and _count_references(self._strong) <= _ALONE
@@ -70,13 +80,13 @@ def drop_abandoned(phase: str = "stop", _details: object = None) -> None:
                 unread.drop()
 
 
-class Resumed:
+class _Resumed:
     """The unread batches, and then the iterator's."""
 
     def __init__(self, unread: Unread, batches: Iterator[object]) -> None:
         self._passes, self._batches = unread.passes, batches
 
-    def __iter__(self) -> "Resumed":
+    def __iter__(self) -> "_Resumed":
         return self
 
     def __next__(self) -> object:

@@ -6,11 +6,12 @@ import threading
 import weakref
 from collections.abc import Iterable, Iterator
 from numbers import Integral, Real
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
 from .. import _native
+from .._pipeline.base import Pipeline
 from .._transfer.placement import Placement
 from .._transfer.plan import Refused
 from .._transfer.splitting import cut, shares_of
@@ -21,13 +22,11 @@ from .schema import Objects, Schema
 
 MAX_SAMPLES = 1 << 40
 
-_Self = TypeVar("_Self", bound="Queue")
-
 # For a profile that starts later. Unlike a WeakSet, it can be copied while other threads add to it.
 alive: "set[weakref.ref[Queue]]" = set()
 
 
-class Queue:
+class Queue(Pipeline):
     """A first-in, first-out queue of samples, for any number of producer and consumer threads.
 
     Callers on each side are served in the order of their calls. A get that fails takes nothing.
@@ -80,17 +79,10 @@ class Queue:
         alive.add(weakref.ref(self, alive.discard))
         if example is not None:
             self._define("Queue", example, False)
-        self._placement.issue_warning(2)
+        self._placement.issue_warning()
 
-    @property
-    def device(self) -> Any:
-        """Where batches arrive: "cpu", a name such as "cuda:0", a list of them, or a sharding."""
-        return self._placement.device
-
-    @property
-    def framework(self) -> str | None:
-        """What arrays arrive as. None until the first sample has decided it."""
-        return self._placement.framework
+    def _get_placement(self) -> Placement:
+        return self._placement
 
     # Producers
 
@@ -120,7 +112,7 @@ class Queue:
         schema = self._schema
         if schema is None:
             schema = self._define(operation, nest, batched)
-            self._placement.issue_warning(3)
+            self._placement.issue_warning()
         arrays, objects = schema.split(operation, nest, batched)
         keys = self._objects.add(objects)
         if schema.object_leaves:
@@ -276,9 +268,6 @@ class Queue:
     def __len__(self) -> int:
         return self._rows.size()
 
-    def __bool__(self) -> bool:
-        return True
-
     def __getstate__(self) -> Any:
         raise TypeError(
             "Queue: a queue is for the threads of one process, and cannot be pickled. To make "
@@ -287,9 +276,6 @@ class Queue:
 
     def __repr__(self) -> str:
         return f"<forebay.Queue device={self.device!r}>"
-
-    def __enter__(self: _Self) -> _Self:
-        return self
 
     def __exit__(self, *_exception: object) -> None:
         self.close(cancel=True)

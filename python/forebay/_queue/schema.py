@@ -21,7 +21,7 @@ from .._tree.keep_on_host import KeepOnHost
 from .._tree.walker import (
     TreeSpec,
     array_paths,
-    containers,
+    containers_in,
     describe,
     flatten,
     flatten_values,
@@ -82,7 +82,7 @@ class Schema:
         values, tree = flatten_values(operation, nest, batched)
         if not values:
             raise Mismatch(f"{operation}: the sample is empty. Give at least one array or value.")
-        if any(itertools.starmap(tensordicts.is_lazy_stack, containers(tree))):
+        if any(itertools.starmap(tensordicts.is_lazy_stack, containers_in(tree))):
             raise _lazy_stack(operation)
         self.paths = array_paths(tree)
         kept = keep.select(tree)

@@ -76,7 +76,7 @@ class _Fetch:
 class Snapshot:
     """Each library's `take(array, snapshot)` copies an array, or asks for a transfer."""
 
-    __slots__ = ("_arrays", "_arrivals", "_fetches", "_spec", "_streams", "held", "must_wait")
+    __slots__ = ("_arrays", "_arrivals", "_fetches", "_streams", "_tree", "held", "must_wait")
 
     def __init__(self, tree: Any) -> None:
         self._streams: dict[tuple[int, int], _Stream] = {}

@@ -1,10 +1,10 @@
 """The order of a loader's samples, its share of them, and saved positions in it."""
 
-import operator
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from .. import _native
+from .._base.arguments import whole_number
 
 OPERATION = "Loader"
 MAX_SAMPLES = 2**62
@@ -62,18 +62,6 @@ class Order(NamedTuple):
         return self.schedule(start).start_of(start.epoch + 1)
 
 
-def whole_number(name: str, value: Any, least: int, most: int, operation: str = OPERATION) -> int:
-    try:
-        number = operator.index(value)
-    except TypeError:
-        number = None
-    if number is None or isinstance(value, bool):
-        raise TypeError(f"{operation}: {name} is {value!r}. Give a whole number.")
-    if not least <= number <= most:
-        raise ValueError(f"{operation}: {name} is {number}. Give {least} to {most}.")
-    return number
-
-
 def save(order: Order, position: Position) -> dict[str, int]:
     return {
         "version": _VERSION_BY_SHUFFLE[order.shuffle],
@@ -102,12 +90,12 @@ def restore(order: Order, state: Any) -> Position:
     if missing := save(order, Position(0, 0)).keys() - state.keys():
         raise ValueError(f'{operation}: the state lacks "{min(missing)}". Give a state_dict().')
     for name, own in (("seed", order.seed), ("length", order.length)):
-        if whole_number(name, state[name], -(2**63), 2**64 - 1, operation) != own:
+        if whole_number(operation, name, state[name], -(2**63), 2**64 - 1) != own:
             raise ValueError(
                 f"{operation}: the state is for {name} {state[name]}, but this loader's is {own}, "
                 "so its order is another. Use the same, or set_epoch() to start an epoch afresh."
             )
     return Position(
-        whole_number("epoch", state["epoch"], 0, MAX_SAMPLES, operation),
-        whole_number("offset", state["offset"], 0, order.length, operation),
+        whole_number(operation, "epoch", state["epoch"], 0, MAX_SAMPLES),
+        whole_number(operation, "offset", state["offset"], 0, order.length),
     )

@@ -25,8 +25,8 @@ def check_shard(shard: object) -> Shard | EllipsisType | None:
         raise (ValueError if isinstance(shard, str | tuple | list) else TypeError)(
             f'{OPERATION}: shard is {shard!r}. Give (rank, world_size), "auto" or None.'
         )
-    world_size = whole_number("the shard's world size", shard[1], 1, MAX_RANKS)
-    return whole_number("the shard's rank", shard[0], 0, world_size - 1), world_size
+    world_size = whole_number(OPERATION, "the shard's world size", shard[1], 1, MAX_RANKS)
+    return whole_number(OPERATION, "the shard's rank", shard[0], 0, world_size - 1), world_size
 
 
 def refuse_several_ranks() -> None:

@@ -7,9 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from .._frameworks import foreign, is_array, kind_of, load, owner_of
-from .._pipeline.native import NativeSource
-from .memory_rows import rows_in_memory
+from .._frameworks import foreign, is_array, kind_of, owner_of
 from .npy import NpyFile
 
 OPERATION = "Arrays"
@@ -33,7 +31,7 @@ class Arrays:
             )
         given = named or {str(place): array for place, array in enumerate(arrays)}
         self._names = tuple(named) or None
-        self._arrays = tuple(_as_array(name, array) for name, array in given.items())
+        self._arrays = tuple(as_array(name, array) for name, array in given.items())
         self._kinds = tuple(kind_of(type(array)) for array in given.values())
         lengths = {name: len(array) for name, array in zip(given, self._arrays, strict=True)}
         if len(set(lengths.values())) > 1:
@@ -61,7 +59,7 @@ class Arrays:
         return f"<forebay.Arrays of {self._nest([tuple(each.shape) for each in self._arrays])}>"
 
 
-def _as_array(name: object, value: Any) -> Any:
+def as_array(name: object, value: Any) -> Any:
     owner = owner_of(type(value))
     if owner == "torch" and not value.is_cpu:
         raise TypeError(
@@ -101,27 +99,3 @@ def _is_in_memory(value: Any) -> bool:
         return True
     owner = next((base for base in kind.__mro__ if "__getitem__" in vars(base)), kind)
     return owner.__module__.partition(".")[0] in _IN_MEMORY_LIBRARIES
-
-
-def native_source(dataset: Any) -> NativeSource | None:
-    """None unless indexing the dataset is known to give just rows of numbers."""
-    kind = type(dataset)
-    if isinstance(dataset, Arrays):
-        if kind.__getitem__ is not Arrays.__getitem__ or kind.__len__ is not Arrays.__len__:
-            return None
-        arrays, nest, kinds = dataset._arrays, dataset._nest, dataset._kinds
-    else:
-        is_foreign = kind_of(kind) in ("jax", "tensorflow")
-        array = _as_array("dataset", dataset) if is_foreign else dataset
-        arrays, nest, kinds = (array,), lambda leaves: leaves[0], (kind_of(kind),)
-    if hasattr(dataset, "set_epoch") or not all(map(_holds_numbers, arrays)):
-        return None
-    rows = [a._rows if type(a) is NpyFile else rows_in_memory(OPERATION, a) for a in arrays]
-    return NativeSource(arrays, rows, nest, kinds)
-
-
-def _holds_numbers(array: Any) -> bool:
-    if type(array) is NpyFile:
-        return array.dtype.kind in "fiubc"
-    owner = owner_of(type(array))
-    return owner != "dlpack" and type(array) is not np.matrix and load(owner).is_plain(array)

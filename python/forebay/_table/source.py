@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from .. import _native
 from .._frameworks import Unsupported, load
+from .._frameworks.deferred_rows import pickled_tables
 from .._sources.npy import open_again
 from . import OPERATION
 from .opening import Anchor, Contents
@@ -19,8 +20,6 @@ from .opening import Anchor, Contents
 _HEAVY_FORK_BYTES = 1 << 30
 
 _sources: "weakref.WeakValueDictionary[int, Source]" = weakref.WeakValueDictionary()
-_pickled: "weakref.WeakSet[Source]" = weakref.WeakSet()
-deferring: "weakref.WeakSet[Source]" = weakref.WeakSet()  # while empty, no batch has deferred rows
 
 
 class Source:
@@ -82,7 +81,7 @@ class Source:
     def __reduce__(self) -> Any:
         self.check_memory()
         if multiprocessing.context.get_spawning_popen():
-            _pickled.add(self)
+            pickled_tables.add(self)
         return _find_source, (self.contents, self.id, self.home)
 
 
@@ -95,12 +94,6 @@ def _find_source(contents: Contents, number: int, home: int) -> Source:
         rows = open_again(contents.file)._rows
         core = _native.Table(OPERATION, rows, number, None, 0, 0, None)
     return Source(contents, number, home, core)
-
-
-def check_pickled() -> None:
-    """For the end of a pickling, which may have moved a table's tensor after it took the table."""
-    while _pickled:
-        _pickled.pop().check_memory()
 
 
 def _warn_of_fork() -> None:

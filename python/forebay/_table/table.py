@@ -14,13 +14,13 @@ from .. import _native
 from .._base import lifetime
 from .._base.memory import parse_size
 from .._frameworks import Unsupported, kind_of
-from .._frameworks.deferred_rows import DeferredRows, defer, gathered, stack_rows
+from .._frameworks.deferred_rows import DeferredRows, defer, deferring, gathered, stack_rows
 from .._pipeline.context import PipelineContext
-from .._transfer.batch import Packer, Unpacker
+from .._transfer.batch import Unpacker
 from . import OPERATION
 from .ids import is_on_gpu, read_ids
 from .opening import allocation_of, open_rows
-from .source import Source, deferring
+from .source import Source
 
 _METHODS = ("auto", "staged", "direct")  # as the native table numbers them
 
@@ -68,37 +68,37 @@ class FeatureTable:
         contents, rows, anchor = open_rows(array_or_path)
         if hot is not None:
             hot = read_ids(f"{OPERATION}: hot", hot, contents.shape[0]).ravel()
-        desk = _Desk(device, framework)
-        placement = desk.context.placement
-        kind = desk.settle(contents.kind, contents.dtype_name)
+        dispatcher = _Dispatcher(device, framework)
+        placement = dispatcher.context.placement
+        kind = dispatcher.settle(contents.kind, contents.dtype_name)
         gpu = placement.gpus[0] if placement.gpus and contents.dtype_name else None
         whole = allocation_of(array_or_path) if method == "direct" else (0, 0)
         core = _native.Table(
             OPERATION, rows, 0, gpu, _METHODS.index(method), cache_bytes, hot, whole
         )
-        self._join(Source(contents, core.id(), os.getpid(), core), kind, desk)
+        self._join(Source(contents, core.id(), os.getpid(), core), kind, dispatcher)
         self._source.anchor = anchor
 
-        placement.issue_warning(2)
+        placement.issue_warning()
         if reason := core.fallback_reason():
             warnings.warn(f"{OPERATION}: {reason}", stacklevel=2)
-        elif (cache_bytes or method == "direct") and desk.is_bypassed():
+        elif (cache_bytes or method == "direct") and dispatcher.is_bypassed():
             warnings.warn(
                 f"{OPERATION}: {placement.framework} takes rows to {placement.device} itself, so "
                 'device_cache and method="direct" have no effect.',
                 stacklevel=2,
             )
 
-    def _join(self, source: Source, kind: str | None, desk: "_Desk | None") -> None:
-        self._source, self._kind, self._own_desk = source, kind, desk
+    def _join(self, source: Source, kind: str | None, dispatcher: "_Dispatcher | None") -> None:
+        self._source, self._kind, self._own_dispatcher = source, kind, dispatcher
         self._born = time.monotonic()
         self._last_stats: dict[str, Any] | None = None
         _tables[source.id] = self
 
     @property
-    def _desk(self) -> "_Desk | None":
+    def _dispatcher(self) -> "_Dispatcher | None":
         """None in any process but the one that made the table."""
-        return self._own_desk if self._source.home == os.getpid() else None
+        return self._own_dispatcher if self._source.home == os.getpid() else None
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -113,14 +113,16 @@ class FeatureTable:
     @property
     def device(self) -> Any:
         """Where `table[ids]` delivers: "cpu", or a name such as "cuda:0"."""
-        desk = self._desk
-        return desk.context.placement.device if desk and self._source.dtype_name else "cpu"
+        dispatcher = self._dispatcher
+        return (
+            dispatcher.context.placement.device if dispatcher and self._source.dtype_name else "cpu"
+        )
 
     @property
     def framework(self) -> str | None:
         """What `table[ids]` delivers. None until the first ids have decided it."""
-        desk = self._desk
-        return desk.context.placement.framework if desk else self._kind
+        dispatcher = self._dispatcher
+        return dispatcher.context.placement.framework if dispatcher else self._kind
 
     def __len__(self) -> int:
         return self._source.shape[0]
@@ -129,15 +131,15 @@ class FeatureTable:
         """A new array of these rows, on the device. `ids` has any shape, and may be on a GPU."""
         if isinstance(ids, tuple):
             raise TypeError(f"{OPERATION}: only the first axis takes ids. Index the result.")
-        rows, desk = self._defer(ids, read_ids(OPERATION, ids, len(self))), self._desk
-        if desk is None or self._source.dtype_name is None:
+        rows, dispatcher = self._defer(ids, read_ids(OPERATION, ids, len(self))), self._dispatcher
+        if dispatcher is None or self._source.dtype_name is None:
             return rows.gather()
         try:
-            result = desk.deliver(rows)
+            result = dispatcher.deliver(rows)
         except RuntimeError:
             self._source.check_open()  # another thread may have closed it since
             raise
-        desk.context.placement.issue_warning(2)
+        dispatcher.context.placement.issue_warning()
         return result
 
     def rows(self, ids: Any) -> Any:
@@ -161,8 +163,8 @@ class FeatureTable:
         """Totals over `table[ids]` and every pipeline in this process. The manual explains each."""
         if self._last_stats is not None:
             return dict(self._last_stats)
-        desk, core = self._desk, self._source.core
-        stats = (desk.context.counters if desk else _native.Counters(OPERATION)).read()
+        dispatcher, core = self._dispatcher, self._source.core
+        stats = (dispatcher.context.counters if dispatcher else _native.Counters(OPERATION)).read()
         stats |= core.stats() if core else {}
         stats["pinned"] = core is not None and core.is_mapped()
         stats["elapsed_s"] = time.monotonic() - self._born
@@ -173,8 +175,8 @@ class FeatureTable:
         """Gives back the cache, and lets go of the array. Further use raises `Closed`."""
         if not self._source.closed:
             self._last_stats = self.stats()
-        if desk := self._desk:
-            desk.close()
+        if dispatcher := self._dispatcher:
+            dispatcher.close()
         self._source.close()
 
     def __enter__(self: _Self) -> _Self:
@@ -192,13 +194,13 @@ class FeatureTable:
         )
 
 
-class _Desk:
+class _Dispatcher:
     """Serves `table[ids]`, through a lane for each thread that is gathering."""
 
     def __init__(self, device: Any, framework: str | None) -> None:
         self.context = PipelineContext(OPERATION, device, framework, 0, ())
-        self._packer = Packer(OPERATION, self.context.placement, self.context.keep, False)
-        self._idle: list[_native.Lane] = []
+        self._packer = self.context.new_packer()
+        self._idle: list[tuple[_native.Lane, _native.BatchWriter]] = []
         if self.context.placement.shares or self.context.placement.by_path:
             raise ValueError(
                 f"{OPERATION}: device is {device!r}, but a table serves one device. Make one for "
@@ -225,21 +227,22 @@ class _Desk:
         return not placement.gpus and "cpu" not in str(placement.device).lower()
 
     def deliver(self, rows: DeferredRows) -> Any:
-        spec, staged = self._packer.pack(rows)
+        staged, modes, spec = self._packer.pack(rows)
         try:
-            lane = self._idle.pop()
+            lane, writer = self._idle.pop()
         except IndexError:
             lane = self.context.open_lane(1, True)
+            writer = _native.BatchWriter(lane, True)
         try:
-            ticket = lane.claim()
-            lane.put(staged, spec.plan.modes, False)
+            ticket = writer.claim()
+            writer.put(staged, modes, False)
             lane.front()
             arrays = Unpacker(lane).receive(ticket, spec)
             lane.pop(ticket)
         except BaseException:
             lane.close()  # so that no later call can be given these rows
             raise
-        self._idle.append(lane)
+        self._idle.append((lane, writer))
         return spec.build(arrays)
 
     def close(self) -> None:

@@ -22,6 +22,8 @@ from .plan import Mode, Refused, Sent, TransferPlan
 from .routing import target_of
 from .splitting import scatter
 
+MAX_SKIP_WARNINGS = 20
+
 BatchWarning = tuple[str, str]  # "warning" or "skip", and the text, for the consumer to pass on
 Packed = tuple[Any, list[Mode], Any]  # what to put, its modes, and the batch's note
 
@@ -78,18 +80,49 @@ class BatchSpec:
         return ""
 
 
+class EmptyBatch(Exception):  # noqa: N818
+    """The cause of the error for a batch whose every sample was skipped, which may be left out.
+
+    Its arguments are how many they were, and the warnings for the first.
+    """
+
+
 @dataclass(slots=True)
 class BatchError:
-    """In place of a batch: an "error", the "end" of a worker's data, or a "lost" worker."""
+    """In place of a batch: the error that making it raised."""
 
-    kind: str
-    error: BaseException | None = None
+    error: BaseException | None
+
+    @property
+    def warnings(self) -> Sequence[BatchWarning]:
+        """One for each of its samples, if all were skipped."""
+        cause = self.error.__cause__ if self.error else None
+        count, first = cause.args if isinstance(cause, EmptyBatch) else (0, ())
+        return [*first, *first[-1:] * (count - len(first))]
+
+    def restore_cause(self) -> None:
+        """For an error that the user is to see."""
+        if self.error and isinstance(self.error.__cause__, EmptyBatch):
+            self.error.__cause__ = self.error.__cause__.__cause__
 
     def take(self) -> BaseException:
         """Gives the error up, or its traceback would keep it alive through the raising frame."""
         error, self.error = self.error, None
         assert error is not None
         return error
+
+
+class LostWorker(BatchError):  # noqa: N818
+    """In place of any further batch: a worker process has died."""
+
+    __slots__ = ()
+
+
+class EndOfStream:
+    """In place of a batch: the source, or one worker's copy of it, has no more."""
+
+
+END_OF_STREAM = EndOfStream()
 
 
 class Unpacker:
@@ -145,13 +178,13 @@ class Packer:
     def __init__(
         self, operation: str, placement: Placement, keep: KeepOnHost, borrow: bool
     ) -> None:
-        self.borrow = borrow
-        self._operation, self._placement, self._keep = operation, placement, keep
+        self.borrow, self.keep = borrow, keep
+        self.all_to_gpu = placement.expects_uploads() and not keep.paths
+        self._operation, self._placement = operation, placement
         self._replace = functools.partial(_take_object, placement, borrow)
         self._latest: tuple[list[Any], list[bool] | None, TransferPlan] | None = None
 
-    def pack(self, batch: Any) -> tuple[BatchSpec, list[Any]]:
-        """Returns the batch's note, and the arrays for the lane to copy."""
+    def pack(self, batch: Any, warnings: Sequence[BatchWarning] = ()) -> Packed:
         arrays, tree = flatten(self._operation, batch, self._replace)
         # Working out a route is most of the cost of a small batch, and the next is usually alike.
         signature: list[Any] = []
@@ -164,22 +197,26 @@ class Packer:
                 signature.append(("torch", view[2], array.dtype))
                 exposed.append(view)
             else:
-                return self._plan(arrays, tree, None)
+                return self._plan(arrays, tree, None, warnings)
         if self._latest is not None and self._latest[0] == signature:
             _, kept, plan = self._latest
-            if kept is None or kept == self._keep.select(tree):
-                return BatchSpec(plan, tree), exposed
-        return self._plan(arrays, tree, signature)
+            if kept is None or kept == self.keep.select(tree):
+                return exposed, plan.modes, BatchSpec(plan, tree, tuple(warnings))
+        return self._plan(arrays, tree, signature, warnings)
 
     def _plan(
-        self, arrays: list[Any], tree: TreeSpec, signature: list[Any] | None
-    ) -> tuple[BatchSpec, list[Any]]:
+        self,
+        arrays: list[Any],
+        tree: TreeSpec,
+        signature: list[Any] | None,
+        warnings: Sequence[BatchWarning],
+    ) -> Packed:
         placement = self._placement
         moves = Movable in map(type, arrays)
         kinds = ["torch" if type(each) is Movable else kind_of(type(each)) for each in arrays]
         base = placement.choose(kinds) if arrays else "numpy"
         usual = placement.usual_place(base)
-        kept = self._keep.select(tree) if self._keep.paths or usual.gpus or usual.devices else None
+        kept = self.keep.select(tree) if self.keep.paths or usual.gpus or usual.devices else None
         paths = array_paths(tree) if placement.by_path else None
         plan = TransferPlan(placement)
         staged: list[Any] = []
@@ -200,7 +237,7 @@ class Packer:
             self._latest = None
         else:
             self._latest = signature, kept, plan
-        return BatchSpec(plan, tree, moves=moves), staged
+        return staged, plan.modes, BatchSpec(plan, tree, tuple(warnings), moves=moves)
 
     def _keep_or_move(self, movable: Movable, stays: bool) -> Any:
         if not stays and (self._placement.shares or 1) > 1:
@@ -220,16 +257,3 @@ def _expose_usual(tensor: Any) -> Any:
     if not (torch.is_plain(tensor) and tensor.is_contiguous()):
         return None
     return torch.expose(tensor, False)[0]
-
-
-class LocalPacking:
-    """Packs a loader's batches for a lane in the same process."""
-
-    def __init__(self, operation: str, placement: Placement, keep: KeepOnHost) -> None:
-        self._packer = Packer(operation, placement, keep, False)
-        self.all_to_gpu = placement.expects_uploads() and not keep.paths
-
-    def pack(self, batch: Any, warnings: Sequence[BatchWarning]) -> Packed:
-        spec, staged = self._packer.pack(batch)
-        spec.warnings = tuple(warnings)
-        return staged, spec.plan.modes, spec

@@ -2,10 +2,10 @@
 
 import contextlib
 import sys
-import warnings
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
+from .._base.warning import warn
 from .._frameworks import SUPPORTED, Unavailable, Unsupported, imported, load
 from .._frameworks.slots_adapter import uses_slots
 from .._frameworks.transfer_thread import TransferThread
@@ -97,11 +97,11 @@ class Placement:
         """A guess, before any batch has shown its framework, at whether the lane will upload."""
         return bool(self.gpus) and self.device != "cpu"
 
-    def issue_warning(self, stacklevel: int) -> None:
+    def issue_warning(self) -> None:
         """Called on the user's thread, so that a warning points at the user's code."""
         message, self.warning = self.warning, None
         if message:
-            warnings.warn(message, stacklevel=stacklevel + 1)
+            warn(message)
 
     def _check_pairing(self) -> None:
         name, kind = self.requested, self._kind

@@ -40,9 +40,9 @@ class TransferPlan:
         "_streams",
         "_tables",
         "bytes",
+        "leaves",
         "modes",
         "placement",
-        "plans",
         "sends",
         "unstaged_bytes",
     )

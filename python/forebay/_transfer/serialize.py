@@ -23,13 +23,13 @@ from .._tree.keep_on_host import KeepOnHost
 from .._tree.walker import (
     TreeSpec,
     array_paths,
-    containers,
+    containers_in,
     describe,
     flatten,
     other_leaves,
     unflatten,
 )
-from .batch import BatchError, BatchSpec, BatchWarning, Packed
+from .batch import END_OF_STREAM, BatchError, BatchSpec, BatchWarning, EndOfStream, Packed
 from .movable import CANNOT_SPLIT, Movable, is_movable
 from .placement import Placement
 from .plan import Mode, Refused, TransferPlan
@@ -55,7 +55,7 @@ class Serializer:
     """The worker's side. Without a routing, each array arrives as it is, on the host."""
 
     def __init__(self, operation: str, routing: Routing | None, keep: KeepOnHost) -> None:
-        self._operation, self._routing, self._keep = operation, routing, keep
+        self._operation, self._routing, self.keep = operation, routing, keep
         likely = routing and routing.base(["torch"] if sys.modules.get("torch") else [])
         self.all_to_gpu = bool(routing and likely in routing.uploading and not keep.paths)
 
@@ -82,7 +82,7 @@ class Serializer:
         kinds = ["torch" if type(each) is Movable else kind_of(type(each)) for each in arrays]
         base = routing.base(kinds)
         leaves_host = base not in ("numpy", "torch") or routing.torch_device is not None
-        kept = self._keep.select(tree) if self._keep.paths or leaves_host else None
+        kept = self.keep.select(tree) if self.keep.paths or leaves_host else None
         paths = array_paths(tree) if routing.by_path else None
         places: dict[int, _Place] = {}
         moved = []
@@ -143,7 +143,7 @@ def _mark_movable(device: str, value: Any, _is_data: bool) -> Any:
 
 
 def _has_tensordict(tree: TreeSpec) -> bool:
-    return any(build.__module__ == tensordicts.__name__ for build, _ in containers(tree))
+    return any(build.__module__ == tensordicts.__name__ for build, _ in containers_in(tree))
 
 
 def _convert(array: Any, routing: Routing, target: str) -> Any:
@@ -249,17 +249,20 @@ class Deserializer:
         self._known: dict[bytes, BatchSpec] = {}
         self._known_bytes = 0
 
-    def read(self, lane: _native.Lane) -> BatchSpec | BatchError:
+    def read(self, lane: _native.Lane) -> BatchSpec | BatchError | EndOfStream | None:
+        """None if the worker was lost."""
         data = lane.spec()
         if len(data) <= _LARGEST_KNOWN and (spec := self._known.get(data)):
             return spec
-        kind, *parts = pickle.loads(data) if data else ("lost",)
+        if not data:
+            return None
+        kind, *parts = pickle.loads(data)
         if kind != "batch":
-            return BatchError(kind, errors.land(parts[0]) if kind == "error" else None)
+            return BatchError(errors.land(parts[0])) if kind == "error" else END_OF_STREAM
         kinds, leaves, skeleton, warnings, moves = parts
         if moves and (self._placement.shares or 1) > 1:
             message = f"{self._placement.operation}: the batch {CANNOT_SPLIT}"
-            return BatchError("error", TypeError(message))
+            return BatchError(TypeError(message))
         spec = BatchSpec(TransferPlan(self._placement), None, warnings, skeleton)
         spec.plan.bytes = len(skeleton)  # what is not arrays takes memory too
         try:
@@ -269,9 +272,9 @@ class Deserializer:
                 self._expect(spec.plan, leaf)
         except Unsupported as problem:
             refusal = Refused(len(spec.plan.leaves), problem)
-            return BatchError("error", spec.explain(refusal, len(leaves)))
+            return BatchError(spec.explain(refusal, len(leaves)))
         except (RuntimeError, ValueError) as error:  # the framework cannot use the device
-            return BatchError("error", error)
+            return BatchError(error)
         if len(data) <= _LARGEST_KNOWN:
             self._remember(data, spec)
         return spec

@@ -183,7 +183,7 @@ def unflatten(tree: TreeSpec, arrays: Iterator[Any]) -> Any:
     return build(state, keys, items)
 
 
-def containers(tree: TreeSpec) -> Iterator[tuple[Build, Any]]:
+def containers_in(tree: TreeSpec) -> Iterator[tuple[Build, Any]]:
     """The builder and the state of each container."""
     return ((node[0], node[1]) for _, node in _nodes(tree, ()) if node and node[0])
 

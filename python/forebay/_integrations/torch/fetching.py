@@ -1,7 +1,6 @@
 """Makes one batch as torch would, in the caller's thread or in a worker."""
 
 import itertools
-import pickle
 import random
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -15,17 +14,18 @@ from ... import _native
 from ..._base import errors
 from ..._collate.collator import Collator, Memo, Packing, Writer
 from ..._frameworks import torch_private
-from ..._frameworks.deferred_rows import DeferredRows
+from ..._frameworks.deferred_rows import DeferredRows, deferring
 from ..._pipeline.context import PipelineContext
-from ..._pipeline.workers import child
-from ..._table.source import deferring
-from ..._transfer.batch import BatchError, BatchSpec, BatchWarning, LocalPacking, Packed
+from ..._sources.recognise import as_source
+from ..._sources.rows import RowSource
+from ..._sources.source import BatchReader, Source
+from ..._transfer.batch import BatchSpec, BatchWarning, Packed
 from ..._transfer.plan import TransferPlan
 from ..._transfer.routing import Routing
-from ..._transfer.serialize import END_MESSAGE, Serializer, Unpicklable, error_message
+from ..._transfer.serialize import Serializer, Unpicklable, error_message
 from ..._tree.keep_on_host import KeepOnHost
 from ..._tree.walker import flatten, unflatten
-from . import OPERATION, tensor_datasets
+from . import OPERATION, rows
 from .rules import TorchRules, readable
 
 _NOTHING: Any = object()
@@ -33,41 +33,59 @@ _MAX_EXPECTED = 4096  # of an iterable's samples; its batch size may stand for "
 
 
 @dataclass(frozen=True)
-class Recipe:
+class Batching:
+    """A dataset, and how its samples become a batch."""
+
     dataset: Any
     collate: Callable[[Any], Any]
     is_iterable: bool
     batched: bool
     drop_last: bool
 
-    def find_tensors(self) -> tensor_datasets.Tensors | None:
-        """If batches are just their rows."""
-        is_plain = self.batched and self.collate is default_collate and not self.is_iterable
-        return tensor_datasets.recognise(self.dataset) if is_plain else None
+    @staticmethod
+    def of(loader: torch.utils.data.DataLoader[Any]) -> "Batching":
+        is_iterable = isinstance(loader.dataset, torch.utils.data.IterableDataset)
+        batched = loader.batch_sampler is not None
+        return Batching(loader.dataset, loader.collate_fn, is_iterable, batched, loader.drop_last)
+
+    def obstacle(self, source: Source) -> str | None:
+        """What keeps its batches from being gathered natively."""
+        if self.is_iterable:
+            return "the dataset is iterable"
+        if problem := rows.obstacle_in(source):
+            return problem
+        if not self.batched:
+            return "batch_size is None"
+        return None if self.collate is default_collate else "collate_fn is given"
+
+    def find_rows(self) -> RowSource | None:
+        """If batches are just those."""
+        source = as_source(self.dataset)
+        return source if isinstance(source, RowSource) and not self.obstacle(source) else None
 
     def open(self) -> Iterator[Any] | None:
         return iter(self.dataset) if self.is_iterable else None
 
 
-class Fetcher:
-    """A task is a batch's indices, one index, or for an iterable the number of samples."""
+class Fetcher(BatchReader):
+    """A task ends in a batch's indices, one index, or for an iterable the number of samples."""
 
     def __init__(
         self,
-        recipe: Recipe,
+        batching: Batching,
         writer: Writer,
         packing: Packing,
         irregular: Packing | None = None,
         memo: Memo | None = None,
     ) -> None:
-        self._recipe, self._writer, self._packing = recipe, writer, irregular or packing
-        streams = recipe.batched and recipe.collate is default_collate
+        self._batching, self._writer, self._packing = batching, writer, irregular or packing
+        streams = batching.batched and batching.collate is default_collate
         self._streams = streams and torch_private.knows_collation()
         self._collator = Collator(writer, packing, TorchRules(), irregular=irregular, memo=memo)
         self._samples: Iterator[Any] = iter(())
         self._ended = False
-        self.culprit: Any = _NOTHING  # the index of the sample that raised
-        self.tensors: tensor_datasets.Tensors | None = None  # if nothing can change the dataset
+        self._culprit: Any = _NOTHING  # the index of the sample that raised
+        self._rows: RowSource | None = None  # if nothing can change the dataset
 
     def start_epoch(self, samples: Iterator[Any] | None) -> None:
         if samples is not None:
@@ -76,24 +94,24 @@ class Fetcher:
     def release(self) -> None:
         self._collator.release()
 
-    def fetch(self, task: Any) -> Packed | None:
-        """None at an iterable's end."""
-        self.culprit = _NOTHING
+    def read(self, task: Any) -> Packed | None:
+        task = task[1]
+        self._culprit = _NOTHING
         try:
-            return self._from_iterable(task) if self._recipe.is_iterable else self._from_map(task)
+            return self._from_iterable(task) if self._batching.is_iterable else self._from_map(task)
         except _Short:
             return None
         except StopIteration as error:
-            if self._recipe.is_iterable:
+            if self._batching.is_iterable:
                 return None
             raise _stopped(f"the batch of {task!r:.200}") from error
 
     def _from_map(self, task: Any) -> Packed:
-        if not self._recipe.batched:
+        if not self._batching.batched:
             return self._pack(next(self._indexed([task])))
-        if self.tensors is not None and (rows := self.tensors.select(task)):
-            return self._packing.pack(rows, ())
-        dataset = self._recipe.dataset
+        if self._rows is not None and (batch := rows.select(self._rows, task)) is not None:
+            return self._packing.pack(batch, ())
+        dataset = self._batching.dataset
         if getattr(dataset, "__getitems__", None):
             samples = dataset.__getitems__(task)
             if not (self._streams and type(samples) is list):
@@ -106,21 +124,21 @@ class Fetcher:
         return self._collate(self._indexed(names), len(names), names) or self._pack([])
 
     def _indexed(self, indices: Any) -> Iterator[Any]:
-        dataset = self._recipe.dataset
+        dataset = self._batching.dataset
         for index in indices:
             try:
                 sample = dataset[index]
             except StopIteration as error:
                 raise _stopped(f"sample {index!r}") from error
             except Exception:
-                self.culprit = index
+                self._culprit = index
                 raise
             yield sample
 
     def _from_iterable(self, count: int) -> Packed | None:
         if self._ended:
             return None
-        if not self._recipe.batched:
+        if not self._batching.batched:
             return self._pack(next(self._samples))
         if self._streams:
             return self._collate(self._next_samples(count), min(count, _MAX_EXPECTED), ())
@@ -132,7 +150,7 @@ class Fetcher:
             taken += 1
             yield sample
         self._ended = taken < count
-        if self._ended and (taken == 0 or self._recipe.drop_last):
+        if self._ended and (taken == 0 or self._batching.drop_last):
             raise _Short
 
     def _collate(self, samples: Any, count: int, names: Sequence[Any]) -> Packed | None:
@@ -144,7 +162,7 @@ class Fetcher:
             raise
 
     def _pack(self, data: Any) -> Packed:
-        collate = self._recipe.collate
+        collate = self._batching.collate
         _native.begin_collation(self._writer)
         try:
             batch = collate(data)
@@ -154,7 +172,7 @@ class Fetcher:
             arrays, tree = flatten(OPERATION, data)
             batch = collate(unflatten(tree, map(readable, arrays)))
         if collate is default_convert:
-            batch = _change_rows(batch, lambda rows: rows.as_kind("torch"))
+            batch = _change_rows(batch, lambda each: each.as_kind("torch"))
         return self._packing.pack(batch, ())
 
 
@@ -188,91 +206,82 @@ class _AsItIs:
     all_to_gpu = False
 
     def __init__(self, context: PipelineContext) -> None:
-        self._route = TransferPlan(context.placement)
+        self._plan, self.keep = TransferPlan(context.placement), context.keep
 
     def pack(self, batch: Any, warnings: Sequence[BatchWarning]) -> Packed:
         batch = _change_rows(batch, DeferredRows.gather)
-        return [], [], BatchSpec(self._route, (None, batch, (), []), warnings)
+        return [], [], BatchSpec(self._plan, (None, batch, (), []), warnings)
 
 
-class LocalMaker:
+def local_reader(
+    batching: Batching,
+    context: PipelineContext,
+    moves: bool,
+    writer: Writer,
+    memo: Memo,
+    samples: Iterator[Any] | None,
+) -> Fetcher:
     """For the loader's own process. With `moves`, every array of a batch goes through the lane."""
-
-    def __init__(
-        self,
-        recipe: Recipe,
-        context: PipelineContext,
-        moves: bool,
-        tasks: dict[int, Any],
-        writer: Writer,
-        memo: Memo,
-    ) -> None:
-        packing = LocalPacking(OPERATION, context.placement, context.keep)
-        self.fetcher = Fetcher(recipe, writer, packing, None if moves else _AsItIs(context), memo)
-        self.release = self.fetcher.release
-        self._tasks = tasks
-
-    def make_for(self, ticket: int) -> Packed:
-        return self.fetcher.fetch(self._tasks[ticket]) or ([], [], BatchError("end"))
+    irregular = None if moves else _AsItIs(context)
+    fetcher = Fetcher(batching, writer, context.new_packer(), irregular, memo)
+    fetcher.start_epoch(samples)
+    return fetcher
 
 
 @dataclass(frozen=True)
 class Job:
-    """What a worker process does. A task's text is its epoch's number and the task, pickled."""
+    """What a worker process does."""
 
-    recipe: Recipe
+    batching: Batching
     count: int
     base_seed: int
     init: Callable[[int], object] | None
     routing: Routing | None
     keep: KeepOnHost
 
-    def start(self, link: _native.WorkerClient, number: int) -> child.Handler:
-        return _Worker(self, link, number).handle
+    def start(self, client: _native.WorkerClient, number: int) -> "_Worker":
+        return _Worker(self, client, number)
 
 
-class _Worker:
-    def __init__(self, job: Job, link: _native.WorkerClient, number: int) -> None:
-        self._link, self._number, self._recipe = link, number, job.recipe
+class _Worker(Fetcher):
+    """Seeded once, as torch's are."""
+
+    def __init__(self, job: Job, client: _native.WorkerClient, number: int) -> None:
+        self._number, batching = number, job.batching
         seed = job.base_seed + number
         random.seed(seed)
         torch.manual_seed(seed)
         entropy = [number, job.base_seed & 0xFFFFFFFF, job.base_seed >> 32, 0]
         np.random.seed(np.random.SeedSequence(entropy).generate_state(4))
-        torch_private.set_worker_info(number, job.count, seed, job.recipe.dataset)
+        torch_private.set_worker_info(number, job.count, seed, batching.dataset)
         job.keep.insists = number == 0  # which makes the first batch; later ones may lack a leaf
-        self._fetcher = Fetcher(job.recipe, link, Serializer(OPERATION, job.routing, job.keep))
+        super().__init__(batching, client, Serializer(OPERATION, job.routing, job.keep))
         self._epoch: int | None = None
-        self._failure: bytes | None = None
+        self._failure: Exception | None = None
         try:
             if job.init is not None:
                 job.init(number)
-            self._fetcher.tensors = job.recipe.find_tensors()
+            self._rows = batching.find_rows()
         except Exception as error:
-            self._failure = self._describe(error)
+            self._failure = error
 
-    def handle(self, _ticket: int, text: bytes, _brief: bytes | None) -> None:
-        try:
-            if self._failure:
-                return self._link.put([], [], self._failure)
-            epoch, task = pickle.loads(text)
-            if epoch != self._epoch:
-                self._fetcher.start_epoch(self._recipe.open())
-                self._epoch = epoch
-            return self._link.put(*(self._fetcher.fetch(task) or ([], [], END_MESSAGE)))
-        except Unpicklable as failure:
-            advice = f", sending {failure.part}. What a worker makes must pickle"
-            return self._link.put([], [], self._describe(failure.__cause__ or failure, advice))
-        except Exception as error:
-            return self._link.put([], [], self._describe(error))
-        finally:
-            self._fetcher.release()
+    def read(self, task: tuple[int, Any]) -> Packed | None:
+        if self._failure:
+            raise self._failure
+        if task[0] != self._epoch:
+            self.start_epoch(self._batching.open())
+            self._epoch = task[0]
+        return super().read(task)
 
-    def _describe(self, error: BaseException, more: str = "") -> bytes:
-        culprit = self._fetcher.culprit
-        more += "" if culprit is _NOTHING else f". It was loading sample {culprit!r:.200}"
+    def describe(self, error: Exception) -> bytes:
+        more, cause = "", error
+        if isinstance(error, Unpicklable):
+            more = f", sending {error.part}. What a worker makes must pickle"
+            cause = error.__cause__ or error  # type: ignore[assignment]
+        if self._culprit is not _NOTHING:
+            more += f". It was loading sample {self._culprit!r:.200}"
         message = (
-            f"Caught {type(error).__name__} in DataLoader worker process {self._number}{more}.\n"
-            f"Original {errors.history(error)}"
+            f"Caught {type(cause).__name__} in DataLoader worker process {self._number}{more}.\n"
+            f"Original {errors.history(cause)}"
         )
-        return error_message(type(error), message, error.__cause__)
+        return error_message(type(cause), message, cause.__cause__)

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import multiprocessing
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
@@ -11,9 +12,13 @@ from ..._base import lifetime
 from ..._base.errors import closed_error
 from ..._frameworks import torch_private
 from ..._pipeline.context import DirectLoader, PipelineContext
-from ..._prefetch.prefetcher import prefetch
+from ..._pipeline.explain import explain
+from ..._prefetch.prefetcher import Prefetcher
+from ..._sources.recognise import as_source
+from ..._sources.rows import RowSource
 from ..._tree.keep_on_host import KeepOnHost
-from . import OPERATION, lightning, pinning, resuming
+from . import OPERATION, lightning, pinning, resuming, rows
+from .fetching import Batching
 from .iterator import LoaderIterator
 from .state import attributes_for_a_copy, state_of
 from .stock import StockIterator
@@ -26,6 +31,14 @@ _PIPES = tuple(
     for name in ("IterDataPipe", "MapDataPipe")
     if hasattr(torch.utils.data, name)
 )
+
+
+class _NativeFlag:
+    """Whether no Python runs for a sample."""
+
+    # It has no __set__, since a subclass of torch's loader may have its own use for the name.
+    def __get__(self, loader: "DataLoader[Any] | None", _owner: object = None) -> Any:
+        return self if loader is None else _obstacle(loader) is None
 
 
 class DataLoader(torch.utils.data.DataLoader[_T_co]):
@@ -162,6 +175,15 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         """Makes the next iterator give the rest of that epoch or, if it was over, the next one."""
         resuming.load(self, state, can_stand_in(self))
 
+    native = _NativeFlag()
+
+    def explain(self) -> str:
+        """A few lines that say which path runs, and what keeps it from being native."""
+        obstacle, count = _obstacle(self), self.num_workers
+        count, kind = (count, "process") if obstacle else (rows.count_threads(count), "thread")
+        device = _options(self)[0] or "the host, as they are made"
+        return explain(OPERATION, as_source(self.dataset), obstacle, count, kind, device)
+
     def stats(self) -> dict[str, Any]:
         """Totals over all epochs so far. The manual explains each."""
         return state_of(self).stats()
@@ -197,6 +219,22 @@ def can_stand_in(loader: torch.utils.data.DataLoader[Any]) -> bool:
     # A later base class may have an iterator of its own.
     inherited: Any = super(DataLoader, loader)._get_iterator
     return inherited.__func__ is torch.utils.data.DataLoader._get_iterator
+
+
+def _obstacle(loader: DataLoader[Any]) -> str | None:
+    """What keeps it from being native."""
+    if not can_stand_in(loader):
+        return "torch's own iterator must run it"
+    source = as_source(loader.dataset)  # type: ignore[arg-type]
+    if (problem := Batching.of(loader).obstacle(source)) or not loader.num_workers:
+        return problem
+    if loader.worker_init_fn:
+        return "worker_init_fn needs worker processes"
+    assert isinstance(source, RowSource)
+    forks = (loader.multiprocessing_context or multiprocessing).get_start_method() == "fork"
+    if rows.to_copy(source, forks) is None:
+        return "workers need a snapshot of the arrays, which are too large: pass num_workers=0"
+    return None
 
 
 def _wraps_its_iterator(loader: DataLoader[Any]) -> bool:
@@ -235,7 +273,7 @@ def _moved(device: Any, keep_on_host: Any, batches: Iterator[Any]) -> Iterator[A
     if device is None:
         return batches
     return iter(
-        prefetch(
+        Prefetcher(
             batches, device, framework="torch", depth=0, keep_on_host=keep_on_host, borrow=True
         )
     )

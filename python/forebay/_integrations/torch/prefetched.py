@@ -12,7 +12,8 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from ..._prefetch.prefetcher import Prefetcher, prefetch
+from ..._prefetch.prefetcher import Prefetcher
+from ..prefetch import prefetch
 
 _LIGHTNINGS_RECORDS = ("__pl_", "__dataset")
 

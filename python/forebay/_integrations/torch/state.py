@@ -12,11 +12,11 @@ from ..._frameworks.torch_adapter import defaults_to_cpu
 from ..._pipeline.context import PipelineContext
 from . import OPERATION
 from .formats import Saved
-from .passes import Pass, Position
+from .sampler import Position
 from .stock import Untracked
 
 if TYPE_CHECKING:
-    from .iterator import LoaderIterator
+    from .iterator import LoaderIterator, Progress
 
 ATTRIBUTE = "_forebay_state"
 
@@ -27,7 +27,7 @@ class LoaderState:
     def __init__(self, saved: Saved | None = None) -> None:
         self.pid = os.getpid()
         self.saved = saved  # the epoch that the next iterator resumes
-        self.latest: Pass | Position | Untracked | None = None
+        self.latest: Progress | Position | Untracked | None = None
         self.iterators: weakref.WeakSet[LoaderIterator] = weakref.WeakSet()
         self.promised_length: int | None = None
         self.moves_later = False  # a subclass is wrapping the iterator, whose batches then stay
@@ -77,7 +77,7 @@ class LoaderState:
 
     def stats(self) -> dict[str, Any]:
         stats = (self._context[1] if self._context else self.context(None, ())).stats()
-        del stats["skipped"]
+        del stats["skipped"], stats["reason"]
         pinning = self._pinning.read() if self._pinning else None
         if pinning and pinning["elapsed_s"]:  # the loop is that stage's consumer
             stats |= {name: pinning[name] for name in ("batches", "consumer_wait_s")}

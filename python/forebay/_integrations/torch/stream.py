@@ -18,7 +18,7 @@ MAX_CHECKED_VALUES = 4096  # of each leaf of the first batch
 
 
 class Batches(Protocol):
-    def take(self) -> object: ...
+    def skip(self) -> None: ...
 
     def has_more(self) -> bool: ...
 
@@ -118,7 +118,7 @@ class StreamEpoch:
                     raise _unlike("began with another batch")
                 after_first = random_state.capture(self._generators)
             if number < saved["next"]:
-                batches.take()
+                batches.skip()
         used = random_state.moved(self._generators, after_first)
         now = random_state.to_json(random_state.capture(self._generators))
         if not all(samplers.equal(now[name], saved["at_save"].get(name)) for name in used):

@@ -9,21 +9,30 @@ import socket
 import sys
 import tempfile
 import threading
-from collections.abc import Callable
 from multiprocessing import reduction
 from typing import Any, Protocol
 
 from ... import _native
 from ..._base import errors
 from ..._frameworks import load
-from ..._table.source import check_pickled
-from ..._transfer.serialize import error_message
+from ..._frameworks.deferred_rows import check_pickled
+from ..._sampling.sampler import Sampler
+from ..._transfer.batch import Packed
+from ..._transfer.serialize import END_MESSAGE, error_message
 from . import deadlocks, files
 
 EXIT_TIMEOUT_S = 5.0  # for a worker's threads and exit handlers, after a sample has ended it
 
-# Takes a ticket, the task's text and a new brief or None. Must answer through the link.
-Handler = Callable[[int, bytes, bytes | None], None]
+
+class Worker(Protocol):
+    """A `BatchReader` in a worker process."""
+
+    def read(self, task: Any) -> Packed | None: ...
+
+    def release(self) -> None: ...
+
+    def describe(self, error: Exception) -> bytes:
+        """The message that brings the error to the parent."""
 
 
 class Job(Protocol):
@@ -32,7 +41,7 @@ class Job(Protocol):
     If it has a method `before_fork`, the parent calls that once before it forks them.
     """
 
-    def start(self, link: _native.WorkerClient, number: int) -> Handler: ...
+    def start(self, client: _native.WorkerClient, number: int) -> Worker: ...
 
 
 class SerializedJob:
@@ -91,9 +100,9 @@ def main(
         files.reopen_inherited()
     connection.setblocking(True)
     descriptor = connection.detach()
-    link = _native.WorkerClient(operation, descriptor)
+    client = _native.WorkerClient(operation, descriptor)
     try:
-        _serve(operation, link, number, serialized)
+        _serve(operation, client, number, serialized)
     except BaseException as error:
         # The parent must not see the connection close before there is an exit status to report.
         with contextlib.suppress(OSError):
@@ -106,22 +115,30 @@ def main(
 
 
 def _serve(
-    operation: str, link: _native.WorkerClient, number: int, serialized: SerializedJob
+    operation: str, client: _native.WorkerClient, number: int, serialized: SerializedJob
 ) -> None:
+    worker, failure, sampler = None, b"", Sampler()
     try:
         job = serialized.open()
         prepare_torch()
-        handle = job.start(link, number)
+        worker = job.start(client, number)
     except Exception as error:
         message = f"{operation}: worker {number} could not start.\n\n{errors.history(error)}"
-        spec = error_message(type(error), message, error)
-
-        def handle(_ticket: int, _text: bytes, _brief: bytes | None, /) -> None:
-            link.put([], [], spec)
+        failure = error_message(type(error), message, error)
 
     with contextlib.suppress(_native.Closed):
-        while task := link.next_task():
-            handle(*task)
+        for ticket, submitted, new_sampler in iter(client.next_task, None):
+            if worker is None:
+                client.put([], [], failure)
+                continue
+            sampler = sampler if new_sampler is None else pickle.loads(new_sampler)
+            try:
+                task = pickle.loads(submitted) if submitted else sampler.task(ticket)
+                client.put(*(worker.read(task) or ([], [], END_MESSAGE)))
+            except Exception as error:
+                client.put([], [], worker.describe(error))
+            finally:
+                worker.release()
 
 
 def prepare_torch() -> None:

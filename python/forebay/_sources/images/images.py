@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ... import _native
+from ..source import Source, check_unchanged
 from .listing import OPERATION, make_listing
 from .options import ImageOptions, check_bounds, check_crop, check_normalisation
 from .paths import estimate_bytes
@@ -141,11 +142,24 @@ class Images:
         source = self._source
         return f"<forebay.Images of {len(source.paths):,} files, as {source.dtype} {source.shape}>"
 
+    def _as_source(self) -> Source:
+        """Raises NotNative, unless indexing it is known to give just its files and labels."""
+        check_unchanged(self, Images)
+        return _ImagesSource(self)
 
-def image_source(dataset: Any) -> ImageSource | None:
-    """None unless indexing the dataset is known to give just its files' images and labels."""
-    kind = type(dataset)
-    if not isinstance(dataset, Images) or hasattr(dataset, "set_epoch"):
-        return None
-    is_plain = kind.__getitem__ is Images.__getitem__ and kind.__len__ is Images.__len__
-    return dataset._source if is_plain else None
+
+class _ImagesSource(Source):
+    is_native = True
+
+    def __init__(self, images: Images) -> None:
+        self._images = images
+
+    @property
+    def dataset(self) -> Images:
+        return self._images
+
+    def describe(self) -> str:
+        return f"{len(self._images):,} image files"
+
+    def native(self) -> ImageSource:
+        return self._images._source

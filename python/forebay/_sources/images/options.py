@@ -44,7 +44,7 @@ def _sides(name: str, value: Any) -> tuple[int, int]:
         raise ValueError(
             f"{OPERATION}: {name} is {value!r:.80}. Give a number, or (height, width)."
         )
-    sides = [whole_number(name, side, 1, LONGEST_SIDE, OPERATION) for side in given]
+    sides = [whole_number(OPERATION, name, side, 1, LONGEST_SIDE) for side in given]
     return sides[0], sides[1] if len(sides) == 2 else 0
 
 

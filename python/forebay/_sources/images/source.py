@@ -8,7 +8,9 @@ from numpy.typing import NDArray
 
 from ... import _native
 from ..memory_rows import rows_in_memory
+from ..source import Gather
 from . import pillow
+from .gather import ImageGather
 from .listing import OPERATION
 from .options import ImageOptions
 from .paths import Paths, packed
@@ -27,6 +29,8 @@ def jpeg_decoder() -> str | None:
 
 class ImageSource:
     """It never changes, so any thread or forked child may use it."""
+
+    shares_batches = True
 
     def __init__(
         self, paths: Paths, labels: NDArray[Any], options: ImageOptions, page_cache: bool
@@ -59,6 +63,21 @@ class ImageSource:
         """A batch of that many, which takes no memory."""
         forms = (self.dtype, self.shape), (self.labels.dtype, self.labels.shape[1:])
         return tuple(np.broadcast_to(np.zeros((), kind), (count, *shape)) for kind, shape in forms)
+
+    def is_stale(self) -> bool:
+        return False
+
+    def gather(
+        self,
+        lane: _native.Lane,
+        sampler: _native.KeyedSampler | _native.QueuedSampler,
+        threads: int,
+        to_device: list[bool],
+        skips: bool,
+    ) -> Gather:
+        assert isinstance(sampler, _native.KeyedSampler)  # whose keys decide the crops
+        gatherer = _native.ImageGatherer(lane, self.native, sampler, threads, skips, to_device)
+        return ImageGather(gatherer, self.native, self.error, threads > 0)
 
     def load(self, index: int, key: int) -> NDArray[Any]:
         """The index must be in range. `key` decides what is random."""

@@ -7,8 +7,7 @@ import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from ..._pipeline.context import PipelineContext
-from ..._prefetch.passes import name_of
+from ..._pipeline.context import PipelineContext, name_of
 from ..._queue.queue import Queue, alive
 from .trace import Pipeline
 from .words import count
@@ -52,18 +51,25 @@ def _runs_in(context: Any, workers: int, usual: Any) -> Any:
     return usual if workers or usual == "native" else "thread"
 
 
-def _prefetch(shared: Any) -> Pipeline:
-    name = f"prefetch({shared.source_name[:MAX_NAME_LENGTH]})"
-    runs_in: Any = "thread" if shared.depth else "loop"
-    return Pipeline(name, "prefetch", runs_in, min(shared.depth, 1), tuner=shared.tuner)
+def _prefetch(context: PipelineContext) -> Pipeline:
+    name, has_thread = f"prefetch({context.name[:MAX_NAME_LENGTH]})", context.depth != 0
+    runs_in: Any = "thread" if has_thread else "loop"
+    return Pipeline(name, "prefetch", runs_in, int(has_thread), tuner=context.tuner)
 
 
-def _loader(epochs: Any, context: Any) -> Pipeline:
-    staff = epochs._staff
-    name = _loader_name("Loader", epochs._recipe.dataset, epochs._order().length, staff.count)
-    usual = staff.mode if staff.mode in ("native", "thread") else "process"
-    runs_in = _runs_in(context, staff.count, usual)
-    return Pipeline(name, "Loader", runs_in, staff.count, staff.persistent)
+def _loader(state: Any, context: Any) -> Pipeline:
+    workers = state.workers
+    name = _loader_name("Loader", state._batching.dataset, state._order().length, workers.count)
+    usual = workers.mode if workers.mode in ("native", "thread") else "process"
+    runs_in = _runs_in(context, workers.count, usual)
+    return Pipeline(name, "Loader", runs_in, workers.count, workers.persistent)
+
+
+def _iterator(batches: Any) -> Pipeline:
+    context, kind = batches._pass[0].context, type(batches).__name__
+    if kind == "LoaderIterator":
+        return _drop_in(batches._batching.dataset, batches._count, batches._persistent, context)
+    return _loader(batches._state, context) if kind == "EpochIterator" else _prefetch(context)
 
 
 def _drop_in(dataset: Any, workers: int, persistent: bool, context: Any) -> Pipeline:
@@ -98,25 +104,18 @@ OWN = [
         "forebay._prefetch.passes",
         "Passes",
         "iterate",
-        lambda self: None if self.loader else self.shared.context,
-        lambda self: _prefetch(self.shared),
+        lambda self: None if self.loader else self.context,
+        lambda self: _prefetch(self.context),
         opens=True,
     ),
     Site(
-        "forebay._prefetch.passes",
-        "PassIterator",
+        "forebay._pipeline.iterator",
+        "BatchIterator",
         "__next__",
-        lambda self: self._pass.shared.context,
-        lambda self: _prefetch(self._pass.shared),
+        lambda self: self._pass[0].context,
+        _iterator,
     ),
-    Site("forebay._loader.state", "Epochs", "iterate", lambda _, to: to, _loader, opens=True),
-    Site(
-        "forebay._loader.state",
-        "_Iterator",
-        "__next__",
-        lambda self: self._turn.run.feed.context,
-        lambda self: _loader(self._epochs, self._turn.run.feed.context),
-    ),
+    Site("forebay._loader.state", "LoaderState", "iterate", lambda _, to: to, _loader, opens=True),
     Site(
         "forebay._integrations.torch.loader",
         "DataLoader",
@@ -124,13 +123,6 @@ OWN = [
         lambda _, to, _moves: to,
         lambda self, to, _: _drop_in(self.dataset, self.num_workers, self.persistent_workers, to),
         opens=True,
-    ),
-    Site(
-        "forebay._integrations.torch.iterator",
-        "LoaderIterator",
-        "__next__",
-        lambda self: self.context,
-        lambda self: _drop_in(self._recipe.dataset, self._count, self._persistent, self.context),
     ),
     # Called once, before a queue's first upload. Replacing `put` would slow every sample.
     Site("forebay._queue.queue", "Queue", "_define", lambda self, *_: self, _queue, feeds=True),

@@ -1,0 +1,20 @@
+"""The text of a loader's `explain()`."""
+
+from .._sources.source import Source
+
+
+def explain(
+    operation: str, source: Source, obstacle: str | None, workers: int, kind: str, device: object
+) -> str:
+    """`obstacle` is what keeps it from being native. `kind` is "thread" or "process"."""
+    plural = "" if workers == 1 else "es" if kind == "process" else "s"
+    maker = f"{workers} {'worker' if obstacle else 'native'} {kind}{plural}"
+    lines = [
+        f"{operation} is {'not native' if obstacle else 'native: no Python runs for a sample'}.",
+        f"Source: {source.describe()}.",
+        f"Batches are made by {maker if workers else 'your own thread, inside next()'}.",
+        f"They arrive on {device}.",
+    ]
+    if obstacle:
+        lines.append(f"It is not native because {obstacle}.")
+    return "\n".join(lines)
