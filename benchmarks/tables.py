@@ -20,7 +20,7 @@ Gather = Callable[[Array], Any]
 
 def rows_that_fit(rows: int, width: int, contenders: int) -> int:
     """Each contender has a table of its own, and all of them exist at once."""
-    return min(rows, int(MEMORY_SHARE * _native.allowance()[1]) // (contenders * width * 4))
+    return min(rows, int(MEMORY_SHARE * _native.resource_limits()[1]) // (contenders * width * 4))
 
 
 def make_inputs(rows: int, width: int, count: int) -> Inputs:

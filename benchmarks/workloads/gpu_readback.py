@@ -66,7 +66,9 @@ def reading_with(name: str, reader: Callable[[Any], Callable[[], Any]]) -> Conte
     def deliver(inputs: Inputs, count: int) -> Iterator[Any]:
         import torch
 
-        room = min(LARGEST, gpus.visible()[0]["memory_bytes"] // 4, _native.allowance()[1] // 8)
+        room = min(
+            LARGEST, gpus.visible()[0]["memory_bytes"] // 4, _native.resource_limits()[1] // 8
+        )
         tile = torch.from_numpy(inputs[0]).cuda()
         tiles = gpus.sized(room // TILE_BYTES, 30)
         tensor = torch.empty(tiles * len(tile), dtype=torch.uint8, device="cuda")

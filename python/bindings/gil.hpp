@@ -13,7 +13,7 @@ namespace forebay::python {
 //
 // A daemon thread that comes back while the interpreter exits sleeps for good. Python would unwind
 // it, and that aborts the process at the first destructor.
-class WithoutGil final : detail::Attendant {
+class WithoutGil final : detail::WaitHooks {
  public:
   static constexpr bool kWhenSlow = false;
 

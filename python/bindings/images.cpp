@@ -15,7 +15,7 @@
 #include "loader.hpp"
 #include "ops/image/jpeg.hpp"
 #include "ops/image/markers.hpp"
-#include "pipeline/loader/image_gatherer.hpp"
+#include "sources/image_gatherer.hpp"
 #include "threaded.hpp"
 
 namespace forebay::python {
@@ -59,15 +59,15 @@ detail::DecodedImage decoded_image_of(const nb::tuple& image) {
           bytes_in(nb::cast<nb::bytes>(image[2]))};
 }
 
-// An errand that cannot be passed on fails here, or its batch would never come.
+// A fallback decode that cannot be passed on fails here, or its batch would never come.
 template <class Next>
-nb::object pass_on_errand(PyImageGatherer& self, const Next& next) {
-  while (const std::optional<ImageGatherer::Errand> errand = next()) {
+nb::object pass_on_fallback(PyImageGatherer& self, const Next& next) {
+  while (const std::optional<ImageGatherer::FallbackDecode> fallback = next()) {
     try {
-      return nb::make_tuple(errand->number, errand->key, copy_of_file(*errand->file));
+      return nb::make_tuple(fallback->number, fallback->key, copy_of_file(*fallback->file));
     } catch (const detail::BadImage& error) {
       const WithoutGil released;
-      self.gatherer->fail_errand(errand->number, error);
+      self.gatherer->fail_fallback(fallback->number, error);
     }
   }
   return nb::none();
@@ -102,12 +102,12 @@ void make_image_set(PyImageSet* self, const nb::bytes& prefix, const nb::bytes& 
       {names.c_str(), names.size()},
       {static_cast<const std::int64_t*>(view.data), static_cast<std::size_t>(view.shape.at(0))},
       page_cache};
-  detail::Treatment treatment{
-      .framing = {size[0], size[1], random_crop, resize, scale, ratio, random_flip, exif_rotate},
-      .decodes_jpeg = decodes_jpeg};
-  if (gain_and_bias) treatment.normalisation = {(*gain_and_bias)[0], (*gain_and_bias)[1]};
+  detail::ImageOptions image_options{.crop_options = {size[0], size[1], random_crop, resize, scale,
+                                                      ratio, random_flip, exif_rotate},
+                                     .decodes_jpeg = decodes_jpeg};
+  if (gain_and_bias) image_options.normalisation = {(*gain_and_bias)[0], (*gain_and_bias)[1]};
   new (self) PyImageSet{nb::make_tuple(names, bounds, labels),
-                        {std::move(files), rows_of(labels), treatment}};
+                        {std::move(files), rows_of(labels), image_options}};
 }
 
 void bind_image_set(nb::module_& module) {
@@ -115,8 +115,9 @@ void bind_image_set(nb::module_& module) {
       .def("__init__", make_image_set, "prefix"_a, "names"_a, "bounds"_a, "labels"_a,
            "page_cache"_a, "size"_a, "random_crop"_a, "resize"_a, "scale"_a, "ratio"_a,
            "random_flip"_a, "exif_rotate"_a, "gain_and_bias"_a.none(), "decodes_jpeg"_a)
-      .def_prop_ro("exif_rotate",
-                   [](const PyImageSet& self) { return self.set.treatment.framing.exif_rotate; })
+      .def_prop_ro(
+          "exif_rotate",
+          [](const PyImageSet& self) { return self.set.image_options.crop_options.exif_rotate; })
       .def("from_file",
            [](const PyImageSet& self, std::int64_t index, std::uint64_t key,
               nb::handle target) -> nb::object {
@@ -126,7 +127,8 @@ void bind_image_set(nb::module_& module) {
              {
                const WithoutGil released;
                self.set.files.read(index, file);
-               decoded = detail::ImageDecoder(self.set.treatment).from_file(file.bytes(), key, to);
+               decoded =
+                   detail::ImageDecoder(self.set.image_options).from_file(file.bytes(), key, to);
              }
              if (decoded) return nb::none();
              return copy_of_file(file);
@@ -137,17 +139,17 @@ void bind_image_set(nb::module_& module) {
             const detail::DecodedImage decoded = decoded_image_of(image);
             auto* to = static_cast<std::byte*>(destination_of(target));
             const WithoutGil released;
-            detail::ImageDecoder(self.set.treatment).from_pixels(decoded, key, to);
+            detail::ImageDecoder(self.set.image_options).from_pixels(decoded, key, to);
           })
       .def("reduction",
            [](const PyImageSet& self, const nb::tuple& header, std::uint64_t key) {
-             return choose_window(self.set.treatment.framing, image_header_of(header), key)
+             return choose_window(self.set.image_options.crop_options, image_header_of(header), key)
                  .reduction();
            })
       .def("decode_crops",
            [](const PyImageSet& self, const std::vector<std::int64_t>& indices, std::uint64_t key) {
              const WithoutGil released;
-             detail::ImageDecoder decoder(self.set.treatment);
+             detail::ImageDecoder decoder(self.set.image_options);
              detail::ByteBuffer file;
              for (const std::int64_t index : indices) {
                self.set.files.read(index, file);
@@ -159,10 +161,10 @@ void bind_image_set(nb::module_& module) {
 void bind_image_gatherer(nb::module_& module) {
   nb::class_<PyImageGatherer>(module, "ImageGatherer")
       .def("__init__",
-           [](PyImageGatherer* self, nb::handle lane, const nb::object& images, nb::handle schedule,
+           [](PyImageGatherer* self, nb::handle lane, const nb::object& images, nb::handle sampler,
               std::size_t threads, bool skips, const std::vector<bool>& to_device) {
              auto gatherer = std::make_unique<ImageGatherer>(
-                 lane_of(lane), nb::cast<PyImageSet&>(images).set, schedule_of(schedule),
+                 lane_of(lane), nb::cast<PyImageSet&>(images).set, sampler_of(sampler),
                  ImageGatherer::Options{threads, skips, to_device.at(0), to_device.at(1)});
              new (self) PyImageGatherer{images, {lane_of(lane)->operation(), std::move(gatherer)}};
            })
@@ -173,25 +175,25 @@ void bind_image_gatherer(nb::module_& module) {
            })
       .def("open_fallback",
            [](PyImageGatherer& self) {
-             return pass_on_errand(self, [&] { return self.gatherer->open_errand(); });
+             return pass_on_fallback(self, [&] { return self.gatherer->open_fallback(); });
            })
       .def("take_fallback",
            [](PyImageGatherer& self) {
-             return pass_on_errand(self, [&] {
+             return pass_on_fallback(self, [&] {
                const WithoutGil released;
-               return self.gatherer->take_errand();
+               return self.gatherer->take_fallback();
              });
            })
       .def("finish_fallback",
            [](PyImageGatherer& self, std::uint64_t number, const nb::tuple& image) {
              const detail::DecodedImage decoded = decoded_image_of(image);
              const WithoutGil released;
-             self.gatherer->finish_errand(number, decoded);
+             self.gatherer->finish_fallback(number, decoded);
            })
       .def("fail_fallback",
            [](PyImageGatherer& self, std::uint64_t number, int code, const std::string& problem) {
              const WithoutGil released;
-             self.gatherer->fail_errand(number, detail::BadImage(problem, code));
+             self.gatherer->fail_fallback(number, detail::BadImage(problem, code));
            })
       .def("failures",
            [](PyImageGatherer& self, detail::Ticket ticket) {

@@ -28,12 +28,12 @@ struct PyCounters {
   explicit PyCounters(std::string name) : operation(std::move(name)) {}
 
   [[nodiscard]] nb::dict read() const {
-    birthplace.check(operation);
+    fork_guard.check(operation);
     return to_dict(counters->read());
   }
 
   std::string operation;
-  detail::Birthplace birthplace;
+  detail::ForkGuard fork_guard;
   std::shared_ptr<detail::Counters> counters = std::make_shared<detail::Counters>();
 };
 
@@ -71,10 +71,10 @@ class PyLane {
   }
 
   Memory share(std::size_t index) {
-    const auto parcel = front_parcel();
-    const detail::Leaf& leaf = parcel->leaves.at(index);
+    const auto staged = front_batch();
+    const detail::Leaf& leaf = staged->leaves.at(index);
     if (!leaf.block) throw nb::value_error("that leaf is in no host block");
-    auto* data = static_cast<std::byte*>(parcel->data(leaf));
+    auto* data = static_cast<std::byte*>(staged->data(leaf));
     detail::Runtime& runtime = lane_->runtime();
     if (leaf.block->shared_id() && runtime.blocks().has_many_shared()) {
       const WithoutGil released;
@@ -84,32 +84,32 @@ class PyLane {
       job.run(runtime.threads());
       return {block, block->data(), leaf.bytes};
     }
-    leaf.block->note_delivery();
+    leaf.block->record_delivery();
     return {leaf.block, data, leaf.bytes};
   }
 
-  [[nodiscard]] std::size_t origin() const { return front_parcel()->origin; }
+  [[nodiscard]] std::size_t origin() const { return front_batch()->origin; }
 
-  [[nodiscard]] nb::bytes note() const {
-    const auto parcel = front_parcel();
-    return nb::bytes(parcel->note.data(), parcel->note.size());
+  [[nodiscard]] nb::bytes spec() const {
+    const auto staged = front_batch();
+    return nb::bytes(staged->spec.data(), staged->spec.size());
   }
 
   void hand_over(const nb::list& targets, std::uintptr_t stream) {
-    const auto parcel = front_parcel();
-    std::vector<void*> to(parcel->leaves.size());
+    const auto staged = front_batch();
+    std::vector<void*> to(staged->leaves.size());
     std::size_t bytes = 0;
     for (std::size_t i = 0; i < to.size(); ++i) {
       to[i] = destination_of(targets[i]);
-      if (to[i] != nullptr) bytes += parcel->leaves[i].bytes;
+      if (to[i] != nullptr) bytes += staged->leaves[i].bytes;
     }
-    const WithoutGil released(parcel->slot || bytes >= detail::kBigLeafBytes);
-    detail::hand_over(lane_->operation(), parcel, to, reinterpret_cast<Stream>(stream),
+    const WithoutGil released(staged->slot || bytes >= detail::kBigLeafBytes);
+    detail::hand_over(lane_->operation(), staged, to, reinterpret_cast<Stream>(stream),
                       lane_->runtime().threads());
   }
 
   void hand_over_shares(std::size_t shard, const PyShares& shares, std::uintptr_t stream) {
-    const detail::Part whole{front_parcel()};
+    const detail::Part whole{front_batch()};
     python::hand_over_shares(*lane_, {&whole, 1}, shard, shares, stream);
   }
 
@@ -148,7 +148,7 @@ class PyLane {
                                             const std::vector<int>& gpus, std::size_t depth,
                                             bool settle,
                                             std::optional<std::size_t> most_on_device) {
-    counters.birthplace.check(counters.operation);
+    counters.fork_guard.check(counters.operation);
     const WithoutGil released(!gpus.empty());
     return detail::Lane::open(detail::Runtime::get(),
                               {.operation = counters.operation,
@@ -160,10 +160,10 @@ class PyLane {
                                .counters = counters.counters});
   }
 
-  [[nodiscard]] std::shared_ptr<const detail::Parcel> front_parcel() const {
+  [[nodiscard]] std::shared_ptr<const detail::StagedBatch> front_batch() const {
     auto first = lane_->front(detail::Wait(detail::Seconds(0)));
     if (!first) throw nb::index_error("the lane has ended");
-    return std::move(first->parcel);
+    return std::move(first->staged);
   }
 
   std::shared_ptr<detail::Lane> lane_;
@@ -182,13 +182,13 @@ class Demand {
   }
   Demand(const Demand&) = delete;
   ~Demand() {
-    if (!birthplace_.inherited()) pool_.change_demand(bytes_, 0);
+    if (!fork_guard_.inherited()) pool_.change_demand(bytes_, 0);
   }
 
   [[nodiscard]] std::size_t bytes() const { return bytes_; }
 
  private:
-  detail::Birthplace birthplace_;
+  detail::ForkGuard fork_guard_;
   detail::BlockPool& pool_;
   std::size_t bytes_;
 };
@@ -201,7 +201,7 @@ const std::shared_ptr<detail::Lane>& lane_of(nb::handle lane) {
 
 Borrowed& borrowed_of(nb::handle lane) { return nb::cast<PyLane&>(lane).borrowed(); }
 
-Ticket claim_parked(nb::handle lane, detail::LaneOutlet& writer) {
+Ticket claim_parked(nb::handle lane, detail::LaneWriter& writer) {
   const PyLane::Parked parked(nb::cast<PyLane&>(lane));
   WithoutGil released(WithoutGil::kWhenSlow);
   return writer.claim(released.wait());
@@ -244,7 +244,7 @@ void bind_lane(nb::module_& module) {
            "counters"_a, "gpus"_a, "depth"_a, "settle"_a, "most_on_device"_a.none() = nb::none())
       .def("front", &PyLane::front, "timeout"_a.none() = nb::none())
       .def("origin", &PyLane::origin)
-      .def("spec", &PyLane::note)
+      .def("spec", &PyLane::spec)
       .def("share", &PyLane::share)
       .def("hand_over", &PyLane::hand_over)
       .def("hand_over_shares", &PyLane::hand_over_shares)

@@ -8,8 +8,8 @@
 #include <vector>
 
 #include "borrowed.hpp"
+#include "pipeline/batch_writer.hpp"
 #include "pipeline/lane.hpp"
-#include "pipeline/outlet.hpp"
 
 namespace forebay::python {
 
@@ -18,7 +18,7 @@ const std::shared_ptr<detail::Lane>& lane_of(nanobind::handle lane);
 Borrowed& borrowed_of(nanobind::handle lane);
 
 // Claims a ticket without the GIL, and lets the lane's consumer know which thread is waiting.
-detail::Ticket claim_parked(nanobind::handle lane, detail::LaneOutlet& writer);
+detail::Ticket claim_parked(nanobind::handle lane, detail::LaneWriter& writer);
 
 // Python names a lane's devices by a list of GPUs, which is empty for the CPU.
 Device first_device(const std::vector<int>& gpus);

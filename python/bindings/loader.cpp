@@ -16,28 +16,28 @@
 #include "look_up.hpp"
 #include "ops/composed_rows.hpp"
 #include "ops/file_rows.hpp"
-#include "pipeline/loader/crew.hpp"
-#include "pipeline/loader/gatherer.hpp"
-#include "pipeline/loader/picks.hpp"
-#include "pipeline/loader/schedule.hpp"
+#include "sources/gatherer.hpp"
+#include "sources/keyed_sampler.hpp"
+#include "sources/queued_sampler.hpp"
 #include "threaded.hpp"
+#include "workers/worker_pool.hpp"
 
 namespace forebay::python {
 namespace {
 
 using namespace nb::literals;
-using detail::Schedule;
+using detail::KeyedSampler;
 using detail::Ticket;
 
-using PyCrew = Threaded<detail::Crew>;
+using PyWorkerPool = Threaded<detail::WorkerPool>;
 
-struct PySchedule {
-  std::shared_ptr<const Schedule> schedule;
+struct PyKeyedSampler {
+  std::shared_ptr<const KeyedSampler> sampler;
   std::vector<std::int64_t> indices = {};
 };
 
-struct PyPicks {
-  std::shared_ptr<detail::Picks> picks;
+struct PyQueuedSampler {
+  std::shared_ptr<detail::QueuedSampler> picks;
 };
 
 struct PyRows {
@@ -52,30 +52,30 @@ struct PyGatherer {
 
 std::string to_string(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
 
-void bind_schedule(nb::module_& module) {
+void bind_keyed_sampler(nb::module_& module) {
   using Number = std::uint64_t;
-  nb::class_<PySchedule>(module, "KeyedSampler")
+  nb::class_<PyKeyedSampler>(module, "KeyedSampler")
       .def(
           "__init__",
-          [](PySchedule* self, Number length, Number batch_size, bool shuffle, Number seed,
+          [](PyKeyedSampler* self, Number length, Number batch_size, bool shuffle, Number seed,
              bool drop_last, Number rank, Number world_size, bool equal_shards, bool equal_steps,
              Number epoch, Number offset) {
-            new (self) PySchedule{std::make_shared<Schedule>(
-                Schedule::Options{length, batch_size, shuffle, seed, drop_last, rank, world_size,
-                                  equal_shards, epoch, offset, equal_steps})};
+            new (self) PyKeyedSampler{std::make_shared<KeyedSampler>(
+                KeyedSampler::Options{length, batch_size, shuffle, seed, drop_last, rank,
+                                      world_size, equal_shards, epoch, offset, equal_steps})};
           },
           "length"_a, "batch_size"_a, "shuffle"_a, "seed"_a, "drop_last"_a, "rank"_a,
           "world_size"_a, "equal_shards"_a, "equal_steps"_a, "epoch"_a, "offset"_a)
       .def("start_of",
-           [](PySchedule& self, Number epoch) { return self.schedule->start_of(epoch); })
-      .def("offset_at", [](PySchedule& self, Number epoch,
-                           Ticket ticket) { return self.schedule->offset_at(epoch, ticket); })
+           [](PyKeyedSampler& self, Number epoch) { return self.sampler->start_of(epoch); })
+      .def("offset_at", [](PyKeyedSampler& self, Number epoch,
+                           Ticket ticket) { return self.sampler->offset_at(epoch, ticket); })
       .def("count",
-           [](PySchedule& self, Ticket ticket) { return self.schedule->step(ticket).count; })
-      .def("task", [](PySchedule& self, Ticket ticket) {
-        const Schedule::Step step = self.schedule->step(ticket);
-        self.schedule->pick(step, self.indices);
-        const auto seeds = self.schedule->seeds(step);
+           [](PyKeyedSampler& self, Ticket ticket) { return self.sampler->step(ticket).count; })
+      .def("task", [](PyKeyedSampler& self, Ticket ticket) {
+        const KeyedSampler::Step step = self.sampler->step(ticket);
+        self.sampler->pick(step, self.indices);
+        const auto seeds = self.sampler->seeds(step);
         return nb::make_tuple(step.epoch, self.indices,
                               nb::make_tuple(seeds[0], seeds[1], seeds[2]));
       });
@@ -132,23 +132,23 @@ void bind_rows(nb::module_& module) {
 }
 
 detail::Gatherer::Pick pick_from(nb::handle order) {
-  if (nb::isinstance<PyPicks>(order)) {
-    return [picks = nb::cast<PyPicks&>(order).picks](Ticket ticket, auto& ids) {
+  if (nb::isinstance<PyQueuedSampler>(order)) {
+    return [picks = nb::cast<PyQueuedSampler&>(order).picks](Ticket ticket, auto& ids) {
       picks->take(ticket, ids);
     };
   }
-  return [schedule = nb::cast<PySchedule&>(order).schedule](Ticket ticket, auto& ids) {
-    schedule->pick(schedule->step(ticket), ids);
+  return [sampler = nb::cast<PyKeyedSampler&>(order).sampler](Ticket ticket, auto& ids) {
+    sampler->pick(sampler->step(ticket), ids);
   };
 }
 
 void bind_gatherer(nb::module_& module) {
-  nb::class_<PyPicks>(module, "QueuedSampler")
+  nb::class_<PyQueuedSampler>(module, "QueuedSampler")
       .def("__init__",
-           [](PyPicks* self, std::int64_t rows) {
-             new (self) PyPicks{std::make_shared<detail::Picks>(rows)};
+           [](PyQueuedSampler* self, std::int64_t rows) {
+             new (self) PyQueuedSampler{std::make_shared<detail::QueuedSampler>(rows)};
            })
-      .def("put", [](PyPicks& self, Ticket ticket, nb::handle ids) {
+      .def("put", [](PyQueuedSampler& self, Ticket ticket, nb::handle ids) {
         return self.picks->put(ticket, ids_of(ids));
       });
 
@@ -175,23 +175,25 @@ void bind_gatherer(nb::module_& module) {
       });
 }
 
-void bind_crew(nb::module_& module) {
-  nb::class_<PyCrew>(module, "WorkerPool")
+void bind_worker_pool(nb::module_& module) {
+  nb::class_<PyWorkerPool>(module, "WorkerPool")
       .def("__init__",
-           [](PyCrew* self, const std::string& operation, const std::vector<int>& sockets) {
+           [](PyWorkerPool* self, const std::string& operation, const std::vector<int>& sockets) {
              std::vector<detail::Descriptor> owned(sockets.begin(), sockets.end());
-             new (self) PyCrew(operation, std::make_unique<detail::Crew>(
-                                              detail::Runtime::get(), operation, std::move(owned)));
+             new (self)
+                 PyWorkerPool(operation, std::make_unique<detail::WorkerPool>(
+                                             detail::Runtime::get(), operation, std::move(owned)));
            })
-      .def("attach", [](PyCrew& self, nb::handle lane,
+      .def("attach", [](PyWorkerPool& self, nb::handle lane,
                         bool in_order) { self->attach(lane_of(lane), in_order); })
-      .def("brief", [](PyCrew& self, const nb::bytes& text) { self->brief(to_string(text)); })
-      .def("fill", [](PyCrew& self, std::size_t least) { self->fill(least); })
-      .def("submit", [](PyCrew& self, std::size_t number, std::size_t worker,
+      .def("broadcast",
+           [](PyWorkerPool& self, const nb::bytes& text) { self->broadcast(to_string(text)); })
+      .def("fill", [](PyWorkerPool& self, std::size_t least) { self->fill(least); })
+      .def("submit", [](PyWorkerPool& self, std::size_t number, std::size_t worker,
                         const nb::bytes& text) { self->submit(number, worker, to_string(text)); })
-      .def("answers", [](PyCrew& self) { return self->answers(); })
-      .def("lost", [](PyCrew& self) { return self->lost(); })
-      .def("close", [](PyCrew& self) {
+      .def("answers", [](PyWorkerPool& self) { return self->answers(); })
+      .def("lost", [](PyWorkerPool& self) { return self->lost(); })
+      .def("close", [](PyWorkerPool& self) {
         const WithoutGil released;
         self->close();
       });
@@ -199,8 +201,8 @@ void bind_crew(nb::module_& module) {
 
 }  // namespace
 
-const std::shared_ptr<const Schedule>& schedule_of(nb::handle schedule) {
-  return nb::cast<PySchedule&>(schedule).schedule;
+const std::shared_ptr<const KeyedSampler>& sampler_of(nb::handle sampler) {
+  return nb::cast<PyKeyedSampler&>(sampler).sampler;
 }
 
 const std::shared_ptr<const detail::Rows>& rows_of(nb::handle rows) {
@@ -217,11 +219,11 @@ detail::RowIds ids_of(nb::handle array) {
 }
 
 void bind_loader(nb::module_& module) {
-  bind_schedule(module);
+  bind_keyed_sampler(module);
   bind_rows(module);
   module.def("look_up", &look_up);
   bind_gatherer(module);
-  bind_crew(module);
+  bind_worker_pool(module);
   bind_images(module);
 }
 

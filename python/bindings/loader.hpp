@@ -5,12 +5,12 @@
 #include <memory>
 
 #include "ops/rows.hpp"
-#include "pipeline/loader/schedule.hpp"
+#include "sources/keyed_sampler.hpp"
 
 namespace forebay::python {
 
-// What is inside a Python `Schedule`, and a Python `Rows`.
-const std::shared_ptr<const detail::Schedule>& schedule_of(nanobind::handle schedule);
+// What is inside a Python `KeyedSampler`, and a Python `Rows`.
+const std::shared_ptr<const detail::KeyedSampler>& sampler_of(nanobind::handle sampler);
 const std::shared_ptr<const detail::Rows>& rows_of(nanobind::handle rows);
 
 // Reads a dense vector of int64, which must outlive the result.

@@ -12,7 +12,6 @@
 #include "loader.hpp"
 #include "ops/file_rows.hpp"
 #include "ops/kernels.hpp"
-#include "outlets.hpp"
 #include "pipeline/lane.hpp"
 #include "profile.hpp"
 #include "queue.hpp"
@@ -21,6 +20,7 @@
 #include "stacker.hpp"
 #include "stats.hpp"
 #include "table.hpp"
+#include "writers.hpp"
 
 namespace forebay::python {
 namespace {
@@ -60,7 +60,7 @@ void bind(nb::module_& module) {
   bind_lane(module);
   bind_profile(module);
   bind_queue(module);
-  bind_outlets(module);
+  bind_writers(module);
   bind_stacker(module);
   bind_loader(module);
   bind_readback(module);
@@ -68,13 +68,13 @@ void bind(nb::module_& module) {
   bind_table(module);
 
   module.attr("BIG_LEAF_BYTES") = detail::kBigLeafBytes;
-  module.attr("MAX_DEPTH") = detail::Lane::kMostDepth;
-  module.attr("MAX_GPUS") = detail::Lane::kMostGpus;
+  module.attr("MAX_DEPTH") = detail::Lane::kMaxDepth;
+  module.attr("MAX_GPUS") = detail::Lane::kMaxGpus;
   module.attr("KERNELS") = detail::best_kernels().name;
 
   module.def("set_main_thread", &set_main_thread);
-  module.def("allowance", [] {
-    const auto allowed = detail::Allowance::detect();
+  module.def("resource_limits", [] {
+    const auto allowed = detail::ResourceLimits::detect();
     return nb::make_tuple(allowed.cpus, allowed.memory);
   });
   module.def("memory_stats", [] { return to_dict(memory_stats()); });

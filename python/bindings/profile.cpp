@@ -27,11 +27,11 @@ using detail::StepMeter;
 template <class Held>
 struct ProcessOwned {
   ProcessOwned()
-      : held(new Held, [born = birthplace](Held* spent) {
+      : held(new Held, [born = fork_guard](Held* spent) {
           if (!born.inherited()) delete spent;
         }) {}
 
-  detail::Birthplace birthplace;
+  detail::ForkGuard fork_guard;
   std::shared_ptr<Held> held;
 };
 
@@ -65,7 +65,7 @@ nb::dict describe_ledger(const trace::Ledger& ledger) {
 }
 
 nb::dict read_recording(const PyRecording& self) {
-  if (self.birthplace.inherited()) {
+  if (self.fork_guard.inherited()) {
     throw Error("profile", "this profile belongs to the parent process. Start one in the child.");
   }
   const trace::Recording recording = trace::copy_of(*self.held);
@@ -211,7 +211,7 @@ void bind_profile(nb::module_& module) {
       .def(nb::init<>())
       .def("catch_up", [](const PyStepMeter& self) {
         const WithoutGil released;
-        return self.birthplace.inherited() || self.held->catch_up();
+        return self.fork_guard.inherited() || self.held->catch_up();
       });
 
   nb::class_<Probe>(module, "Probe").def(nb::init<trace::Subject>());

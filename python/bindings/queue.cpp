@@ -15,7 +15,7 @@
 #include "gil.hpp"
 #include "lane.hpp"
 #include "pattern.hpp"
-#include "pipeline/queue/claim.hpp"
+#include "queue/claim.hpp"
 #include "stats.hpp"
 
 namespace forebay::python {

@@ -104,7 +104,7 @@ class PyDownloads {
       changed.notify_one();
     }
 
-    const detail::Birthplace birthplace;
+    const detail::ForkGuard fork_guard;
     std::mutex mutex;
     std::condition_variable changed;
     std::vector<std::uint64_t> done;
@@ -117,7 +117,7 @@ class PyDownloads {
   }
 
   std::shared_ptr<Inbox> inbox_{new Inbox, [](Inbox* spent) {
-                                  if (!spent->birthplace.inherited()) delete spent;
+                                  if (!spent->fork_guard.inherited()) delete spent;
                                 }};
   std::unordered_map<std::uint64_t, nb::object> owners_;  // guarded by the GIL
   std::uint64_t next_number_ = 0;

@@ -8,7 +8,7 @@
 #include "arrays.hpp"
 #include "core/layout.hpp"
 #include "gil.hpp"
-#include "outlets.hpp"
+#include "writers.hpp"
 
 namespace forebay::python {
 namespace {
@@ -82,8 +82,8 @@ nb::tuple to_tuple(const Shape& shape) {
 
 }  // namespace
 
-Stacker::Stacker(nb::handle outlet, nb::handle nest, const nb::list& columns)
-    : owner_(nb::borrow(outlet)), outlet_(outlet_of(outlet)), root_(compile(nest)) {
+Stacker::Stacker(nb::handle writer, nb::handle nest, const nb::list& columns)
+    : owner_(nb::borrow(writer)), writer_(writer_of(writer)), root_(compile(nest)) {
   columns_.reserve(columns.size());
   for (const nb::handle column : columns) {
     const auto kind = static_cast<Kind>(nb::cast<int>(column[0]));
@@ -263,7 +263,7 @@ bool Stacker::take_tensor(Column& column, nb::handle tensor) {
 bool Stacker::append(Column& column, detail::Stack::Row row) {
   if (detail::is_row_major(row.shape, row.strides, column.item)) row.strides = {};
   WithoutGil released(WithoutGil::kWhenSlow);
-  return column.stack.add(outlet_, row, released.wait());
+  return column.stack.add(writer_, row, released.wait());
 }
 
 nb::tuple Stacker::shapes() const {
@@ -283,14 +283,14 @@ nb::object Stacker::memory(std::size_t index) const {
 void Stacker::pad(std::size_t index, std::int64_t length, const nb::bytes& fill) {
   detail::Stack& rows = columns_.at(index).stack;
   const WithoutGil released(rows.bytes().size() >= (std::size_t{1} << 20U));
-  rows.pad(outlet_, length, {static_cast<const std::byte*>(fill.data()), fill.size()});
+  rows.pad(writer_, length, {static_cast<const std::byte*>(fill.data()), fill.size()});
 }
 
 void bind_stacker(nb::module_& module) {
   using namespace nb::literals;
   names();  // now, since an import can let go of the GIL, and so deadlock on the static's guard
   nb::class_<Stacker>(module, "Stacker")
-      .def(nb::init<nb::handle, nb::handle, const nb::list&>(), "outlet"_a, "nest"_a.none(),
+      .def(nb::init<nb::handle, nb::handle, const nb::list&>(), "writer"_a, "nest"_a.none(),
            "columns"_a)
       .def("begin", &Stacker::begin)
       .def("add", &Stacker::add, nb::arg().none())

@@ -5,7 +5,7 @@
 #include <cstddef>
 #include <vector>
 
-#include "pipeline/loader/stack.hpp"
+#include "sources/stack.hpp"
 
 namespace forebay::python {
 
@@ -15,7 +15,7 @@ namespace nb = nanobind;
 // or wrong, it hands back. _native.pyi describes the arguments.
 class Stacker {
  public:
-  Stacker(nb::handle outlet, nb::handle nest, const nb::list& columns);
+  Stacker(nb::handle writer, nb::handle nest, const nb::list& columns);
   Stacker(const Stacker&) = delete;
 
   void begin(std::size_t expected_rows);
@@ -61,7 +61,7 @@ class Stacker {
   bool append(Column& column, detail::Stack::Row row);
 
   nb::object owner_;
-  detail::Outlet& outlet_;
+  detail::BatchWriter& writer_;
   Node root_;
   std::vector<Column> columns_;
   bool first_ = true;

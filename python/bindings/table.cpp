@@ -16,7 +16,7 @@
 #include "forebay/error.hpp"
 #include "gil.hpp"
 #include "loader.hpp"
-#include "pipeline/table/table.hpp"
+#include "table/table.hpp"
 
 namespace forebay::python {
 namespace {
@@ -50,7 +50,7 @@ class PyTable {
   // Waits until the cache and the pin are given back, unless a batch still needs them.
   void close() {
     const bool was_last = let_go();
-    if (was_last && !birthplace_.inherited()) {
+    if (was_last && !fork_guard_.inherited()) {
       WithoutGil released;
       while (ending_.wait_for(detail::Wait::kCheckPeriod) != std::future_status::ready) {
         released.poll();
@@ -92,8 +92,8 @@ class PyTable {
     return table_;
   }
 
-  [[nodiscard]] const detail::Residence* residence() const {
-    return table_ ? table_->residence() : nullptr;
+  [[nodiscard]] const detail::DeviceCache* device_cache() const {
+    return table_ ? table_->device_cache() : nullptr;
   }
 
  private:
@@ -114,7 +114,7 @@ class PyTable {
     nb::object rows = std::move(rows_);
     if (!rows || ending_.wait_for(std::chrono::seconds(0)) == std::future_status::ready) return;
     const nb::handle kept = rows.release();  // better leaked than freed under a read
-    if (birthplace_.inherited()) return;
+    if (fork_guard_.inherited()) return;
     const nb::error_scope pending;
     try {
       const auto release = nb::cpp_function([kept, ending = ending_] {
@@ -130,7 +130,7 @@ class PyTable {
     }
   }
 
-  const detail::Birthplace birthplace_;
+  const detail::ForkGuard fork_guard_;
   std::string operation_;
   nb::object rows_;
   std::shared_ptr<Table> table_;
@@ -150,12 +150,15 @@ void bind_table(nb::module_& module) {
       .def("stats", &PyTable::stats)
       .def("close", &PyTable::close)
       .def("is_mapped",
-           [](const PyTable& self) { return self.residence() && self.residence()->is_mapped(); })
-      .def(
-          "burdens_forks",
-          [](const PyTable& self) { return self.residence() && self.residence()->burdens_forks(); })
+           [](const PyTable& self) {
+             return self.device_cache() && self.device_cache()->is_mapped();
+           })
+      .def("burdens_forks",
+           [](const PyTable& self) {
+             return self.device_cache() && self.device_cache()->burdens_forks();
+           })
       .def("fallback_reason", [](const PyTable& self) {
-        return self.residence() ? self.residence()->fallback_reason() : std::string();
+        return self.device_cache() ? self.device_cache()->fallback_reason() : std::string();
       });
 
   module.def("check_ids", [](const std::string& operation, nb::handle array, std::size_t rows) {

@@ -18,7 +18,7 @@ class Threaded {
       : operation_(std::move(operation)), owned_(std::move(owned)) {}
   Threaded(const Threaded&) = delete;
   ~Threaded() {
-    if (birthplace_.inherited()) {
+    if (fork_guard_.inherited()) {
       std::ignore = owned_.release();  // NOLINT(bugprone-unused-return-value)
       return;
     }
@@ -27,12 +27,12 @@ class Threaded {
   }
 
   T* operator->() const {
-    birthplace_.check(operation_);
+    fork_guard_.check(operation_);
     return owned_.get();
   }
 
  private:
-  detail::Birthplace birthplace_;
+  detail::ForkGuard fork_guard_;
   std::string operation_;
   std::unique_ptr<T> owned_;
 };

@@ -151,7 +151,7 @@ class WorkerClient:
 
     def __init__(self, operation: str, socket: int, /) -> None: ...
     def next_task(self) -> tuple[int, bytes, bytes | None] | None:
-        """Waits for a ticket, its text, and the brief if that is new. None once hung up on."""
+        """Waits for a ticket, its text, and the broadcast if that is new. None once hung up on."""
 
     def put(self, arrays: list[Any] | Stacker, modes: list[_Mode], note: bytes, /) -> None: ...
 
@@ -160,7 +160,7 @@ class WorkerPool:
 
     def __init__(self, operation: str, sockets: list[int], /) -> None: ...
     def attach(self, lane: Lane, in_order: bool, /) -> None: ...
-    def brief(self, text: bytes, /) -> None:
+    def broadcast(self, text: bytes, /) -> None:
         """Also calls off the tasks that have not begun."""
 
     def fill(self, least: int, /) -> None:
@@ -500,7 +500,7 @@ def paths_to_instances(
     It looks into about `limit` objects, the nearest ones; with 0, into all.
     """
 
-def allowance() -> tuple[int, int]:
+def resource_limits() -> tuple[int, int]:
     """The CPUs and the bytes of memory that this process may use."""
 
 def memory_stats() -> dict[str, int]: ...

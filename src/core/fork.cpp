@@ -18,13 +18,13 @@ constinit std::atomic<unsigned> fork_count{0};
 
 }  // namespace
 
-Birthplace::Birthplace() : forks_(fork_count.load(std::memory_order_relaxed)) {}
+ForkGuard::ForkGuard() : forks_(fork_count.load(std::memory_order_relaxed)) {}
 
-bool Birthplace::inherited() const noexcept {
+bool ForkGuard::inherited() const noexcept {
   return forks_ != fork_count.load(std::memory_order_relaxed);
 }
 
-void Birthplace::check(std::string_view operation) const {
+void ForkGuard::check(std::string_view operation) const {
   if (inherited()) {
     throw Error(operation,
                 "this pipeline belongs to the parent process and cannot be used after a fork. "

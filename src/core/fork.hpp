@@ -6,9 +6,9 @@ namespace forebay::detail {
 
 // Remembers the process that made an object. A forked child has none of the parent's threads, and
 // may have its locks in any state, so it must neither use nor destroy what it inherits.
-class Birthplace {
+class ForkGuard {
  public:
-  Birthplace();
+  ForkGuard();
 
   [[nodiscard]] bool inherited() const noexcept;
 

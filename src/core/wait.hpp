@@ -25,9 +25,9 @@ class Unlocked {
 };
 
 // A caller whose thread has other duties, such as an interpreter's lock and its signals.
-class Attendant {
+class WaitHooks {
  public:
-  virtual ~Attendant() = default;
+  virtual ~WaitHooks() = default;
 
   // The call is about to sleep, copy a lot or use the driver. May come again.
   virtual void slow_work_begins() = 0;
@@ -37,15 +37,14 @@ class Attendant {
   virtual void check() = 0;
 };
 
-// How one blocking call may end early: at a deadline, or because its attendant throws.
+// How one blocking call may end early: at a deadline, or because its hook throws.
 class Wait {
  public:
   static constexpr std::chrono::milliseconds kCheckPeriod{50};
 
   Wait() = default;
 
-  explicit Wait(std::optional<Seconds> timeout, Attendant* attendant = nullptr)
-      : attendant_(attendant) {
+  explicit Wait(std::optional<Seconds> timeout, WaitHooks* hooks = nullptr) : hooks_(hooks) {
     constexpr Seconds kForever{1e9};  // longer ones would overflow the clock
     if (timeout && *timeout < kForever) {
       deadline_ = Clock::now() + std::chrono::ceil<Clock::duration>(std::max(*timeout, Seconds{}));
@@ -62,14 +61,14 @@ class Wait {
   }
 
   void slow_work_begins() const {
-    if (attendant_ != nullptr) attendant_->slow_work_begins();
+    if (hooks_ != nullptr) hooks_->slow_work_begins();
   }
 
   // Sleeps until `ready()`, or returns false at the deadline. Holds the lock however it leaves.
   template <class Predicate>
   [[nodiscard]] bool until(std::condition_variable& changed, Lock& lock, Predicate ready) const {
-    const bool checks = attendant_ != nullptr && attendant_->wants_checks();
-    for (bool announced = attendant_ == nullptr; !ready();) {
+    const bool checks = hooks_ != nullptr && hooks_->wants_checks();
+    for (bool announced = hooks_ == nullptr; !ready();) {
       const auto now = Clock::now();
       if (now >= deadline_) return false;
       if (!std::exchange(announced, true)) {
@@ -85,7 +84,7 @@ class Wait {
       if (changed.wait_until(lock, wake, ready)) break;
       if (checks) {
         const Unlocked unlocked(lock);
-        attendant_->check();
+        hooks_->check();
       }
     }
     return true;
@@ -93,7 +92,7 @@ class Wait {
 
  private:
   Clock::time_point deadline_ = Clock::time_point::max();
-  Attendant* attendant_ = nullptr;
+  WaitHooks* hooks_ = nullptr;
 };
 
 }  // namespace forebay::detail

@@ -36,14 +36,14 @@ struct Block::Delivered {
   std::unordered_set<Block*> blocks;
 };
 
-void Block::note_delivery() {
+void Block::record_delivery() {
   if (!id_) return;
   Delivered& delivered = Delivered::get();
   const std::scoped_lock lock(delivered.mutex);
   if (!forked_) delivered.blocks.insert(this);
 }
 
-void Block::note_return() {
+void Block::record_return() {
   if (!id_) return;
   Delivered& delivered = Delivered::get();
   const std::scoped_lock lock(delivered.mutex);

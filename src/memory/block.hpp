@@ -6,7 +6,7 @@
 #include <memory>
 
 #include "core/descriptor.hpp"
-#include "memory/shelf.hpp"
+#include "memory/free_list.hpp"
 
 namespace forebay::detail {
 
@@ -28,7 +28,7 @@ class Block {
 
   // The user now holds it. If the process forks before the lease ends, a shared block first becomes
   // private memory, so that neither process sees the other's writes, and is never used again.
-  void note_delivery();
+  void record_delivery();
 
   // A worker that is out of reach may still write it, so it is never used again.
   void abandon() { abandoned_ = true; }
@@ -38,7 +38,7 @@ class Block {
   enum class State { kPageable, kPinning, kRefused, kPinned, kRing };
   struct Delivered;
 
-  void note_return();  // after this, `forked_` no longer changes
+  void record_return();  // after this, `forked_` no longer changes
 
   std::byte* data_;
   std::size_t size_;
@@ -47,7 +47,7 @@ class Block {
 
   std::shared_ptr<const BlockId> id_;
   std::shared_ptr<const Descriptor> file_;
-  Borrower kept_for_ = 0;  // without a file: the one worker that has it mapped
+  WorkerId kept_for_ = 0;  // without a file: the one worker that has it mapped
   bool forked_ = false;
   std::atomic<bool> abandoned_ = false;
 };

@@ -26,17 +26,19 @@ std::size_t block_size_for(std::size_t bytes) {
 
 // A descriptor lets any later worker map a shared block, but the program needs most of them.
 std::size_t most_open_files() {
-  constexpr std::size_t kMost = 256;
+  constexpr std::size_t kMax = 256;
   rlimit limit{};
-  return getrlimit(RLIMIT_NOFILE, &limit) == 0 ? std::min<rlim_t>(kMost, limit.rlim_cur / 8) : 0;
+  return getrlimit(RLIMIT_NOFILE, &limit) == 0 ? std::min<rlim_t>(kMax, limit.rlim_cur / 8) : 0;
 }
 
-std::size_t bytes_on(const auto& shelves) { return shelves[0].bytes() + shelves[1].bytes(); }
+std::size_t bytes_on(const auto& free_lists) {
+  return free_lists[0].bytes() + free_lists[1].bytes();
+}
 
 // Shared blocks cost more to make again, so the private ones go first.
-void shed_both(auto& shelves, std::size_t keep, Clock::duration age, auto& out) {
-  shelves[0].shed(minus(keep, shelves[1].bytes()), age, out);
-  shelves[1].shed(minus(keep, shelves[0].bytes()), age, out);
+void shed_both(auto& free_lists, std::size_t keep, Clock::duration age, auto& out) {
+  free_lists[0].shed(minus(keep, free_lists[1].bytes()), age, out);
+  free_lists[1].shed(minus(keep, free_lists[0].bytes()), age, out);
 }
 
 }  // namespace
@@ -47,10 +49,10 @@ BlockPool::BlockPool(std::size_t pinned_limit, std::size_t largest)
 BlockPool::~BlockPool() {
   Lock lock(mutex_);
   stopping_ = true;
-  janitor_needed_.notify_one();
-  if (janitor_.joinable()) {
+  trimmer_needed_.notify_one();
+  if (trimmer_.joinable()) {
     const Unlocked unlocked(lock);
-    janitor_.join();
+    trimmer_.join();
   }
   shed(0, {}, unwanted_);
   destroy(std::exchange(unwanted_, {}), lock);
@@ -69,11 +71,11 @@ void BlockPool::check_size(std::string_view operation, std::size_t bytes) const 
 
 template <class Predicate>
 std::unique_ptr<Block> BlockPool::take_idle(bool shared, std::size_t size, Bound bound,
-                                            Predicate wanted, Borrower worker) {
-  const auto take_from = [&](Shelves& shelves) {
-    auto& shelf = shelves[shared ? 1 : 0];
-    auto own = worker != 0 ? shelf.take(size, wanted, worker) : std::nullopt;
-    return own ? std::move(own) : shelf.take(size, wanted);
+                                            Predicate wanted, WorkerId worker) {
+  const auto take_from = [&](FreeLists& free_lists) {
+    auto& free_list = free_lists[shared ? 1 : 0];
+    auto own = worker != 0 ? free_list.take(size, wanted, worker) : std::nullopt;
+    return own ? std::move(own) : free_list.take(size, wanted);
   };
   auto idle = bound == Bound::kDevice ? take_from(pinned_) : std::nullopt;
   if (!idle) idle = take_from(pageable_);
@@ -82,9 +84,9 @@ std::unique_ptr<Block> BlockPool::take_idle(bool shared, std::size_t size, Bound
 
 std::byte* BlockPool::map(std::size_t size, const std::function<std::byte*()>& how, Lock& lock) {
   // Sizes have moved on. Don't let the blocks that they left behind pile up.
-  if (!janitor_.joinable()) janitor_ = start_thread("forebay-pool", [this] { tidy(); });
+  if (!trimmer_.joinable()) trimmer_ = start_thread("forebay-pool", [this] { tidy(); });
   shed(worth_keeping(demand_), {}, unwanted_);
-  if (!unwanted_.empty()) janitor_needed_.notify_one();
+  if (!unwanted_.empty()) trimmer_needed_.notify_one();
 
   const auto attempt = [&] {
     const Unlocked unlocked(lock);
@@ -116,21 +118,22 @@ Lease BlockPool::acquire(std::string_view operation, std::size_t bytes, Bound bo
   return lend(std::move(block));
 }
 
-Borrower BlockPool::enrol() {
+WorkerId BlockPool::add_worker() {
   const Lock lock(mutex_);
   workers_.insert(++last_worker_);
   return last_worker_;
 }
 
-void BlockPool::dismiss(Borrower worker) {
+void BlockPool::remove_worker(WorkerId worker) {
   const Lock lock(mutex_);
   if (workers_.erase(worker) == 0) return;
-  for (Shelves* shelves : {&pageable_, &pinned_}) (*shelves)[1].shed_all_for(worker, unwanted_);
-  if (!unwanted_.empty()) janitor_needed_.notify_one();
+  for (FreeLists* free_lists : {&pageable_, &pinned_})
+    (*free_lists)[1].shed_all_for(worker, unwanted_);
+  if (!unwanted_.empty()) trimmer_needed_.notify_one();
 }
 
 Lease BlockPool::reuse_shared(std::size_t bytes, Bound bound, const HasMapped& has_mapped,
-                              Borrower worker) {
+                              WorkerId worker) {
   const auto is_mapped = [&](const auto& idle) { return has_mapped(*idle->id_); };
   Lock lock(mutex_);
   auto block = take_idle(true, block_size_for(bytes), bound, is_mapped, worker);
@@ -140,7 +143,7 @@ Lease BlockPool::reuse_shared(std::size_t bytes, Bound bound, const HasMapped& h
 
 BlockPool::Grant BlockPool::acquire_shared(std::string_view operation, std::size_t bytes,
                                            Bound bound, const HasMapped& has_mapped,
-                                           Borrower worker) {
+                                           WorkerId worker) {
   check_size(operation, bytes);
   if (Lease mapped = reuse_shared(bytes, bound, has_mapped, worker)) return {std::move(mapped)};
 
@@ -184,11 +187,11 @@ bool BlockPool::pin(Block& block, Gpu& gpu) {
   Lock lock(mutex_);
   if (block.state_ != kPageable) return block.state_ == kPinned;
   if (const auto excess = excess_pinned(block.size_); excess > 0) {
-    // The janitor makes room for a later call. Only stale blocks make way, or busy ones would unpin
+    // The trimmer makes room for a later call. Only stale blocks make way, or busy ones would unpin
     // each other for ever.
     if (excess <= bytes_on(pinned_) && unwanted_.empty() && destroyers_ == 0) {
       shed_both(pinned_, bytes_on(pinned_) - excess, kIdleLifetime, unwanted_);
-      if (!unwanted_.empty()) janitor_needed_.notify_one();
+      if (!unwanted_.empty()) trimmer_needed_.notify_one();
     }
     return false;
   }
@@ -260,7 +263,7 @@ void BlockPool::change_demand(std::size_t from, std::size_t to) {
   const Lock lock(mutex_);
   recent_demand_.including(demand_);
   demand_ = demand_ - from + to;
-  if (to < from) wake_janitor();
+  if (to < from) wake_trimmer();
 }
 
 void BlockPool::set_pinned_limit(std::size_t bytes) {
@@ -286,28 +289,28 @@ Lease BlockPool::lend(std::unique_ptr<Block> block) {
 
 void BlockPool::take_back(std::unique_ptr<Block> block) {
   using enum Block::State;
-  if (birthplace_.inherited()) {
+  if (fork_guard_.inherited()) {
     // NOLINTNEXTLINE(bugprone-unused-return-value): its descriptor's number may be another's now
     std::ignore = block.release();
     return;
   }
-  block->note_return();
+  block->record_return();
   const Lock lock(mutex_);
   const std::size_t size = block->size_;
   const auto state = block->state_;
   const std::size_t kind = block->id_ ? 1 : 0;
   const bool limit_changed =
       (state == kPinned && excess_pinned(0) > 0) || (state == kRing && size != ring_chunk_size());
-  const Borrower worker = block->kept_for_;
+  const WorkerId worker = block->kept_for_;
   const bool orphaned = worker != 0 && !workers_.contains(worker);
   if (limit_changed || orphaned || block->forked_ || block->abandoned_) {
     unwanted_.push_back(std::move(block));
-    janitor_needed_.notify_one();
+    trimmer_needed_.notify_one();
     return;
   }
-  auto& shelf = state == kRing ? ring_ : (state == kPinned ? pinned_ : pageable_)[kind];
-  shelf.put(std::move(block), size, worker);
-  wake_janitor();
+  auto& free_list = state == kRing ? ring_ : (state == kPinned ? pinned_ : pageable_)[kind];
+  free_list.put(std::move(block), size, worker);
+  wake_trimmer();
 }
 
 void BlockPool::destroy(const Blocks& blocks, Lock& lock) {
@@ -343,8 +346,8 @@ void BlockPool::shed(std::size_t keep, Clock::duration age, Blocks& out) {
   if (keep == 0) ring_.shed(0, age, out);
 }
 
-void BlockPool::wake_janitor() {
-  if (std::exchange(janitor_asleep_, false)) janitor_needed_.notify_one();
+void BlockPool::wake_trimmer() {
+  if (std::exchange(trimmer_asleep_, false)) trimmer_needed_.notify_one();
 }
 
 void BlockPool::tidy() {
@@ -354,10 +357,10 @@ void BlockPool::tidy() {
     if (!unwanted_.empty()) {
       destroy(std::exchange(unwanted_, {}), lock);
     } else if (demand_ + bytes_on(pageable_) + bytes_on(pinned_) + ring_.bytes() > 0) {
-      janitor_needed_.wait_for(lock, std::chrono::milliseconds(kIdleLifetime) / 4);
+      trimmer_needed_.wait_for(lock, std::chrono::milliseconds(kIdleLifetime) / 4);
     } else {
-      janitor_asleep_ = true;
-      janitor_needed_.wait(lock);
+      trimmer_asleep_ = true;
+      trimmer_needed_.wait(lock);
     }
   }
 }

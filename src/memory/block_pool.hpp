@@ -15,7 +15,7 @@
 #include "device/gpu.hpp"
 #include "forebay/stats.hpp"
 #include "memory/block.hpp"
-#include "memory/shelf.hpp"
+#include "memory/free_list.hpp"
 
 namespace forebay::detail {
 
@@ -44,15 +44,15 @@ class BlockPool {
 
   // A number for a worker process. Only so many blocks keep their descriptors; each of the others
   // serves just the worker that it was made for, and is given up once that one is dismissed.
-  [[nodiscard]] Borrower enrol();
-  void dismiss(Borrower worker);
+  [[nodiscard]] WorkerId add_worker();
+  void remove_worker(WorkerId worker);
 
   // As acquire, preferring the blocks that the worker has mapped.
   [[nodiscard]] Grant acquire_shared(std::string_view operation, std::size_t bytes, Bound bound,
-                                     const HasMapped& has_mapped, Borrower worker = 0);
+                                     const HasMapped& has_mapped, WorkerId worker = 0);
   // Null unless one of those is idle. Makes no system call.
   [[nodiscard]] Lease reuse_shared(std::size_t bytes, Bound bound, const HasMapped& has_mapped,
-                                   Borrower worker = 0);
+                                   WorkerId worker = 0);
 
   // Each shared block is a mapping of its own, and a process may have only about 65,000. When this
   // is true, users who keep their batches must be given copies.
@@ -81,25 +81,25 @@ class BlockPool {
 
  private:
   using Blocks = std::vector<std::unique_ptr<Block>>;
-  using Shelves = std::array<Shelf<std::unique_ptr<Block>>, 2>;  // private blocks, shared ones
+  using FreeLists = std::array<FreeList<std::unique_ptr<Block>>, 2>;  // private blocks, shared ones
 
   static constexpr std::size_t kManySharedBlocks = 4096;
 
   [[noreturn]] void refuse(std::string_view operation, std::size_t bytes) const;
   template <class Predicate>
   std::unique_ptr<Block> take_idle(bool shared, std::size_t size, Bound bound, Predicate wanted,
-                                   Borrower worker = 0);
+                                   WorkerId worker = 0);
   std::byte* map(std::size_t size, const std::function<std::byte*()>& how, Lock& lock);
   Lease lend(std::unique_ptr<Block> block);
   void take_back(std::unique_ptr<Block> block);
   void destroy(const Blocks& blocks, Lock& lock);
   void shed(std::size_t keep, Clock::duration age, Blocks& out);
-  void wake_janitor();
+  void wake_trimmer();
   void tidy();
   [[nodiscard]] std::size_t ring_chunk_size() const;
   [[nodiscard]] std::size_t excess_pinned(std::size_t more) const;
 
-  const Birthplace birthplace_;
+  const ForkGuard fork_guard_;
   const std::size_t largest_;
   mutable std::mutex mutex_;
   MemoryStats stats_;
@@ -109,19 +109,19 @@ class BlockPool {
   BlockId last_id_ = 0;
   std::atomic<std::size_t> shared_blocks_ = 0;
   std::size_t open_files_ = 0;
-  Borrower last_worker_ = 0;
-  std::unordered_set<Borrower> workers_;
-  Shelves pageable_;
-  Shelves pinned_;
-  Shelf<std::unique_ptr<Block>> ring_;
-  Blocks unwanted_;  // for the janitor: unpinning may stall the device, so no caller does it
-  std::size_t destroyers_ = 0;  // threads whose blocks are off the shelves, but still counted
+  WorkerId last_worker_ = 0;
+  std::unordered_set<WorkerId> workers_;
+  FreeLists pageable_;
+  FreeLists pinned_;
+  FreeList<std::unique_ptr<Block>> ring_;
+  Blocks unwanted_;  // for the trimmer: unpinning may stall the device, so no caller does it
+  std::size_t destroyers_ = 0;  // threads whose blocks are off the free lists, but still counted
   std::condition_variable destroyed_;
 
-  std::condition_variable janitor_needed_;
-  bool janitor_asleep_ = false;
+  std::condition_variable trimmer_needed_;
+  bool trimmer_asleep_ = false;
   bool stopping_ = false;
-  std::thread janitor_;
+  std::thread trimmer_;
 };
 
 }  // namespace forebay::detail

@@ -20,7 +20,7 @@ SlotUse::SlotUse(std::string_view operation, std::shared_ptr<Slot> slot, Stream 
 
 SlotUse::~SlotUse() {
   try {
-    if (!birthplace_.inherited()) finish();
+    if (!fork_guard_.inherited()) finish();
   } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the slot is marked as lost
   }
 }
@@ -70,7 +70,7 @@ std::shared_ptr<Slot> SlotPool::acquire(std::size_t bytes, Draining account) {
 }
 
 void SlotPool::take_back(std::unique_ptr<Slot> slot, const Draining& account) {
-  if (birthplace_.inherited()) {
+  if (fork_guard_.inherited()) {
     std::ignore = slot.release();  // NOLINT(bugprone-unused-return-value): the parent's
     return;
   }

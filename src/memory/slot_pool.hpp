@@ -11,7 +11,7 @@
 
 #include "core/fork.hpp"
 #include "device/gpu.hpp"
-#include "memory/shelf.hpp"
+#include "memory/free_list.hpp"
 
 namespace forebay::detail {
 
@@ -59,7 +59,7 @@ class SlotUse {
   void finish();  // as the destructor does, but reports a failure
 
  private:
-  const Birthplace birthplace_;
+  const ForkGuard fork_guard_;
   const std::thread::id consumer_ = std::this_thread::get_id();
   std::shared_ptr<Slot> slot_;
   Gpu& gpu_;
@@ -102,14 +102,14 @@ class SlotPool {
 
   void take_back(std::unique_ptr<Slot> slot, const Draining& account);
 
-  const Birthplace birthplace_;
+  const ForkGuard fork_guard_;
   Gpu& gpu_;
   std::function<void()> dropped_;
   mutable std::mutex mutex_;
   std::vector<Dropped> draining_;
   std::atomic<std::size_t> checking_ = 0;  // draining too, but in the hands of a reclaim()
   std::atomic<std::size_t> allocations_ = 0;
-  Shelf<std::unique_ptr<Slot>> idle_;
+  FreeList<std::unique_ptr<Slot>> idle_;
 };
 
 }  // namespace forebay::detail

@@ -42,13 +42,13 @@ class Counted {
 bool Lane::Entry::is_refused() const { return failed != 0 && is_refusal(error); }
 
 std::shared_ptr<Lane> Lane::open(Runtime& runtime, LaneOptions options) {
-  if (options.depth > kMostDepth) {
+  if (options.depth > kMaxDepth) {
     throw InvalidArgument(options.operation, concat("depth is ", options.depth, ", but at most ",
-                                                    kMostDepth, " batches can be read ahead."));
+                                                    kMaxDepth, " batches can be read ahead."));
   }
-  if (options.more_gpus.size() >= kMostGpus) {
-    throw InvalidArgument(options.operation, concat("a batch can be split among at most ",
-                                                    kMostGpus, " GPUs. List fewer."));
+  if (options.more_gpus.size() >= kMaxGpus) {
+    throw InvalidArgument(options.operation, concat("a batch can be split among at most ", kMaxGpus,
+                                                    " GPUs. List fewer."));
   }
   if (options.device.is_cuda()) runtime.require_gpu(options.operation, options.device.index());
   for (const int gpu : options.more_gpus) runtime.require_gpu(options.operation, gpu);
@@ -63,7 +63,7 @@ Lane::Lane(Runtime& runtime, LaneOptions options)
     : runtime_(runtime), options_(std::move(options)), running_(options_.counters->elapsed) {}
 
 Lock Lane::enter() const {
-  birthplace_.check(options_.operation);
+  fork_guard_.check(options_.operation);
   return Lock(mutex_);
 }
 
@@ -110,28 +110,28 @@ std::optional<Ticket> Lane::try_claim() {
   return popped_ + entries_.size() - 1;
 }
 
-void Lane::commit(Ticket ticket, std::shared_ptr<Parcel> parcel) {
-  if (parcel->transfers.empty()) return resolve(ticket, {Entry::State::kReady, std::move(parcel)});
+void Lane::commit(Ticket ticket, std::shared_ptr<StagedBatch> staged) {
+  if (staged->transfers.empty()) return resolve(ticket, {Entry::State::kReady, std::move(staged)});
   connect();
-  if (shards() > 1) split(*parcel, shards());
-  resolve(ticket, {Entry::State::kUploading, std::move(parcel)});
+  if (shards() > 1) split(*staged, shards());
+  resolve(ticket, {Entry::State::kUploading, std::move(staged)});
 }
 
 void Lane::connect() {
-  if (const Lock lock = enter(); !running_ || !uplinks_.empty()) return;
+  if (const Lock lock = enter(); !running_ || !targets_.empty()) return;
   std::vector<Uploader*> uploaders(shards());
   for (std::size_t shard = 0; shard < shards(); ++shard) uploaders[shard] = &uploader(shard);
   const Lock lock = enter();
-  if (!running_ || !uplinks_.empty()) return;
+  if (!running_ || !targets_.empty()) return;
   const auto self = weak_from_this();
   for (Uploader* device : uploaders) {
-    const auto answered = [self, shard = uplinks_.size()](Ticket done, auto error) {
+    const auto answered = [self, shard = targets_.size()](Ticket done, auto error) {
       if (auto lane = self.lock()) lane->answer(shard, done, std::move(error));
     };
     const auto faulted = [self](auto error) {
-      if (auto lane = self.lock()) lane->note_fault(std::move(error));
+      if (auto lane = self.lock()) lane->record_fault(std::move(error));
     };
-    uplinks_.push_back({device, device->open({.operation = options_.operation,
+    targets_.push_back({device, device->open({.operation = options_.operation,
                                               .counters = options_.counters,
                                               .settle = options_.settle,
                                               .answer = answered,
@@ -167,11 +167,11 @@ void Lane::resolve(Ticket ticket, Entry entry) {
 }
 
 void Lane::submit(Ticket ticket, Entry& entry) {
-  for (std::size_t shard = 0; shard < uplinks_.size(); ++shard) {
-    const auto& parcel = shards() > 1 ? entry.parcel->shards[shard] : entry.parcel;
-    if (parcel->transfers.empty()) continue;  // there are more GPUs than rows
+  for (std::size_t shard = 0; shard < targets_.size(); ++shard) {
+    const auto& staged = shards() > 1 ? entry.staged->shards[shard] : entry.staged;
+    if (staged->transfers.empty()) continue;  // there are more GPUs than rows
     entry.awaited |= std::uint64_t{1} << shard;
-    uplinks_[shard].uploader->submit(*uplinks_[shard].channel, ticket, parcel);
+    targets_[shard].uploader->submit(*targets_[shard].channel, ticket, staged);
   }
 }
 
@@ -194,7 +194,7 @@ void Lane::answer(std::size_t shard, Ticket ticket, std::exception_ptr error) {
   arrival_.notify_all();
 }
 
-void Lane::note_fault(std::exception_ptr error) {
+void Lane::record_fault(std::exception_ptr error) {
   if (const Lock lock = enter(); !fault_) fault_ = std::move(error);
   arrival_.notify_all();
   if (options_.faulted) options_.faulted();
@@ -223,7 +223,7 @@ std::optional<Lane::Front> Lane::front(const Wait& wait) {
     room_.notify_one();
     std::rethrow_exception(error);
   }
-  return Front{popped_, entries_.front().parcel};
+  return Front{popped_, entries_.front().staged};
 }
 
 void Lane::await_front(const Wait& wait, Lock& lock) {
@@ -251,7 +251,7 @@ void Lane::pop(Ticket ticket, bool counted) {
   Lock lock = enter();
   if (!running_ || ticket != popped_ || end_ == popped_ || !front_is_known()) return;
   if (counted && !options_.stores) {
-    for (const Leaf& leaf : entries_.front().parcel->leaves) counters().bytes += leaf.bytes;
+    for (const Leaf& leaf : entries_.front().staged->leaves) counters().bytes += leaf.bytes;
     ++counters().batches;
   }
   drop_front();
@@ -262,7 +262,7 @@ void Lane::pop(Ticket ticket, bool counted) {
 void Lane::drop_front() {
   entries_.pop_front();
   ++popped_;
-  if (!uplinks_.empty()) announce_depth();
+  if (!targets_.empty()) announce_depth();
   if (waiting_consumers_ > 0) arrival_.notify_all();
 }
 
@@ -285,7 +285,7 @@ bool Lane::await_uploads(std::size_t most, const Wait& wait) {
   Lock lock = enter();
   const auto first = [&] { return std::max(answered_, popped_) - popped_; };
   const auto few = [&] {
-    return !awaits_uploads_ || uplinks_.empty() || entries_.size() <= first() + most;
+    return !awaits_uploads_ || targets_.empty() || entries_.size() <= first() + most;
   };
   if (few()) return true;
   const Stopwatch::Interval waiting(counters().producer_wait);
@@ -306,13 +306,13 @@ void Lane::stop_awaiting_uploads() {
 }
 
 // Only the first upload that is outstanding is tried again. A fault is final, and the uploader no
-// longer has the parcel.
+// longer has the staged batch.
 void Lane::retry_refused() {
   const std::size_t first = options_.stores ? std::max(answered_, popped_) - popped_ : 0;
   if (first >= entries_.size() || !entries_[first].is_refused()) return;
   Entry& entry = entries_[first];
-  for (std::size_t shard = 0; shard < uplinks_.size(); ++shard) {
-    if (entry.has_failed_on(shard)) uplinks_[shard].uploader->retry(*uplinks_[shard].channel);
+  for (std::size_t shard = 0; shard < targets_.size(); ++shard) {
+    if (entry.has_failed_on(shard)) targets_[shard].uploader->retry(*targets_[shard].channel);
   }
   entry.state = Entry::State::kUploading;
   entry.error = nullptr;
@@ -323,8 +323,8 @@ void Lane::retry_refused() {
 bool Lane::release_caches(const Entry& entry, Lock& lock) {
   if (!entry.is_refused() || !FrameworkCaches::can_release()) return false;
   std::vector<int> full;
-  for (std::size_t shard = 0; shard < uplinks_.size(); ++shard) {
-    if (entry.has_failed_on(shard)) full.push_back(uplinks_[shard].uploader->gpu().index());
+  for (std::size_t shard = 0; shard < targets_.size(); ++shard) {
+    if (entry.has_failed_on(shard)) full.push_back(targets_[shard].uploader->gpu().index());
   }
   const Unlocked unlocked(lock);
   for (const int gpu : full) FrameworkCaches::release(gpu);
@@ -347,13 +347,13 @@ std::size_t Lane::demand() const {
 }
 
 Stats Lane::stats() const {
-  birthplace_.check(options_.operation);
+  fork_guard_.check(options_.operation);
   return counters().read();
 }
 
 void Lane::set_depth(std::size_t depth) {
   const Lock lock = enter();
-  options_.depth = std::min(depth, kMostDepth);
+  options_.depth = std::min(depth, kMaxDepth);
   announce_depth();
   offer_room();
 }
@@ -383,7 +383,7 @@ void Lane::announce_depth() {
   const std::size_t depth = std::max<std::size_t>(options_.depth, 1);
   const std::size_t demand = running_ ? (depth + 2) * largest_ : 0;
   if (demand != demand_) runtime_.blocks().change_demand(std::exchange(demand_, demand), demand);
-  for (const auto& [uploader, channel] : uplinks_) {
+  for (const auto& [uploader, channel] : targets_) {
     uploader->set_window(*channel, popped_, std::min(depth, options_.most_on_device));
   }
 }
@@ -394,11 +394,11 @@ Uploader& Lane::uploader(std::size_t shard) const {
 }
 
 void Lane::close() {
-  std::vector<std::shared_ptr<Parcel>> dropped;  // after the lock: ending a table may unpin it
+  std::vector<std::shared_ptr<StagedBatch>> dropped;  // after the lock: ending a table may unpin it
   const Lock lock = enter();
   closed_ = true;
   for (Entry& entry : entries_) {
-    if (entry.parcel) dropped.push_back(std::move(entry.parcel));
+    if (entry.staged) dropped.push_back(std::move(entry.staged));
   }
   shut_down();
   arrival_.notify_all();
@@ -407,7 +407,7 @@ void Lane::close() {
 void Lane::shut_down() {
   running_.reset();
   room_.notify_all();
-  for (const auto& [uploader, channel] : std::exchange(uplinks_, {})) uploader->close(*channel);
+  for (const auto& [uploader, channel] : std::exchange(targets_, {})) uploader->close(*channel);
   for (Entry& entry : entries_) entry = {};
   announce_depth();
 }

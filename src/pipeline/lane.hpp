@@ -15,8 +15,8 @@
 #include "core/fork.hpp"
 #include "core/wait.hpp"
 #include "forebay/device.hpp"
-#include "pipeline/parcel.hpp"
 #include "pipeline/runtime.hpp"
+#include "pipeline/staged_batch.hpp"
 #include "trace/counters.hpp"
 
 namespace forebay::detail {
@@ -51,22 +51,22 @@ struct LaneOptions {
 // error or an interrupt in between loses nothing. In a forked child, every call throws.
 class Lane : public std::enable_shared_from_this<Lane> {
  public:
-  static constexpr std::size_t kMostDepth = std::size_t{1} << 16U;
-  static constexpr std::size_t kMostGpus = 64;
+  static constexpr std::size_t kMaxDepth = std::size_t{1} << 16U;
+  static constexpr std::size_t kMaxGpus = 64;
 
   struct Front {
     Ticket ticket;
-    std::shared_ptr<const Parcel> parcel;
+    std::shared_ptr<const StagedBatch> staged;
   };
 
-  // Throws DeviceError if the device cannot be had. Starts no GPU until a parcel needs it.
+  // Throws DeviceError if the device cannot be had. Starts no GPU until a staged batch needs it.
   static std::shared_ptr<Lane> open(Runtime& runtime, LaneOptions options);
 
   // Waits for room. Throws Timeout, or Closed, which is also the answer past the end.
   [[nodiscard]] Ticket claim(const Wait& wait = {});
   [[nodiscard]] std::optional<Ticket> try_claim();  // nothing if claim would wait or throw
   // On a closed lane, these three do nothing.
-  void commit(Ticket ticket, std::shared_ptr<Parcel> parcel);
+  void commit(Ticket ticket, std::shared_ptr<StagedBatch> staged);
   void fail(Ticket ticket, std::exception_ptr error);
   void finish(Ticket ticket);  // the stream ends before this ticket
 
@@ -74,11 +74,13 @@ class Lane : public std::enable_shared_from_this<Lane> {
   // stores. Throws Closed or Timeout, or the fault() if it would have to wait. If the device has no
   // room for the batch, the frameworks are first asked for their cached memory, on this thread.
   [[nodiscard]] std::optional<Front> front(const Wait& wait = {});
-  // Does nothing unless that ticket is the front. A parcel that was no batch is not `counted`.
+  // Does nothing unless that ticket is the front. A staged batch that was no batch is not
+  // `counted`.
   void pop(Ticket ticket, bool counted = true);
 
-  // In a lane that stores and settles: waits until at most `most` parcels are still on the host.
-  // False at the deadline. Rethrows the failure that holds them up, having tried as front() does.
+  // In a lane that stores and settles: waits until at most `most` staged batches are still on the
+  // host. False at the deadline. Rethrows the failure that holds them up, having tried as front()
+  // does.
   [[nodiscard]] bool await_uploads(std::size_t most, const Wait& wait);
   void stop_awaiting_uploads();  // those calls return true from now on
 
@@ -109,13 +111,13 @@ class Lane : public std::enable_shared_from_this<Lane> {
   [[nodiscard]] Runtime& runtime() const { return runtime_; }
   [[nodiscard]] const std::string& operation() const { return options_.operation; }
   [[nodiscard]] Counters& counters() const { return *options_.counters; }
-  [[nodiscard]] bool inherited() const { return birthplace_.inherited(); }
+  [[nodiscard]] bool inherited() const { return fork_guard_.inherited(); }
 
  private:
   struct Entry {
     enum class State { kClaimed, kUploading, kReady };
     State state = State::kClaimed;
-    std::shared_ptr<Parcel> parcel = nullptr;
+    std::shared_ptr<StagedBatch> staged = nullptr;
     std::exception_ptr error = nullptr;
     std::uint64_t awaited = 0;  // a bit for each GPU that has yet to answer,
     std::uint64_t failed = 0;   // and for each whose answer was an error
@@ -126,7 +128,7 @@ class Lane : public std::enable_shared_from_this<Lane> {
     [[nodiscard]] bool is_refused() const;  // for lack of device memory
   };
 
-  struct Uplink {
+  struct UploadTarget {
     Uploader* uploader;
     std::shared_ptr<Uploader::Channel> channel;
   };
@@ -138,7 +140,7 @@ class Lane : public std::enable_shared_from_this<Lane> {
   void connect();
   void submit(Ticket ticket, Entry& entry);
   void answer(std::size_t shard, Ticket ticket, std::exception_ptr error);
-  void note_fault(std::exception_ptr error);
+  void record_fault(std::exception_ptr error);
   void await_front(const Wait& wait, Lock& lock);
   void retry_refused();
   [[nodiscard]] bool release_caches(const Entry& entry, Lock& lock);
@@ -151,7 +153,7 @@ class Lane : public std::enable_shared_from_this<Lane> {
   [[nodiscard]] bool front_is_known() const;
   void throw_if_closed() const;
 
-  const Birthplace birthplace_;
+  const ForkGuard fork_guard_;
   Runtime& runtime_;
   LaneOptions options_;
 
@@ -160,8 +162,9 @@ class Lane : public std::enable_shared_from_this<Lane> {
   std::condition_variable arrival_;
   std::deque<Entry> entries_;  // from ticket popped_ on
   Ticket popped_ = 0;
-  Ticket submitted_ = 0;  // the uploader gets parcels in order, so the front never waits for a slot
-  Ticket answered_ = 0;   // the parcels before this one are on the device
+  Ticket submitted_ =
+      0;  // the uploader gets staged batches in order, so the front never waits for a slot
+  Ticket answered_ = 0;  // the staged batches before this one are on the device
   std::optional<Ticket> end_;
   Ticket limit_ = UINT64_MAX;
   std::size_t waiting_producers_ = 0;
@@ -172,7 +175,7 @@ class Lane : public std::enable_shared_from_this<Lane> {
   std::optional<Stopwatch::Interval> running_;
   std::size_t largest_ = 0;
   std::size_t demand_ = 0;
-  std::vector<Uplink> uplinks_;  // one for each shard, from the first upload until the end
+  std::vector<UploadTarget> targets_;  // one for each shard, from the first upload until the end
   std::exception_ptr fault_;
 };
 

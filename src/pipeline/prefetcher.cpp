@@ -89,7 +89,7 @@ std::optional<Batch> Prefetcher::next(NextOptions options) {
   }
   auto front = lane.front(wait);
   if (!front) return std::nullopt;
-  Batch batch = detail::lend(lane.operation(), std::move(front->parcel), options.stream);
+  Batch batch = detail::lend(lane.operation(), std::move(front->staged), options.stream);
   lane.pop(front->ticket);
   return batch;
 }

@@ -12,7 +12,7 @@ namespace forebay::detail {
 namespace {
 
 constexpr std::size_t kColdPieces = 32;
-constexpr std::size_t kMostColdRows = 64;  // in a piece, which is as long as closing may take
+constexpr std::size_t kMaxColdRows = 64;  // in a piece, which is as long as closing may take
 
 long waits_for_storage() {
   rusage usage{};
@@ -25,7 +25,7 @@ long waits_for_storage() {
 bool read_in_pieces(Runtime& runtime, std::size_t count, std::size_t most, bool cold,
                     const ReadPiece& read) {
   if (count == 0) return cold;
-  if (cold) most = std::min({most, kMostColdRows, divide_up(count, kColdPieces)});
+  if (cold) most = std::min({most, kMaxColdRows, divide_up(count, kColdPieces)});
   std::atomic<bool> waited = false;
   std::atomic<bool> failed = false;
   std::exception_ptr error;

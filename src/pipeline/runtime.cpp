@@ -13,11 +13,11 @@ namespace forebay {
 namespace detail {
 namespace {
 
-std::size_t default_pinned_limit(const Allowance& allowance) {
+std::size_t default_pinned_limit(const ResourceLimits& limits) {
   constexpr const char* kVariable = "FOREBAY_PINNED_LIMIT";
   const char* text = std::getenv(kVariable);
   if (text != nullptr && *text != '\0') return parse_size(kVariable, text);
-  return allowance.memory / 4 / allowance.local_ranks;
+  return limits.memory / 4 / limits.local_ranks;
 }
 
 }  // namespace
@@ -25,15 +25,15 @@ std::size_t default_pinned_limit(const Allowance& allowance) {
 Runtime& Runtime::get() {
   static constinit std::atomic<Runtime*> current{nullptr};  // no lock that a fork could leave held
   Runtime* runtime = current.load();
-  if (runtime != nullptr && !runtime->birthplace_.inherited()) return *runtime;
-  const auto allowance = Allowance::detect();
-  auto fresh = std::make_unique<Runtime>(allowance, default_pinned_limit(allowance));
+  if (runtime != nullptr && !runtime->fork_guard_.inherited()) return *runtime;
+  const auto limits = ResourceLimits::detect();
+  auto fresh = std::make_unique<Runtime>(limits, default_pinned_limit(limits));
   return current.compare_exchange_strong(runtime, fresh.get()) ? *fresh.release() : *runtime;
 }
 
-Runtime::Runtime(const Allowance& allowance, std::size_t pinned_limit)
-    : threads_(std::min(allowance.cpus, kMostCopyThreads) - 1),
-      blocks_(std::make_unique<BlockPool>(pinned_limit, allowance.memory)) {}
+Runtime::Runtime(const ResourceLimits& limits, std::size_t pinned_limit)
+    : threads_(std::min(limits.cpus, kMaxCopyThreads) - 1),
+      blocks_(std::make_unique<BlockPool>(pinned_limit, limits.memory)) {}
 
 // The copying threads use the blocks, and the blocks are unpinned through those threads' GPUs.
 Runtime::~Runtime() {

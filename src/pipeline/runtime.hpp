@@ -5,15 +5,15 @@
 #include <mutex>
 #include <string_view>
 
-#include "core/allowance.hpp"
 #include "core/fork.hpp"
+#include "core/resource_limits.hpp"
 #include "core/system.hpp"
 #include "core/thread_pool.hpp"
 #include "forebay/stats.hpp"
 #include "memory/block_pool.hpp"
 #include "memory/user_pins.hpp"
-#include "pipeline/readback/downloader.hpp"
 #include "pipeline/uploader.hpp"
+#include "readback/downloader.hpp"
 
 namespace forebay::detail {
 
@@ -21,13 +21,13 @@ namespace forebay::detail {
 class Runtime {
  public:
   // The caller included. This many outrun any link to a GPU; more only compete for the memory bus.
-  static constexpr std::size_t kMostCopyThreads = 16;
+  static constexpr std::size_t kMaxCopyThreads = 16;
 
   // The process's own. It is never destroyed, so batches and threads may outlast main(). A forked
   // child leaves its parent's alone and gets a new one.
   static Runtime& get();
 
-  Runtime(const Allowance& allowance, std::size_t pinned_limit);
+  Runtime(const ResourceLimits& limits, std::size_t pinned_limit);
   Runtime(const Runtime&) = delete;
   ~Runtime();
 
@@ -55,7 +55,7 @@ class Runtime {
  private:
   const Driver& driver_for(std::string_view operation, int index);
 
-  const Birthplace birthplace_;
+  const ForkGuard fork_guard_;
   ThreadPool threads_;
   ThreadPool readers_{15};  // storage needs about 16 reads in flight, however few the cores
   std::unique_ptr<BlockPool> blocks_;

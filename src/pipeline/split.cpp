@@ -22,10 +22,10 @@ std::size_t start_of_shard(const Leaf& leaf, std::size_t index, std::size_t coun
 
 using LeavesByOffset = std::map<std::size_t, std::size_t>;  // the numbers of those in the slot
 
-std::shared_ptr<Parcel> make_shard(const Parcel& parcel, const LeavesByOffset& leaves,
-                                   std::size_t index, std::size_t count) {
-  auto shard = std::make_shared<Parcel>();
-  shard->leaves.resize(parcel.leaves.size());
+std::shared_ptr<StagedBatch> make_shard(const StagedBatch& staged, const LeavesByOffset& leaves,
+                                        std::size_t index, std::size_t count) {
+  auto shard = std::make_shared<StagedBatch>();
+  shard->leaves.resize(staged.leaves.size());
   const auto send = [&](Transfer part, std::size_t begin, std::size_t bytes) {
     part.from += begin;
     part.bytes = bytes;
@@ -33,13 +33,13 @@ std::shared_ptr<Parcel> make_shard(const Parcel& parcel, const LeavesByOffset& l
     shard->slot_bytes = part.offset + bytes;
     return shard->transfers.emplace_back(std::move(part)).offset;
   };
-  for (const Transfer& transfer : parcel.transfers) {
+  for (const Transfer& transfer : staged.transfers) {
     const bool whole = transfer.bytes < kBigLeafBytes;
     const std::size_t base = whole ? send(transfer, 0, transfer.bytes) : 0;
     const auto end = leaves.lower_bound(transfer.offset + transfer.bytes);
     for (auto next = leaves.lower_bound(transfer.offset); next != end; ++next) {
       const std::size_t i = next->second;
-      const Leaf& leaf = parcel.leaves[i];
+      const Leaf& leaf = staged.leaves[i];
       const std::size_t within = leaf.offset - transfer.offset;
       Leaf& part = shard->leaves[i] = {.bytes = leaf.bytes, .on_device = true};
       if (!whole && !leaf.shape.empty()) {
@@ -55,16 +55,16 @@ std::shared_ptr<Parcel> make_shard(const Parcel& parcel, const LeavesByOffset& l
 
 }  // namespace
 
-void split(Parcel& parcel, std::size_t count) {
+void split(StagedBatch& staged, std::size_t count) {
   LeavesByOffset leaves;
-  for (std::size_t i = 0; i < parcel.leaves.size(); ++i) {
-    const Leaf& leaf = parcel.leaves[i];
+  for (std::size_t i = 0; i < staged.leaves.size(); ++i) {
+    const Leaf& leaf = staged.leaves[i];
     if (leaf.on_device && leaf.bytes > 0) leaves.emplace(leaf.offset, i);
   }
-  std::vector<std::shared_ptr<Parcel>> shards(count);
-  for (std::size_t i = 0; i < count; ++i) shards[i] = make_shard(parcel, leaves, i, count);
-  parcel.shards = std::move(shards);
-  parcel.transfers.clear();
+  std::vector<std::shared_ptr<StagedBatch>> shards(count);
+  for (std::size_t i = 0; i < count; ++i) shards[i] = make_shard(staged, leaves, i, count);
+  staged.shards = std::move(shards);
+  staged.transfers.clear();
 }
 
 void hand_over_shares(std::string_view operation, std::span<const Part> parts,
@@ -73,7 +73,7 @@ void hand_over_shares(std::string_view operation, std::span<const Part> parts,
   const Gpu::Scope scope(gpu);
   std::vector<std::size_t> joined(shares.size());  // each leaf's bytes in the parts so far
   for (const Part& part : parts) {
-    const auto& shards = part.parcel->shards;
+    const auto& shards = part.staged->shards;
     std::vector<std::optional<SlotUse>> uses(shards.size());
     // Copies what one shard has from byte `at` of a leaf on, and says how much that was.
     const auto copy_some = [&](std::size_t leaf, std::size_t at, std::size_t most,
@@ -93,7 +93,7 @@ void hand_over_shares(std::string_view operation, std::span<const Part> parts,
     };
 
     for (std::size_t i = 0; i < shares.size(); ++i) {
-      const Leaf& leaf = part.parcel->leaves.at(i);
+      const Leaf& leaf = part.staged->leaves.at(i);
       const Share& share = shares[i];
       const std::size_t first = std::exchange(joined[i], joined[i] + part.bytes_in(leaf));
       const std::size_t end = std::min(joined[i], share.begin + share.bytes);

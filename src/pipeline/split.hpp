@@ -5,13 +5,13 @@
 #include <span>
 #include <string_view>
 
-#include "pipeline/parcel.hpp"
+#include "pipeline/staged_batch.hpp"
 
 namespace forebay::detail {
 
-// Turns the parcel's transfers into `count` shards that share its blocks. Rows are dealt as
+// Turns the staged batch's transfers into `count` shards that share its blocks. Rows are dealt as
 // torch.tensor_split deals them; a small transfer is cheaper sent whole to every GPU.
-void split(Parcel& parcel, std::size_t count);
+void split(StagedBatch& staged, std::size_t count);
 
 // Bytes [begin, begin + bytes) of one leaf of the joined parts, and where they are wanted.
 struct Share {
@@ -20,8 +20,9 @@ struct Share {
   std::size_t bytes = 0;
 };
 
-// As hand_over, for the device leaves of split parcels, and the GPU that has shard number `shard`.
-// Rows that went to another GPU, as a queue's do when a get is not a whole chunk, come from there.
+// As hand_over, for the device leaves of split staged batches, and the GPU that has shard number
+// `shard`. Rows that went to another GPU, as a queue's do when a get is not a whole chunk, come
+// from there.
 void hand_over_shares(std::string_view operation, std::span<const Part> parts,
                       std::span<const Share> shares, std::size_t shard, Gpu& gpu, Stream stream);
 

@@ -6,7 +6,7 @@
 
 #include "core/layout.hpp"
 #include "ops/copy.hpp"
-#include "pipeline/table/deferred.hpp"
+#include "table/deferred.hpp"
 
 namespace forebay::detail {
 namespace {
@@ -33,14 +33,14 @@ bool LaneBlocks::is_pinned(const void* data, std::size_t bytes) {
 }
 
 Layout lay_out(BlockSource& blocks, std::span<const Input> inputs) {
-  Layout layout{std::make_shared<Parcel>(), std::vector<std::byte*>(inputs.size())};
-  Parcel& parcel = *layout.parcel;
+  Layout layout{std::make_shared<StagedBatch>(), std::vector<std::byte*>(inputs.size())};
+  StagedBatch& staged = *layout.staged;
 
   // In the slot, the small leaves come first.
   Pack for_host;
   Pack for_device;
   std::size_t block_bytes = 0;
-  parcel.leaves.reserve(inputs.size());
+  staged.leaves.reserve(inputs.size());
   for (const Input& input : inputs) {
     Leaf leaf{input.view.dtype, input.view.shape,
               dense_bytes(blocks.operation(), input.view.dtype, input.view.shape), input.to_device};
@@ -52,7 +52,7 @@ Layout lay_out(BlockSource& blocks, std::span<const Input> inputs) {
       leaf.offset = round_up(pack.bytes, kLeafAlignment);
       if (leaf.bytes > 0) pack.bytes = leaf.offset + leaf.bytes;
     }
-    parcel.leaves.push_back(std::move(leaf));
+    staged.leaves.push_back(std::move(leaf));
   }
   for (const Pack* pack : {&for_host, &for_device}) {
     if (pack->bytes > 0) block_bytes += buffer_size_for(pack->bytes);
@@ -61,14 +61,14 @@ Layout lay_out(BlockSource& blocks, std::span<const Input> inputs) {
   if (for_host.bytes > 0) for_host.block = blocks.acquire(for_host.bytes, Bound::kHost);
   if (for_device.bytes > 0) {
     for_device.block = blocks.acquire(for_device.bytes, Bound::kDevice);
-    parcel.transfers.push_back({for_device.block->data(), for_device.bytes, 0, for_device.block});
+    staged.transfers.push_back({for_device.block->data(), for_device.bytes, 0, for_device.block});
   }
-  parcel.slot_bytes = for_device.bytes;
+  staged.slot_bytes = for_device.bytes;
 
   std::vector<Transfer> trailing;
   for (std::size_t i = 0; i < inputs.size(); ++i) {
     const Input& input = inputs[i];
-    Leaf& leaf = parcel.leaves[i];
+    Leaf& leaf = staged.leaves[i];
     if (leaf.bytes == 0) continue;
     if (leaf.bytes < kBigLeafBytes) {
       const Lease& pack = (leaf.on_device ? for_device : for_host).block;
@@ -81,11 +81,11 @@ Layout lay_out(BlockSource& blocks, std::span<const Input> inputs) {
       if (!input.block) layout.places[i] = leaf.block->data();
       continue;
     }
-    leaf.offset = round_up(parcel.slot_bytes, kLeafAlignment);
-    parcel.slot_bytes = leaf.offset + leaf.bytes;
+    leaf.offset = round_up(staged.slot_bytes, kLeafAlignment);
+    staged.slot_bytes = leaf.offset + leaf.bytes;
     if (input.block ||
         (input.borrowed && is_dense(input.view) && blocks.is_pinned(input.view.data, leaf.bytes))) {
-      parcel.transfers.push_back({static_cast<const std::byte*>(input.view.data), leaf.bytes,
+      staged.transfers.push_back({static_cast<const std::byte*>(input.view.data), leaf.bytes,
                                   leaf.offset, input.block, input.borrowed});
     } else {
       const Lease block = blocks.acquire(leaf.bytes, Bound::kDevice);
@@ -94,7 +94,7 @@ Layout lay_out(BlockSource& blocks, std::span<const Input> inputs) {
       trailing.push_back({block->data(), leaf.bytes, leaf.offset, block});
     }
   }
-  parcel.transfers.insert(parcel.transfers.end(), trailing.begin(), trailing.end());
+  staged.transfers.insert(staged.transfers.end(), trailing.begin(), trailing.end());
   return layout;
 }
 
@@ -104,7 +104,7 @@ void stage(Lane& lane, Ticket ticket, std::span<const Input> inputs,
   for (const Input& input : inputs) dense_bytes(lane.operation(), input.view);
   LaneBlocks blocks(lane);
   Layout layout = lay_out(blocks, inputs);
-  const auto& parcel = layout.parcel;
+  const auto& staged = layout.staged;
 
   // Big leaves for one GPU are copied last, so that their upload can follow close behind.
   // Deferred rows come later still, and take their place.
@@ -114,7 +114,7 @@ void stage(Lane& lane, Ticket ticket, std::span<const Input> inputs,
   CopyJob last;
   for (std::size_t i = 0; i < inputs.size(); ++i) {
     if (layout.places[i] == nullptr) continue;
-    const Leaf& leaf = parcel->leaves[i];
+    const Leaf& leaf = staged->leaves[i];
     const bool trails = layout.trailing_bytes > 0 && leaf.on_device && leaf.bytes >= kBigLeafBytes;
     (trails ? last : first).add(layout.places[i], inputs[i].view);
     lane.counters().copied_bytes += leaf.bytes;
@@ -122,17 +122,17 @@ void stage(Lane& lane, Ticket ticket, std::span<const Input> inputs,
   first.run(lane.runtime().threads());
   if (layout.trailing_bytes == 0) {
     copying.reset();
-    return commit_with_rows(lane, ticket, std::move(layout.parcel), poll);
+    return commit_with_rows(lane, ticket, std::move(layout.staged), poll);
   }
 
   std::size_t total = 0;
-  for (const Transfer& transfer : parcel->transfers) total += transfer.bytes;
+  for (const Transfer& transfer : staged->transfers) total += transfer.bytes;
   Uploader& uploader = lane.uploader();
   bool committed = false;
   last.run(lane.runtime().threads(), [&](std::size_t bytes) {
-    parcel->filled = total - layout.trailing_bytes + bytes;
+    staged->filled = total - layout.trailing_bytes + bytes;
     if (std::exchange(committed, true)) return uploader.wake();
-    lane.commit(ticket, parcel);
+    lane.commit(ticket, staged);
   });
 }
 

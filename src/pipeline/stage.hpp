@@ -52,9 +52,9 @@ class LaneBlocks final : public BlockSource {
   Lane& lane_;
 };
 
-// A parcel whose blocks are yet to be written.
+// A staged batch whose blocks are yet to be written.
 struct Layout {
-  std::shared_ptr<Parcel> parcel;
+  std::shared_ptr<StagedBatch> staged;
   std::vector<std::byte*> places;  // where to write each input; null if it needs no writing
   std::size_t trailing_bytes = 0;  // of the big leaves to write for the device: the last transfers
 };

@@ -107,7 +107,7 @@ void StepMeter::read_events(Loop& loop) {
           call.busy = time_between(*gpu, events[1], events[2]);
           call.lost = lost;
           call.on_device = true;
-        } else if (loop.unread.size() <= kMostUnread) {
+        } else if (loop.unread.size() <= kMaxUnread) {
           return;
         }
       }

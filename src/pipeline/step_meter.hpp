@@ -19,7 +19,7 @@ namespace forebay::detail {
 // the stream had nothing to do but wait for the batch. The host never waits for these events.
 class StepMeter {
  public:
-  static constexpr std::size_t kMostUnread = 4096;  // calls; older ones get the host's times
+  static constexpr std::size_t kMaxUnread = 4096;  // calls; older ones get the host's times
 
   // Where the loop's work goes. With no GPU, the host's times stand for it.
   struct Place {

@@ -31,7 +31,8 @@ class Uploader::Channel {
   std::deque<Job> queued;
   std::uint64_t first = 0;
   std::size_t window = 0;
-  bool stalled = false;  // there was no room for its current parcel, which waits for another try
+  bool stalled =
+      false;  // there was no room for its current staged batch, which waits for another try
   bool closed = false;
 
   // The uploader's thread alone uses these.
@@ -63,10 +64,10 @@ std::shared_ptr<Uploader::Channel> Uploader::open(Client client) {
   return channel;
 }
 
-void Uploader::submit(Channel& channel, std::uint64_t ticket, std::shared_ptr<Parcel> parcel) {
+void Uploader::submit(Channel& channel, std::uint64_t ticket, std::shared_ptr<StagedBatch> staged) {
   {
     const Lock lock(mutex_);
-    channel.queued.push_back({.ticket = ticket, .parcel = std::move(parcel)});
+    channel.queued.push_back({.ticket = ticket, .staged = std::move(staged)});
   }
   wake();
 }
@@ -187,24 +188,24 @@ Uploader::Step Uploader::visit(const std::shared_ptr<Channel>& channel) {
 
   std::exception_ptr error = fault_;
   try {
-    if (!error && !job->parcel->slot) {
+    if (!error && !job->staged->slot) {
       if (const Step step = take_slot(*channel, *job); step != Step::kAdvanced) return step;
     }
   } catch (const OutOfMemory&) {
     error = std::current_exception();
   }
   if (!error) {
-    Parcel& parcel = *job->parcel;
-    if (job->transfer == parcel.transfers.size()) {
+    StagedBatch& staged = *job->staged;
+    if (job->transfer == staged.transfers.size()) {
       assemble_piece(*channel, *job);
     } else if (!send_piece(*channel, *job)) {
       return Step::kIdle;
     }
-    if (job->transfer < parcel.transfers.size() || job->assembly < parcel.assemblies.size()) {
+    if (job->transfer < staged.transfers.size() || job->assembly < staged.assemblies.size()) {
       return Step::kAdvanced;
     }
-    parcel.transfers.clear();
-    parcel.assemblies.clear();
+    staged.transfers.clear();
+    staged.assemblies.clear();
   }
 
   const std::uint64_t ticket = job->ticket;
@@ -227,7 +228,7 @@ Uploader::Step Uploader::visit(const std::shared_ptr<Channel>& channel) {
 // A lane has one slot more than its window, for the batch that the consumer's stream has yet to
 // read. A host that runs far ahead of the device waits here, instead of filling it with slots.
 Uploader::Step Uploader::take_slot(Channel& channel, Job& job) {
-  const std::size_t bytes = job.parcel->slot_bytes;
+  const std::size_t bytes = job.staged->slot_bytes;
   slots_.reclaim();
   std::size_t ahead = 0;
   {
@@ -238,13 +239,13 @@ Uploader::Step Uploader::take_slot(Channel& channel, Job& job) {
   channel.largest = std::max(channel.largest, buffer_size_for(bytes));
   const std::size_t allocations = slots_.allocations();
   const bool had_spare = slots_.has_spare();  // which may be freed just after a failed attempt
-  job.parcel->slot = slots_.acquire(bytes, channel.draining);
+  job.staged->slot = slots_.acquire(bytes, channel.draining);
   if (slots_.allocations() > allocations) slots_.shed(worth_keeping(slot_demand()), {});
-  if (job.parcel->slot) return Step::kAdvanced;
+  if (job.staged->slot) return Step::kAdvanced;
 
   // On a nearly full device, make do with the slots that there are, the last epoch's included.
   if (had_spare || slots_.has_spare()) return Step::kNeedsSlot;
-  // A producer may be waiting for a settled parcel, so that one cannot wait for the consumer.
+  // A producer may be waiting for a settled staged batch, so that one cannot wait for the consumer.
   if (ahead > 0 && !channel.client.settle) return Step::kIdle;
   refuse(channel.client.operation, bytes);
 }
@@ -278,15 +279,15 @@ void Uploader::refuse(std::string_view operation, std::size_t bytes) const {
 
 // Enqueues up to one piece of what is filled. False if nothing is.
 bool Uploader::send_piece(Channel& channel, Job& job) {
-  Parcel& parcel = *job.parcel;
-  std::size_t budget = std::min(kPieceBytes, parcel.filled.load() - job.sent);
+  StagedBatch& staged = *job.staged;
+  std::size_t budget = std::min(kPieceBytes, staged.filled.load() - job.sent);
   if (budget == 0) return false;
 
   const Gpu::Scope scope(gpu_);
   Piece& piece = add_piece(channel);
-  piece.clock = parcel.transfers[job.transfer].clock;
-  while (budget > 0 && job.transfer < parcel.transfers.size()) {
-    const Transfer& transfer = parcel.transfers[job.transfer];
+  piece.clock = staged.transfers[job.transfer].clock;
+  while (budget > 0 && job.transfer < staged.transfers.size()) {
+    const Transfer& transfer = staged.transfers[job.transfer];
     if (transfer.clock != piece.clock) break;
     const std::byte* from = transfer.from + job.within;
     std::size_t bytes = std::min(budget, transfer.bytes - job.within);
@@ -304,7 +305,7 @@ bool Uploader::send_piece(Channel& channel, Job& job) {
     }
     piece.sources.push_back(std::move(source));
     begin(piece, bytes);
-    gpu_.copy_to_device(parcel.slot->address() + transfer.offset + job.within, from, bytes,
+    gpu_.copy_to_device(staged.slot->address() + transfer.offset + job.within, from, bytes,
                         stream_);
     budget -= bytes;
     job.sent += bytes;
@@ -314,14 +315,14 @@ bool Uploader::send_piece(Channel& channel, Job& job) {
       job.within = 0;
     }
   }
-  end(piece, *parcel.slot);
+  end(piece, *staged.slot);
   return true;
 }
 
 // A kernel that reads the host takes the bus as a copy does, so it too goes in pieces.
 void Uploader::assemble_piece(const Channel& channel, Job& job) {
-  const Assembly& assembly = job.parcel->assemblies[job.assembly];
-  Slot& slot = *job.parcel->slot;
+  const Assembly& assembly = job.staged->assemblies[job.assembly];
+  Slot& slot = *job.staged->slot;
   DeviceGather part = assembly.job;
   part.count = std::clamp<std::size_t>(kPieceBytes / part.row_bytes, 1, part.count - job.within);
   part.to += slot.address() + job.within * part.row_bytes;
@@ -363,14 +364,14 @@ void Uploader::end(Piece& piece, Slot& slot) {
 
 void Uploader::retire_piece() {
   gpu_.sleep_until(in_flight_.front().done);
-  note_time(in_flight_.front());
+  record_time(in_flight_.front());
   Piece piece = std::move(in_flight_.front());
   in_flight_.pop_front();
   piece.sources.clear();
   if (piece.settles) piece.settles->client.answer(piece.ticket, nullptr);
 }
 
-void Uploader::note_time(const Piece& piece) {
+void Uploader::record_time(const Piece& piece) {
   if (!piece.began) return;
   const trace::Time length = std::llround(gpu_.elapsed(piece.began, piece.done) * 1e9);
   if (piece.clock) *piece.clock += length;

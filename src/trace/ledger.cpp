@@ -22,7 +22,7 @@ Ledger::Bin joined(const Ledger::Bin& a, const Ledger::Bin& b) {
 void Ledger::add(const Call& call) {
   const bool is_batch = call.outcome == Outcome::kBatch;
   steady_ |=
-      (!at_start_ && call.outcome != Outcome::kOpened) || startup_batches >= kMostStartupBatches;
+      (!at_start_ && call.outcome != Outcome::kOpened) || startup_batches >= kMaxStartupBatches;
   const bool starts_epoch = at_start_;
   if (call.outcome != Outcome::kFailed) at_start_ = !is_batch;
   if (!steady_) {
@@ -49,9 +49,9 @@ void Ledger::add(const Call& call) {
 }
 
 void Ledger::bin(Time lost, Time busy) {
-  if (bins.size() == kMostBins && bins.back().steps == steps_per_bin_) {
-    for (std::size_t i = 0; i < kMostBins / 2; ++i) bins[i] = joined(bins[2 * i], bins[2 * i + 1]);
-    bins.resize(kMostBins / 2);
+  if (bins.size() == kMaxBins && bins.back().steps == steps_per_bin_) {
+    for (std::size_t i = 0; i < kMaxBins / 2; ++i) bins[i] = joined(bins[2 * i], bins[2 * i + 1]);
+    bins.resize(kMaxBins / 2);
     steps_per_bin_ *= 2;
   }
   if (bins.empty() || bins.back().steps == steps_per_bin_) bins.emplace_back();

@@ -35,8 +35,8 @@ struct Call {
 // first batch, and the first step's compiling. What an epoch's end and the next one's start take
 // goes to the step that follows them.
 struct Ledger {
-  static constexpr std::size_t kMostBins = 1024;
-  static constexpr std::int64_t kMostStartupBatches = 3;  // for a loop that keeps starting over
+  static constexpr std::size_t kMaxBins = 1024;
+  static constexpr std::int64_t kMaxStartupBatches = 3;  // for a loop that keeps starting over
 
   struct Bin {
     std::int64_t steps = 0;

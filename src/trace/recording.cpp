@@ -59,12 +59,12 @@ Map::mapped_type* entry_in(Map& map, const typename Map::key_type& key, std::siz
 void Recording::add(Span span, const Usage& usage) {
   if (span.end < began) return;
   span.begin = std::max(span.begin, began);
-  if (spans.size() < kMostSpans) {
+  if (spans.size() < kMaxSpans) {
     spans.push_back(span);
   } else {
-    spans[kFirstSpans + overwritten++ % (kMostSpans - kFirstSpans)] = span;
+    spans[kFirstSpans + overwritten++ % (kMaxSpans - kFirstSpans)] = span;
   }
-  Total* total = entry_in(totals, {span.subject, span.track, span.kind}, kMostTotals);
+  Total* total = entry_in(totals, {span.subject, span.track, span.kind}, kMaxTotals);
   if (total == nullptr) {
     ++uncounted;
     return;
@@ -78,7 +78,7 @@ void Recording::add(Span span, const Usage& usage) {
 
 void Recording::add(const Call& call) {
   if (call.begin < began) return;
-  if (Ledger* ledger = entry_in(ledgers, {call.subject, call.track}, kMostLedgers)) {
+  if (Ledger* ledger = entry_in(ledgers, {call.subject, call.track}, kMaxLedgers)) {
     ledger->add(call);
   } else {
     ++uncounted;
@@ -115,7 +115,7 @@ void record(const Call& call) noexcept {
 
 void record_reader(Subject source, Subject reader) noexcept {
   for_each_running([&](Recording& recording) {
-    if (Subject* known = entry_in(recording.readers, source, Recording::kMostTotals)) {
+    if (Subject* known = entry_in(recording.readers, source, Recording::kMaxTotals)) {
       *known = reader;
     }
   });

@@ -16,10 +16,10 @@ namespace forebay::detail::trace {
 // All that one profile knows, in under 8 MiB. Totals and ledgers cover the whole run. Of the spans
 // themselves it keeps the first and the latest.
 struct Recording {
-  static constexpr std::size_t kMostSpans = std::size_t{1} << 17U;
-  static constexpr std::size_t kFirstSpans = kMostSpans / 8;
-  static constexpr std::size_t kMostTotals = 8192;
-  static constexpr std::size_t kMostLedgers = 64;
+  static constexpr std::size_t kMaxSpans = std::size_t{1} << 17U;
+  static constexpr std::size_t kFirstSpans = kMaxSpans / 8;
+  static constexpr std::size_t kMaxTotals = 8192;
+  static constexpr std::size_t kMaxLedgers = 64;
 
   struct Total {
     std::int64_t count = 0;
@@ -29,7 +29,7 @@ struct Recording {
     Usage usage;
   };
 
-  Recording() { spans.reserve(kMostSpans); }  // untouched, so it costs only what is used
+  Recording() { spans.reserve(kMaxSpans); }  // untouched, so it costs only what is used
 
   // Both leave out what came before `began`.
   void add(Span span, const Usage& usage = {});

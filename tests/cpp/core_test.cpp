@@ -1,4 +1,4 @@
-// Sizes, shapes, the process's allowance, waits and the thread pool.
+// Sizes, shapes, the process's resource limits, waits and the thread pool.
 #include <sched.h>
 #include <unistd.h>
 
@@ -54,7 +54,7 @@ TEST(Layout, AViewThatCannotBeReadIsRefused) {
 }
 
 // A made-up /proc and /sys, and an environment with no launcher in it.
-class Allowances : public testing::Test {
+class ResourceLimitDetection : public testing::Test {
  protected:
   void SetUp() override {
     forget_launcher();
@@ -86,54 +86,54 @@ class Allowances : public testing::Test {
   std::filesystem::path root;
 };
 
-TEST_F(Allowances, WithoutLimitsItIsTheMachine) {
+TEST_F(ResourceLimitDetection, WithoutLimitsItIsTheMachine) {
   write("proc/self/cgroup", "0::/\nnot a cgroup");
   write("sys/fs/cgroup/memory.max", "max");
   write("sys/fs/cgroup/cpu.max", "max 100000");
   cpu_set_t affinity;
   ASSERT_EQ(sched_getaffinity(0, sizeof affinity, &affinity), 0);
-  const Allowance allowed = Allowance::detect(root);
+  const ResourceLimits allowed = ResourceLimits::detect(root);
   EXPECT_EQ(allowed.memory, static_cast<std::size_t>(sysconf(_SC_PHYS_PAGES) * getpagesize()));
   EXPECT_EQ(allowed.cpus, static_cast<std::size_t>(CPU_COUNT(&affinity)));
   EXPECT_EQ(allowed.local_ranks, 1U);
 }
 
-TEST_F(Allowances, TheTightestAncestorCountsInCgroupV2) {
+TEST_F(ResourceLimitDetection, TheTightestAncestorCountsInCgroupV2) {
   write("proc/self/cgroup", "0::/job/task");
   write("sys/fs/cgroup/job/memory.max", "1048576");
   write("sys/fs/cgroup/job/task/memory.max", "2097152");
   write("sys/fs/cgroup/job/cpu.max", "50000 100000");
   write("sys/fs/cgroup/job/task/cpu.max", "max 100000");
   write("sys/fs/cgroup/other/memory.max", "4096");
-  EXPECT_EQ(Allowance::detect(root).memory, kMiB);
-  EXPECT_EQ(Allowance::detect(root).cpus, 1U);
+  EXPECT_EQ(ResourceLimits::detect(root).memory, kMiB);
+  EXPECT_EQ(ResourceLimits::detect(root).cpus, 1U);
 }
 
-TEST_F(Allowances, AContainerSeesItsCgroupV1LimitsAtTheRoot) {
+TEST_F(ResourceLimitDetection, AContainerSeesItsCgroupV1LimitsAtTheRoot) {
   write("proc/self/cgroup", "4:memory:/docker/abc\n3:cpu,cpuacct:/docker/abc");
   write("sys/fs/cgroup/memory/memory.limit_in_bytes", "1048576");
   write("sys/fs/cgroup/cpu,cpuacct/cpu.cfs_period_us", "100000");
   write("sys/fs/cgroup/cpu,cpuacct/cpu.cfs_quota_us", "-1");
-  EXPECT_EQ(Allowance::detect(root).memory, kMiB);
-  EXPECT_EQ(Allowance::detect(root).cpus, Allowance::detect(root / "absent").cpus);
+  EXPECT_EQ(ResourceLimits::detect(root).memory, kMiB);
+  EXPECT_EQ(ResourceLimits::detect(root).cpus, ResourceLimits::detect(root / "absent").cpus);
   write("sys/fs/cgroup/cpu,cpuacct/cpu.cfs_quota_us", "100000");
-  EXPECT_EQ(Allowance::detect(root).cpus, 1U);
+  EXPECT_EQ(ResourceLimits::detect(root).cpus, 1U);
 }
 
-TEST_F(Allowances, LocalRanksShareTheCpusAndEachKeepsOne) {
+TEST_F(ResourceLimitDetection, LocalRanksShareTheCpusAndEachKeepsOne) {
   for (const char* name : kLaunchers) {
     setenv(name, "4096", 1);
-    EXPECT_EQ(Allowance::detect(root).local_ranks, 4096U) << name;
-    EXPECT_EQ(Allowance::detect(root).cpus, 1U) << name;
+    EXPECT_EQ(ResourceLimits::detect(root).local_ranks, 4096U) << name;
+    EXPECT_EQ(ResourceLimits::detect(root).cpus, 1U) << name;
     setenv(name, "many", 1);
-    EXPECT_EQ(Allowance::detect(root).local_ranks, 1U) << name;
+    EXPECT_EQ(ResourceLimits::detect(root).local_ranks, 1U) << name;
   }
 }
 
-TEST_F(Allowances, LocalRanksShareWhatTheJobWasGivenOfALargeMachine) {
+TEST_F(ResourceLimitDetection, LocalRanksShareWhatTheJobWasGivenOfALargeMachine) {
   setenv("SLURM_STEP_TASKS_PER_NODE", "4(x2),3", 1);
   const auto cpus = [&](std::size_t own) {
-    return Allowance::detect(root, {.online = 128, .own = own}).cpus;
+    return ResourceLimits::detect(root, {.online = 128, .own = own}).cpus;
   };
   EXPECT_EQ(cpus(128), 32U);
   for (const auto& [listing, file] :
@@ -148,28 +148,29 @@ TEST_F(Allowances, LocalRanksShareWhatTheJobWasGivenOfALargeMachine) {
   }
 }
 
-TEST_F(Allowances, TorchrunsRanksShareTheCpusThatItWasConfinedTo) {
+TEST_F(ResourceLimitDetection, TorchrunsRanksShareTheCpusThatItWasConfinedTo) {
   setenv("LOCAL_WORLD_SIZE", "4", 1);
   const CpuCounts confined{.online = 128, .own = 16, .parents = 16};
-  EXPECT_EQ(Allowance::detect(root, confined).cpus, 16U);  // the parent may be this rank's shell
+  EXPECT_EQ(ResourceLimits::detect(root, confined).cpus,
+            16U);  // the parent may be this rank's shell
   setenv("TORCHELASTIC_RUN_ID", "none", 1);
-  EXPECT_EQ(Allowance::detect(root, confined).cpus, 4U);
-  EXPECT_EQ(Allowance::detect(root, {.online = 128, .own = 16}).cpus, 16U);
+  EXPECT_EQ(ResourceLimits::detect(root, confined).cpus, 4U);
+  EXPECT_EQ(ResourceLimits::detect(root, {.online = 128, .own = 16}).cpus, 16U);
 }
 
-TEST_F(Allowances, AQuotaIsFoundWhicheverWayItsControllersAreListed) {
+TEST_F(ResourceLimitDetection, AQuotaIsFoundWhicheverWayItsControllersAreListed) {
   write("proc/self/cgroup", "3:cpuacct,cpu:/pod");
   write("sys/fs/cgroup/cpu,cpuacct/pod/cpu.cfs_period_us", "100000");
   write("sys/fs/cgroup/cpu,cpuacct/pod/cpu.cfs_quota_us", "1150000");
   std::filesystem::create_symlink("cpu,cpuacct", root / "sys/fs/cgroup/cpuacct");
-  EXPECT_EQ(Allowance::detect(root, {.online = 128}).cpus, 12U);
+  EXPECT_EQ(ResourceLimits::detect(root, {.online = 128}).cpus, 12U);
 }
 
 TEST(Wait, AnInterruptRunsUnlockedAndLeavesTheLockHeld) {
   std::mutex mutex;
   std::condition_variable changed;
   Lock lock(mutex);
-  struct Interrupter : Attendant {
+  struct Interrupter : WaitHooks {
     void slow_work_begins() override {}
     [[nodiscard]] bool wants_checks() const override { return true; }
     void check() override {

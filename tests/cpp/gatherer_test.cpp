@@ -1,5 +1,5 @@
 // Batches gathered by native threads and by the consumer.
-#include "pipeline/loader/gatherer.hpp"
+#include "sources/gatherer.hpp"
 
 #include <atomic>
 #include <thread>

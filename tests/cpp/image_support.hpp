@@ -1,4 +1,4 @@
-// Random images and treatments, for the tests and the fuzzer.
+// Random images and all_options, for the tests and the fuzzer.
 #pragma once
 
 #include <cstdint>
@@ -28,19 +28,20 @@ inline std::int64_t random_side(std::mt19937_64& random) {
   return draw_from(random, 1, kind == 0 ? 3 : kind == 1 ? 300 : 70);
 }
 
-inline Treatment random_treatment(std::mt19937_64& random) {
+inline ImageOptions random_options(std::mt19937_64& random) {
   const auto coin = [&] { return random() % 2 == 0; };
   const auto side = [&] { return draw_from(random, 1, coin() ? 4 : 40); };
-  Treatment treatment{.framing = {.height = side(),
-                                  .width = side(),
-                                  .random_crop = coin(),
-                                  .resize = {side(), coin() ? 0 : side()},
-                                  .random_flip = coin(),
-                                  .exif_rotate = coin()}};
-  if (random() % 4 == 0) treatment.framing.scale = {0, coin() ? 1e-3 : 1e30};
-  if (random() % 4 == 0) treatment.framing.ratio = {coin() ? 1e-300 : 9, coin() ? 10 : 1e300};
-  if (random() % 4 == 0) treatment.normalisation = {{1, 2, 3}, {-1, 0, 1}};
-  return treatment;
+  ImageOptions image_options{.crop_options = {.height = side(),
+                                              .width = side(),
+                                              .random_crop = coin(),
+                                              .resize = {side(), coin() ? 0 : side()},
+                                              .random_flip = coin(),
+                                              .exif_rotate = coin()}};
+  if (random() % 4 == 0) image_options.crop_options.scale = {0, coin() ? 1e-3 : 1e30};
+  if (random() % 4 == 0)
+    image_options.crop_options.ratio = {coin() ? 1e-300 : 9, coin() ? 10 : 1e300};
+  if (random() % 4 == 0) image_options.normalisation = {{1, 2, 3}, {-1, 0, 1}};
+  return image_options;
 }
 
 #ifdef FOREBAY_HAS_JPEG

@@ -10,7 +10,7 @@
 #include "image_support.hpp"
 #include "ops/image/jpeg.hpp"
 #include "ops/image/markers.hpp"
-#include "pipeline/loader/image_gatherer.hpp"
+#include "sources/image_gatherer.hpp"
 #include "support.hpp"
 
 #ifdef FOREBAY_HAS_JPEG
@@ -41,10 +41,10 @@ extern "C" boolean jpeg_start_decompress(j_decompress_ptr info) {
 namespace forebay::detail {
 namespace {
 
-Bytes sample_of(const DecodedImage& image, const Treatment& treatment, std::uint64_t key,
+Bytes sample_of(const DecodedImage& image, const ImageOptions& image_options, std::uint64_t key,
                 const ResizeKernels& kernels = best_resize_kernels()) {
-  Bytes sample(treatment.image_bytes());
-  ImageDecoder(treatment, kernels).from_pixels(image, key, sample.data());
+  Bytes sample(image_options.image_bytes());
+  ImageDecoder(image_options, kernels).from_pixels(image, key, sample.data());
   return sample;
 }
 
@@ -55,19 +55,19 @@ TEST(Resize, EveryKernelGivesTheSameBytes) {
     const Bytes rgb = noise(seed, 3 * header.width * header.height);
     const DecodedImage image{
         header, 1, {reinterpret_cast<const std::uint8_t*>(rgb.data()), rgb.size()}};
-    const Treatment treatment = random_treatment(random);
-    ASSERT_EQ(sample_of(image, treatment, seed),
-              sample_of(image, treatment, seed, portable_resize_kernels()))
+    const ImageOptions image_options = random_options(random);
+    ASSERT_EQ(sample_of(image, image_options, seed),
+              sample_of(image, image_options, seed, portable_resize_kernels()))
         << seed;
   }
 }
 
 TEST(Resize, AFlatImageKeepsItsLevelAtAnyScale) {
-  const Treatment treatment{.framing = {.height = 5, .width = 9, .resize = {5, 9}}};
+  const ImageOptions image_options{.crop_options = {.height = 5, .width = 9, .resize = {5, 9}}};
   for (const std::int64_t width : {1, 8, 9, 1000, 200'000}) {
     for (const std::uint8_t level : {1, 255}) {
       const ImageBytes rgb(3 * width, level);
-      EXPECT_EQ(sample_of({{width, 1}, 1, rgb}, treatment, 0), Bytes(135, std::byte{level}));
+      EXPECT_EQ(sample_of({{width, 1}, 1, rgb}, image_options, 0), Bytes(135, std::byte{level}));
     }
   }
 }
@@ -133,9 +133,9 @@ TEST(Jpeg, AFileThatIsCutAnywhereIsLeftToTheCallerWithNothingWritten) {
   for (std::uint64_t seed = 0; seed < 4; ++seed) {
     std::mt19937_64 random(seed);
     const ImageBytes file = random_jpeg(random);
-    const Treatment treatment = random_treatment(random);
-    ImageDecoder decoder(treatment);
-    Bytes sample(treatment.image_bytes());
+    const ImageOptions image_options = random_options(random);
+    ImageDecoder decoder(image_options);
+    Bytes sample(image_options.image_bytes());
     for (std::size_t size = 3; size < file.size(); size += 1 + file.size() / 500) {
       EXPECT_FALSE(decoder.from_file({file.data(), size}, 0, sample.data()));
     }
@@ -146,12 +146,12 @@ TEST(Jpeg, AFileThatIsCutAnywhereIsLeftToTheCallerWithNothingWritten) {
 #endif
 
 // Every third file is a JPEG, where those can be decoded. The others hold one pixel, and so are
-// errands. File kMissing is not there.
+// fallback decodes. File kMissing is not there.
 class ImageGatherers : public WithRuntime {
  protected:
   static constexpr std::int64_t kFiles = 40, kMissing = 13;
-  static constexpr Treatment kTreatment{
-      .framing = {.height = 8, .width = 8, .random_crop = true, .random_flip = true}};
+  static constexpr ImageOptions kImageOptions{
+      .crop_options = {.height = 8, .width = 8, .random_crop = true, .random_flip = true}};
 
   void SetUp() override {
     WithRuntime::SetUp();
@@ -187,11 +187,11 @@ class ImageGatherers : public WithRuntime {
         lane_,
         ImageSet{{folder_ + "/", names_, bounds_, page_cache},
                  std::make_shared<MemoryRows>("test", labels),
-                 kTreatment},
-        schedule_, ImageGatherer::Options{.threads = threads, .skips = true});
+                 kImageOptions},
+        sampler_, ImageGatherer::Options{.threads = threads, .skips = true});
     while (owners_.size() < threads) {
       owners_.emplace_back([this] {
-        while (const auto errand = gatherer_->take_errand()) run(*errand);
+        while (const auto fallback = gatherer_->take_fallback()) run(*fallback);
       });
     }
   }
@@ -204,23 +204,23 @@ class ImageGatherers : public WithRuntime {
 
   void help() {
     while (owners_.empty() && gatherer_->help()) {
-      if (const auto errand = gatherer_->open_errand()) run(*errand);
+      if (const auto fallback = gatherer_->open_fallback()) run(*fallback);
     }
   }
 
   void expect_batch(Ticket ticket) {
     help();
     const Batch batch = take(*lane_);
-    const Schedule::Step step = schedule_->step(ticket);
+    const KeyedSampler::Step step = sampler_->step(ticket);
     std::vector<std::int64_t> ids;
-    schedule_->pick(step, ids);
+    sampler_->pick(step, ids);
     Bytes images;
     for (std::size_t place = 0; place < ids.size(); ++place) {
       if (ids[place] == kMissing) continue;
       const ImageBytes& file = files_[ids[place]];
-      Bytes sample(kTreatment.image_bytes(), static_cast<std::byte>(ids[place]));
+      Bytes sample(kImageOptions.image_bytes(), static_cast<std::byte>(ids[place]));
       std::ignore =
-          ImageDecoder(kTreatment).from_file(file, schedule_->key(step, place), sample.data());
+          ImageDecoder(kImageOptions).from_file(file, sampler_->key(step, place), sample.data());
       images.insert(images.end(), sample.begin(), sample.end());
     }
     EXPECT_EQ(gatherer_->failures(ticket).size(), std::erase(ids, kMissing));
@@ -230,8 +230,8 @@ class ImageGatherers : public WithRuntime {
   }
 
  private:
-  void run(const ImageGatherer::Errand& errand) {
-    gatherer_->finish_errand(errand.number, {{1, 1}, 1, errand.file->bytes()});
+  void run(const ImageGatherer::FallbackDecode& fallback) {
+    gatherer_->finish_fallback(fallback.number, {{1, 1}, 1, fallback.file->bytes()});
   }
 
   std::string folder_;
@@ -239,8 +239,8 @@ class ImageGatherers : public WithRuntime {
   std::vector<std::int64_t> bounds_{0};
   std::vector<std::int64_t> labels_;
   std::vector<ImageBytes> files_;
-  std::shared_ptr<Schedule> schedule_ = std::make_shared<Schedule>(
-      Schedule::Options{.length = kFiles, .batch_size = 7, .shuffle = true});
+  std::shared_ptr<KeyedSampler> sampler_ = std::make_shared<KeyedSampler>(
+      KeyedSampler::Options{.length = kFiles, .batch_size = 7, .shuffle = true});
   std::shared_ptr<Lane> lane_;
   std::unique_ptr<ImageGatherer> gatherer_;
   std::vector<std::jthread> owners_;

@@ -15,7 +15,7 @@ class Lanes : public testing::Test {
     lane = Lane::open(runtime, {.operation = "test", .depth = depth});
   }
 
-  Ticket claim() { return lane->claim(Wait(kPatience)); }
+  Ticket claim() { return lane->claim(Wait(kTimeout)); }
 
   // Commits a batch that holds its own ticket.
   void commit(Ticket ticket) {
@@ -47,17 +47,17 @@ TEST_F(Lanes, BatchesArriveInTicketOrderHoweverTheyAreCommitted) {
   EXPECT_EQ(lane->stats().bytes, 3 * sizeof(Ticket));
 }
 
-// A parcel may hold the last reference to a table, whose unpinning waits for the device.
+// A staged batch may hold the last reference to a table, whose unpinning waits for the device.
 TEST_F(Lanes, ClosingEndsWhatABatchHoldsWithNoLockHeld) {
   open(1);
   std::jthread other;
   std::atomic<bool> entered = false;
-  auto parcel = std::make_shared<Parcel>();
-  parcel->assemblies.emplace_back().holds.reset(this, [&](const void*) {
+  auto staged = std::make_shared<StagedBatch>();
+  staged->assemblies.emplace_back().holds.reset(this, [&](const void*) {
     other = std::jthread([&] { entered = lane->has_front(); });
     EXPECT_TRUE(eventually([&] { return entered.load(); }));
   });
-  lane->commit(claim(), std::move(parcel));
+  lane->commit(claim(), std::move(staged));
   lane->close();
   other.join();
 }
@@ -133,7 +133,7 @@ TEST_F(Lanes, AGreaterDepthWakesAWaitingProducer) {
   lane->set_depth(1);
 }
 
-TEST_F(Lanes, AnAbsurdDepthIsRefused) { EXPECT_THROW(open(Lane::kMostDepth + 1), InvalidArgument); }
+TEST_F(Lanes, AnAbsurdDepthIsRefused) { EXPECT_THROW(open(Lane::kMaxDepth + 1), InvalidArgument); }
 
 TEST_F(Lanes, ClosingWakesEveryWaiterAndDropsWhatIsUndelivered) {
   open(2);
@@ -163,7 +163,7 @@ TEST_F(Lanes, TheEndWakesAProducerThatWaitsForRoom) {
   });
   EXPECT_TRUE(is_waiting(&Stats::producer_wait_s));
   lane->finish(last);
-  EXPECT_FALSE(lane->front(Wait(kPatience)));
+  EXPECT_FALSE(lane->front(Wait(kTimeout)));
   EXPECT_TRUE(eventually([&] { return woke.load(); }));
   lane->close();
 }

@@ -19,7 +19,7 @@ constexpr std::size_t kEndless = SIZE_MAX;
 Bytes batch_number(std::size_t index) { return noise(index, kBigLeafBytes + index % 3 * 1000); }
 
 Batch next_of(Prefetcher& prefetcher, Stream stream = nullptr) {
-  auto batch = prefetcher.next({.stream = stream, .timeout = kPatience});
+  auto batch = prefetcher.next({.stream = stream, .timeout = kTimeout});
   if (!batch) throw std::logic_error("the source has ended");
   return std::move(*batch);
 }

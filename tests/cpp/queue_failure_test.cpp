@@ -11,7 +11,7 @@ namespace forebay::detail {
 namespace {
 
 // A resident queue uploads each sample of this size by itself.
-constexpr std::size_t kParcel = 4 * kMiB;
+constexpr std::size_t kStagedBatch = 4 * kMiB;
 
 class QueueTrouble : public WithRuntime {
  protected:
@@ -26,13 +26,13 @@ class QueueTrouble : public WithRuntime {
     queue = RowQueue::open(*runtime, capacity, options);
   }
 
-  void put(std::uint64_t first, std::size_t count, const Wait& wait = Wait(kPatience)) const {
+  void put(std::uint64_t first, std::size_t count, const Wait& wait = Wait(kTimeout)) const {
     std::size_t stored = 0;
     queue->put("put", Samples(ids_from(first, count), width).all(), true, wait, stored);
   }
 
   [[nodiscard]] Batch get(std::size_t count) const {
-    return queue->claim("get", {count}, Wait(kPatience)).deliver(nullptr, true);
+    return queue->claim("get", {count}, Wait(kTimeout)).deliver(nullptr, true);
   }
 
   void expect_next(std::uint64_t first, std::size_t count) {
@@ -99,7 +99,7 @@ TEST_F(QueueTrouble, APutNeverWaitsForRoomOnAGpuThatFailedBeforeTheQueueWasMade)
 }
 
 TEST_F(QueueTrouble, ACancelWakesAPutThatWaitsForUploads) {
-  make(Queue::kUnbounded, kParcel, {.device = Device::cuda(0), .resident = true});
+  make(Queue::kUnbounded, kStagedBatch, {.device = Device::cuda(0), .resident = true});
   standin_hold_uploads(1);
   const Background producer(
       [&] { EXPECT_THROW(for (int id = 0; id < 5; ++id) put(id, 1, {}), Closed); });
@@ -110,7 +110,7 @@ TEST_F(QueueTrouble, ACancelWakesAPutThatWaitsForUploads) {
 }
 
 TEST_F(QueueTrouble, APutThrowsOnceOnlyItsOwnReservationCanMakeRoom) {
-  struct Sleeper : Attendant {
+  struct Sleeper : WaitHooks {
     void slow_work_begins() override { is_waiting = true; }
     [[nodiscard]] bool wants_checks() const override { return false; }
     void check() override {}
@@ -126,8 +126,8 @@ TEST_F(QueueTrouble, APutThrowsOnceOnlyItsOwnReservationCanMakeRoom) {
     EXPECT_TRUE(eventually([&] { return sleeper.is_waiting.load(); }));
     std::ignore = get(2);
   });
-  EXPECT_TRUE(mentions(message_of<Error>([&] { put(4, 1, Wait(kPatience, &sleeper)); }),
-                       "own reservation"));
+  EXPECT_TRUE(
+      mentions(message_of<Error>([&] { put(4, 1, Wait(kTimeout, &sleeper)); }), "own reservation"));
 }
 
 TEST_F(QueueTrouble, AnImpossibleReservationFailsWithoutWaiting) {

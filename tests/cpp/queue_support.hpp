@@ -7,7 +7,7 @@
 #include <future>
 #include <numeric>
 
-#include "pipeline/queue/claim.hpp"
+#include "queue/claim.hpp"
 #include "support.hpp"
 
 namespace forebay::detail {
@@ -86,7 +86,7 @@ class Background {
 
  private:
   void await() const {
-    if (!done_.valid() || done_.wait_for(2 * kPatience) == std::future_status::ready) return;
+    if (!done_.valid() || done_.wait_for(2 * kTimeout) == std::future_status::ready) return;
     std::fputs("A call never returned.\n", stderr);
     std::abort();
   }

@@ -110,9 +110,9 @@ TEST_F(Queueing, EmptyCallsSucceedEvenAfterClose) {
 
 TEST_F(Queueing, BulkCallsMayExceedTheCapacity) {
   Queue queue = make(2);
-  const Background producer([&] { queue.put_many(samples(0, 11).all(), kPatience); });
-  expect(queue.get_many(7, {.timeout = kPatience}), 0, 7);
-  expect(queue.get_many(4, {.timeout = kPatience}), 7, 4);
+  const Background producer([&] { queue.put_many(samples(0, 11).all(), kTimeout); });
+  expect(queue.get_many(7, {.timeout = kTimeout}), 0, 7);
+  expect(queue.get_many(4, {.timeout = kTimeout}), 7, 4);
 }
 
 TEST_F(Queueing, ATimeoutTakesNothingAndSaysWhatItStored) {
@@ -154,9 +154,9 @@ TEST_F(Queueing, AReservationKeepsItsPlaceAndAnAbandonedOneLeavesNoTrace) {
 TEST_F(Queueing, ACallThatCouldOnlyWaitForItsOwnReservationThrows) {
   Queue queue = make(2);
   const auto reservation = queue.reserve(2);
-  EXPECT_TRUE(mentions(message_of<Error>([&] { std::ignore = queue.get({.timeout = kPatience}); }),
+  EXPECT_TRUE(mentions(message_of<Error>([&] { std::ignore = queue.get({.timeout = kTimeout}); }),
                        "own reservation"));
-  EXPECT_TRUE(mentions(message_of<Error>([&] { queue.put(samples(0).one(), kPatience); }),
+  EXPECT_TRUE(mentions(message_of<Error>([&] { queue.put(samples(0).one(), kTimeout); }),
                        "own reservation"));
 }
 
@@ -276,14 +276,14 @@ class QueueingToAGpu : public Queueing, public testing::WithParamInterface<bool>
   }
 };
 
-TEST_P(QueueingToAGpu, BatchesAreJoinedFromSeveralParcelsOnTheConsumersStream) {
+TEST_P(QueueingToAGpu, BatchesAreJoinedFromSeveralPartsOnTheConsumersStream) {
   Stream stream = new_stream();
   Queue queue = make_on_gpu(2);
   for (std::size_t first = 0; first < 60; first += 15) {
-    queue.put_many(samples(first, 15).all(), kPatience);
-    expect_on(stream, queue.get({stream, kPatience}), first, 1);
-    expect_on(stream, queue.get_many(7, {stream, kPatience}), first + 1, 7);
-    expect_on(stream, queue.get_many(7, {stream, kPatience}), first + 8, 7);
+    queue.put_many(samples(first, 15).all(), kTimeout);
+    expect_on(stream, queue.get({stream, kTimeout}), first, 1);
+    expect_on(stream, queue.get_many(7, {stream, kTimeout}), first + 1, 7);
+    expect_on(stream, queue.get_many(7, {stream, kTimeout}), first + 8, 7);
   }
   EXPECT_GT(standin_count("d2d_bytes"), 0U);
   EXPECT_EQ(standin_count("h2d_bytes"), 60 * width) << "the ids are kept on the host";
@@ -295,8 +295,8 @@ TEST_P(QueueingToAGpu, KeptBatchesBlockNothingAndAreNeverReused) {
   {
     Queue queue = make_on_gpu(2);
     for (std::size_t i = 0; i < 20; ++i) {
-      queue.put_many(samples(2 * i, 2).all(), kPatience);
-      Batch batch = queue.get_many(2, {stream, kPatience});
+      queue.put_many(samples(2 * i, 2).all(), kTimeout);
+      Batch batch = queue.get_many(2, {stream, kTimeout});
       expect_on(stream, batch, 2 * i, 2);
       if (i % 2 == 0) kept.push_back(std::move(batch));
     }

@@ -18,7 +18,7 @@ TEST_F(DownloadTrouble, AFullDeviceIsReadInPlace) {
 }
 
 TEST_F(DownloadTrouble, AResultTooBigForTheHostFailsAlone) {
-  runtime = std::make_unique<Runtime>(Allowance{.memory = 2 * kBig}, kGiB);
+  runtime = std::make_unique<Runtime>(ResourceLimits{.memory = 2 * kBig}, kGiB);
   const Pending big = start({on_device(noise(1, 3 * kBig), nullptr)}, nullptr);
   const Pending small = start({on_device(noise(2, 8), nullptr)}, nullptr);
   EXPECT_TRUE(mentions(message_of<OutOfMemory>([&] { brings(big, {}); }), "in parts"));
@@ -47,7 +47,7 @@ TEST_F(DownloadTrouble, AFaultWakesEveryWaiterAndRefusesLaterCalls) {
   Stream stream = new_stream();
   const Source source = on_device(noise(1, 4), stream);
   standin_gate(stream);
-  std::vector<Pending> downloads(Downloader::kMostPending);
+  std::vector<Pending> downloads(Downloader::kMaxPending);
   for (Pending& download : downloads) download = start({source}, stream);
   std::jthread blocked([&] { EXPECT_THROW(start({source}, stream), DeviceError); });
   standin_fail("cuEventQuery", CUDA_ERROR_ILLEGAL_ADDRESS, 3, 1);

@@ -1,7 +1,7 @@
 // A fixture for tests of the downloader.
 #pragma once
 
-#include "pipeline/readback/downloader.hpp"
+#include "readback/downloader.hpp"
 #include "support.hpp"
 
 namespace forebay::detail {
@@ -27,12 +27,12 @@ class WithDownloader : public WithRuntime {
   }
 
   Pending start(const std::vector<Source>& sources, Stream stream, int device = 0) {
-    return downloader(device).start(sources, stream, Wait(kPatience)).download;
+    return downloader(device).start(sources, stream, Wait(kTimeout)).download;
   }
 
   // Throws what the download does.
   static bool brings(const Pending& download, const std::vector<Bytes>& expected) {
-    if (!download->await("test", Wait(kPatience))) return false;
+    if (!download->await("test", Wait(kTimeout))) return false;
     return std::ranges::equal(download->places(), expected,
                               [](const auto& place, const auto& bytes) {
                                 return holds({.data = place.data, .bytes = place.bytes}, bytes);

@@ -104,7 +104,7 @@ TEST_F(Downloads, MakeAHostThatRunsFarAheadWaitInsteadOfFillingTheDevice) {
   const Source scalar = on_device(noise(0, 4), stream);
   const auto gate = standin_gate(stream);
   std::vector<Pending> downloads;
-  for (std::size_t i = 0; i < Downloader::kMostPending; ++i) {
+  for (std::size_t i = 0; i < Downloader::kMaxPending; ++i) {
     overwrite(scalar, stream, i % 256);
     downloads.push_back(start({scalar}, stream));
   }
@@ -118,7 +118,7 @@ TEST_F(Downloads, MakeAHostThatRunsFarAheadWaitInsteadOfFillingTheDevice) {
   standin_drain();
   downloads.push_back(start({scalar}, stream));
   for (std::size_t i = 0; i < downloads.size(); ++i) {
-    const auto value = static_cast<std::byte>(std::min(i, Downloader::kMostPending - 1));
+    const auto value = static_cast<std::byte>(std::min(i, Downloader::kMaxPending - 1));
     ASSERT_TRUE(brings(downloads[i], {Bytes(4, value)})) << i;
   }
 }
@@ -177,7 +177,7 @@ TEST_F(ReadbackOnGpu, WaitsOnlyInGetAndRefusesWhatItCannotRead) {
     return !!mentions(message_of<Error>([&] { std::ignore = readback.get(); }), "after a fork");
   }));
   standin_open(gate);
-  EXPECT_TRUE(holds(readback.get(kPatience)[0], Bytes(16, std::byte{1})));
+  EXPECT_TRUE(holds(readback.get(kTimeout)[0], Bytes(16, std::byte{1})));
 }
 
 }  // namespace

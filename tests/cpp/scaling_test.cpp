@@ -1,8 +1,8 @@
 // What many cores, workers and leaves may cost: threads, wake-ups, descriptors and memory.
 #include <filesystem>
 
-#include "crew_support.hpp"
 #include "ops/copy.hpp"
+#include "worker_pool_support.hpp"
 
 namespace forebay::detail {
 namespace {
@@ -52,7 +52,7 @@ TEST(ManyCores, RaisingALanesLimitWakesOnlyTheProducersThatItLetsOn) {
     producer = std::jthread([&] {
       const long before = sleeps_so_far();
       ++started;
-      std::ignore = lane->claim(Wait(3 * kPatience));
+      std::ignore = lane->claim(Wait(3 * kTimeout));
       sleeps += sleeps_so_far() - before;
       ++served;
     });
@@ -65,30 +65,30 @@ TEST(ManyCores, RaisingALanesLimitWakesOnlyTheProducersThatItLetsOn) {
   EXPECT_LE(sleeps, 8 * kWaiters);  // waking them all would take 16 each, or more
 }
 
-using LargeCrews = WithCrew;
+using LargeWorkerPools = WithWorkerPool;
 
-TEST_P(LargeCrews, KeepToTheUsualDescriptorLimitAndLeaveNoBlockThatOthersCannotUse) {
+TEST_P(LargeWorkerPools, KeepToTheUsualDescriptorLimitAndLeaveNoBlockThatOthersCannotUse) {
   constexpr std::size_t kWorkers = 64;
   const LoweredLimit limit(RLIMIT_NOFILE, 1024);
   const std::size_t before = open_descriptors();
   runtime->blocks().change_demand(0, kGiB);
   hire(kWorkers, 2 * kWorkers);
   serve_all();
-  crew->fill();
-  ASSERT_TRUE(eventually([&] { return crew->answers() == 2 * kWorkers; }));
+  worker_pool->fill();
+  ASSERT_TRUE(eventually([&] { return worker_pool->answers() == 2 * kWorkers; }));
   EXPECT_LE(open_descriptors(), before + 2 * kWorkers + 1024 / 8 + 2);  // both ends of each socket
   std::vector<Batch> kept;
   for (std::uint64_t number = 0; number < 3 * kWorkers; ++number) {
     ASSERT_EQ(next(number % 16 == 0 ? &kept : nullptr), number);
-    crew->fill();
+    worker_pool->fill();
   }
   EXPECT_GT(shared_mappings(), 2 * 1024 / 8);
-  dismiss();
+  remove_worker();
   kept.clear();
   EXPECT_TRUE(eventually([] { return shared_mappings() <= 1024 / 8; }));
 }
 
-INSTANTIATE_TEST_SUITE_P(Places, LargeCrews, testing::Values(false), place_name);
+INSTANTIATE_TEST_SUITE_P(Places, LargeWorkerPools, testing::Values(false), place_name);
 
 }  // namespace
 }  // namespace forebay::detail

@@ -112,8 +112,8 @@ TEST_F(SharedBlocks, TheyKeepAnEighthOfTheDescriptorsAtMostAndGiveThemBack) {
 
 TEST_F(SharedBlocks, ThoseWithNoDescriptorCostOtherWorkersNothingAndGoWithTheirOwn) {
   const LoweredLimit limit(RLIMIT_NOFILE, 128);
-  const Borrower first = pool().enrol();
-  const Borrower second = pool().enrol();
+  const WorkerId first = pool().add_worker();
+  const WorkerId second = pool().add_worker();
   std::vector<Lease> blocks(100);
   for (Lease& block : blocks) {
     block = pool().acquire_shared("test", 1, Bound::kHost, none, first).block;
@@ -128,7 +128,7 @@ TEST_F(SharedBlocks, ThoseWithNoDescriptorCostOtherWorkersNothingAndGoWithTheirO
   EXPECT_EQ(asked, 16U);
   Lease held = pool().reuse_shared(1, Bound::kHost, [&](BlockId id) { return id == last; }, first);
   ASSERT_NE(held, nullptr);
-  pool().dismiss(first);
+  pool().remove_worker(first);
   EXPECT_TRUE(eventually([&] { return pool().stats().host_bytes == 17 * size; }));
   held.reset();
   EXPECT_TRUE(eventually([&] { return pool().stats().host_bytes == 16 * size; }));
@@ -156,9 +156,9 @@ TEST_F(SharedBlocks, OneThatTheUserHeldAtAForkIsNeitherReusedNorEmptied) {
   auto grant = acquire();
   const Bytes data = noise(1, kMiB);
   std::ranges::copy(data, grant.block->data());
-  grant.block->note_delivery();
+  grant.block->record_delivery();
   ASSERT_TRUE(in_child([] { return true; }));
-  grant.block->note_delivery();  // as when a hand-over is repeated
+  grant.block->record_delivery();  // as when a hand-over is repeated
   grant.block.reset();
   EXPECT_EQ(pool().reuse_shared(kMiB, Bound::kHost, all), nullptr);
   ASSERT_TRUE(empties());
@@ -170,18 +170,18 @@ TEST_F(SharedBlocks, OneThatTheUserHeldAtAForkIsNeitherReusedNorEmptied) {
 TEST_F(SharedBlocks, OneThatTheUserHeldAtAForkKeepsEachProcessesWritesApart) {
   const Lease block = acquire().block;
   block->data()[0] = std::byte{1};
-  block->note_delivery();
+  block->record_delivery();
   ASSERT_TRUE(in_child([&] { return std::exchange(block->data()[0], {}) == std::byte{1}; }));
   EXPECT_EQ(block->data()[0], std::byte{1});
 }
 
 TEST_F(SharedBlocks, AForkCostsNoneThatTheUserDidNotHoldThen) {
   Lease block = acquire().block;
-  block->note_delivery();
+  block->record_delivery();
   block.reset();
   block = acquire().block;
   ASSERT_TRUE(in_child([] { return true; }));
-  block->note_delivery();
+  block->record_delivery();
   block.reset();
   EXPECT_FALSE(acquire().fresh);
   EXPECT_EQ(pool().stats().host_allocations, 1U);

@@ -23,7 +23,7 @@ class Splits : public WithRuntime {
 
   // Copies one half of the front batch's only leaf to a GPU, and has a step read it there.
   static std::uint64_t read_half(Lane& lane, std::size_t half, std::size_t gpu, void* to) {
-    const Part whole{front_of(lane).parcel};
+    const Part whole{front_of(lane).staged};
     const Share share{reinterpret_cast<DeviceAddress>(to), half * kHalf, kHalf};
     hand_over_shares("test", {&whole, 1}, {&share, 1}, gpu, lane.uploader(gpu).gpu(), nullptr);
     return standin_step(nullptr, share.to, kHalf);

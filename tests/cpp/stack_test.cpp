@@ -1,5 +1,5 @@
 // Building a leaf row by row, and sending it in the block that it was built in.
-#include "pipeline/loader/stack.hpp"
+#include "sources/stack.hpp"
 
 #include <numeric>
 
@@ -15,22 +15,22 @@ class Stacks : public WithRuntime {
   void SetUp() override {
     WithRuntime::SetUp();
     lane = open();
-    outlet = std::make_unique<LaneOutlet>(lane, false);
+    writer = std::make_unique<LaneWriter>(lane, false);
   }
 
   void TearDown() override {
-    outlet.reset();
+    writer.reset();
     lane.reset();
     WithRuntime::TearDown();
   }
 
   bool add(Stack& stack, const void* data, const Shape& shape, const Shape& strides = {}) const {
-    return stack.add(*outlet, {static_cast<const std::byte*>(data), shape, strides}, {});
+    return stack.add(*writer, {static_cast<const std::byte*>(data), shape, strides}, {});
   }
 
   // Sends rows that hold `data` through the lane.
   Batch send(const Bytes& data, std::size_t rows, bool to_device) const {
-    outlet->claim(Wait(kPatience));
+    writer->claim(Wait(kTimeout));
     Stack stack({}, false, false);
     stack.begin(rows);
     const std::size_t width = data.size() / rows;
@@ -38,14 +38,14 @@ class Stacks : public WithRuntime {
       EXPECT_TRUE(add(stack, &data[i * width], {static_cast<std::int64_t>(width)}));
     }
     Input input{stack.view(), to_device};
-    outlet->put({&input, 1});
+    writer->put({&input, 1});
     return take(*lane);
   }
 
   static Bytes bytes_of(const Stack& stack) { return {stack.bytes().begin(), stack.bytes().end()}; }
 
   std::shared_ptr<Lane> lane;
-  std::unique_ptr<LaneOutlet> outlet;
+  std::unique_ptr<LaneWriter> writer;
 };
 
 TEST_F(Stacks, RowsLieSideBySideHoweverManyWereExpected) {
@@ -113,7 +113,7 @@ TEST_F(Stacks, PaddingFillsEachRowToTheSameLength) {
       }
     }
     EXPECT_EQ(stack.lengths(), lengths);
-    stack.pad(*outlet, padded, fill);
+    stack.pad(*writer, padded, fill);
     EXPECT_EQ(stack.view().shape, (Shape{std::ssize(lengths), padded, inner}));
     ASSERT_TRUE(bytes_of(stack) == expected) << seed;
   }
@@ -124,8 +124,8 @@ TEST_F(Stacks, PaddingThatWouldCutARowIsRefused) {
   Stack stack(kWord, false, true);
   stack.begin(1);
   ASSERT_TRUE(add(stack, data.data(), {9}));
-  EXPECT_THROW(stack.pad(*outlet, 8, Bytes(4)), std::logic_error);
-  EXPECT_THROW(stack.pad(*outlet, 10, Bytes(8)), std::logic_error);
+  EXPECT_THROW(stack.pad(*writer, 8, Bytes(4)), std::logic_error);
+  EXPECT_THROW(stack.pad(*writer, 10, Bytes(8)), std::logic_error);
 }
 
 TEST_F(Stacks, ARowWhoseSizeOverflowsIsRefusedWhereverItComes) {

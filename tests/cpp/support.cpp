@@ -55,7 +55,7 @@ bool holds(const Array& on_host, const Bytes& expected) {
          (expected.empty() || std::memcmp(on_host.data, expected.data(), expected.size()) == 0);
 }
 
-bool eventually(const std::function<bool()>& condition) { return comes_true(condition, kPatience); }
+bool eventually(const std::function<bool()>& condition) { return comes_true(condition, kTimeout); }
 
 bool stays(const std::function<bool()>& condition) {
   return !comes_true([&] { return !condition(); }, Seconds(0.04));
@@ -76,7 +76,7 @@ void keep_current_exception() {
 bool in_child(const std::function<bool()>& body) {
   const pid_t child = fork();
   if (child == 0) {
-    alarm(static_cast<unsigned>(kPatience.count()));
+    alarm(static_cast<unsigned>(kTimeout.count()));
     _exit(body() ? 0 : 1);
   }
   int status = -1;
@@ -109,7 +109,7 @@ LoweredLimit::LoweredLimit(int resource, rlim_t value) : resource_(resource) {
 }
 
 Lane::Front front_of(Lane& lane) {
-  auto front = lane.front(Wait(kPatience));
+  auto front = lane.front(Wait(kTimeout));
   if (!front) throw std::logic_error("the lane has ended");
   return std::move(*front);
 }
@@ -118,12 +118,12 @@ void put(Lane& lane, const std::vector<Bytes>& leaves) {
   std::vector<Input> inputs;
   inputs.reserve(leaves.size());
   for (const Bytes& leaf : leaves) inputs.push_back({view_of(leaf), true});
-  stage(lane, lane.claim(Wait(kPatience)), inputs);
+  stage(lane, lane.claim(Wait(kTimeout)), inputs);
 }
 
 Batch take(Lane& lane, Stream stream) {
   auto front = front_of(lane);
-  Batch batch = lend("test", std::move(front.parcel), stream);
+  Batch batch = lend("test", std::move(front.staged), stream);
   lane.pop(front.ticket);
   return batch;
 }
@@ -223,7 +223,7 @@ void WithRuntime::TearDown() {
 
 void WithRuntime::restart(std::size_t pinned_limit) {
   runtime.reset();
-  runtime = std::make_unique<Runtime>(Allowance{.cpus = 3, .memory = 4 * kGiB}, pinned_limit);
+  runtime = std::make_unique<Runtime>(ResourceLimits{.cpus = 3, .memory = 4 * kGiB}, pinned_limit);
 }
 
 std::shared_ptr<Lane> WithRuntime::open(std::size_t depth, int device, bool settle) {

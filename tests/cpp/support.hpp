@@ -29,7 +29,7 @@ inline constexpr std::size_t kGiB = 1024 * kMiB;
 inline constexpr std::size_t kBig = kBigLeafBytes;
 
 // Only a hang lasts this long.
-inline constexpr Seconds kPatience{20};
+inline constexpr Seconds kTimeout{20};
 
 using Bytes = std::vector<std::byte>;
 
@@ -37,7 +37,7 @@ Bytes noise(std::uint64_t seed, std::size_t size);
 ArrayView view_of(const Bytes& bytes);
 bool holds(const Array& on_host, const Bytes& expected);
 
-// Whether the condition comes true within kPatience.
+// Whether the condition comes true within kTimeout.
 bool eventually(const std::function<bool()>& condition);
 
 // Whether it stays true for a moment. A slow machine can make this miss a fault, never invent one.
@@ -80,7 +80,7 @@ class LoweredLimit {
   rlimit before_{};
 };
 
-// The next batch's ticket and parcel. Throws if there is none.
+// The next batch's ticket and staged batch. Throws if there is none.
 Lane::Front front_of(Lane& lane);
 
 // Stages one batch for the lane's GPU.

@@ -2,7 +2,7 @@
 
 #include <thread>
 
-#include "pipeline/table/deferred.hpp"
+#include "table/deferred.hpp"
 #include "table_support.hpp"
 
 namespace forebay::detail {
@@ -42,7 +42,7 @@ TEST_F(TableFailures, RowsPastTwoBillionIdsAndBytesAreFound) {
   restart(8 * kGiB);
   for (const GatherMethod method : {kStaged, kDirect}) {
     const auto table = table_of(features.view, {kGpu, method, 64});
-    EXPECT_EQ(table->residence()->fallback_reason(), "");
+    EXPECT_EQ(table->device_cache()->fallback_reason(), "");
     expect_rows(*table, features, {kRows - 1, 5, kRows - 150, kRows - 100});
   }
 }
@@ -56,7 +56,7 @@ TEST_F(TableFailures, WhatCannotBeReadDirectlyIsStagedWithTheReason) {
     ask(*lane, {deferred_rows(*table, ids)});
     step(nullptr, take(*lane), {naive_rows(view, ids)});
     EXPECT_EQ(standin_count("kernel_host_bytes"), 0U);
-    return table->residence()->fallback_reason();
+    return table->device_cache()->fallback_reason();
   };
   EXPECT_TRUE(mentions(reason_for({features.bytes.data(), {}, {100, 9}, {1, 100}}), "one piece"));
   restart(256 * kKiB);
@@ -133,7 +133,7 @@ TEST_F(TableFailures, AGatherThatMayWaitForStorageCanBeInterruptedAndLeavesItsTi
     rows->polled = true;
     throw Timeout("test", "interrupted");
   };
-  EXPECT_THROW(commit_with_rows(*lane, lane->claim(), layout.parcel, interrupt), Timeout);
+  EXPECT_THROW(commit_with_rows(*lane, lane->claim(), layout.staged, interrupt), Timeout);
   EXPECT_FALSE(lane->has_front());
   EXPECT_EQ(standin_count("h2d_bytes"), 0U);
 }
@@ -154,7 +154,7 @@ TEST_F(TableFailures, ADriverFailureEndsTheGatherAndLetsTheTableGo) {
     table.reset();
     EXPECT_TRUE(mentions(message_of<DeviceError>([&] { front_of(*lane); }), call));
     lane->close();
-    EXPECT_EQ(ending.wait_for(kPatience), std::future_status::ready);
+    EXPECT_EQ(ending.wait_for(kTimeout), std::future_status::ready);
   }
 }
 

@@ -3,8 +3,8 @@
 
 #include <numeric>
 
-#include "pipeline/table/table.hpp"
 #include "rows_support.hpp"
+#include "table/table.hpp"
 
 namespace forebay::detail {
 
@@ -40,7 +40,7 @@ class WithTables : public WithRuntime {
   }
 
   static void ask(Lane& lane, const std::vector<Input>& inputs) {
-    const Ticket ticket = lane.claim(Wait(kPatience));
+    const Ticket ticket = lane.claim(Wait(kTimeout));
     try {
       stage(lane, ticket, inputs);
     } catch (...) {

@@ -2,9 +2,9 @@
 #include <future>
 #include <thread>
 
-#include "crew_support.hpp"
 #include "pipeline/split.hpp"
 #include "table_support.hpp"
+#include "worker_pool_support.hpp"
 
 namespace forebay::detail {
 namespace {
@@ -29,7 +29,7 @@ TEST_F(Tables, EveryMethodCacheAndWidthGivesTheRows) {
         const auto table = table_of(
             features.view, {kGpu, method, cached * width,
                             random() % 2 == 0 ? std::optional<RowIds>(hot) : std::nullopt});
-        ASSERT_EQ(table->residence()->fallback_reason(), "");
+        ASSERT_EQ(table->device_cache()->fallback_reason(), "");
         const Ids ids = random_ids(random, 1 + random() % 90, rows);
         const Ids more = random_ids(random, 2, rows);
         ask(*lane, {deferred_rows(*table, ids),
@@ -172,7 +172,7 @@ TEST_F(Tables, AConsumerWaitsForTheKernelAndTheTableOutlivesIt) {
   step(stream, take(*lane, stream), {features.rows_at(ids)});
   EXPECT_TRUE(stays([&] { return ending.wait_for(Seconds(0)) != std::future_status::ready; }));
   standin_hold_uploads(0);
-  EXPECT_EQ(ending.wait_for(kPatience), std::future_status::ready);
+  EXPECT_EQ(ending.wait_for(kTimeout), std::future_status::ready);
   EXPECT_FALSE(gpu().is_pinned(features.bytes.data(), 1));
 }
 
@@ -200,7 +200,7 @@ TEST_F(Tables, AutoPinsNothingAndReadsAPinnedTableDirectlyForIdsFromTheDevice) {
   input.deferral.ids_from_device = true;
   ask(*lane, {input});
   step(nullptr, take(*lane), {features.rows_at(ids)});
-  EXPECT_FALSE(table->residence()->is_mapped());
+  EXPECT_FALSE(table->device_cache()->is_mapped());
 
   const auto pinning = table_of(features.view, {kGpu, kDirect});
   ask(*lane, {input});
@@ -240,7 +240,7 @@ TEST_F(Tables, RowsForOtherGpusAreStaged) {
 
   const auto lane = Lane::open(*runtime, {.operation = "test", .device = kGpu, .more_gpus = {1}});
   ask(*lane, {deferred_rows(*table, ids)});
-  const Part whole{front_of(*lane).parcel};
+  const Part whole{front_of(*lane).staged};
   constexpr std::size_t kHalf = 32 * std::size_t{4096};
   void* to = device_memory(kHalf, 1);
   const Share share{reinterpret_cast<DeviceAddress>(to), kHalf, kHalf};
@@ -268,18 +268,18 @@ TEST_F(Tables, SteadyStateAllocatesAndPinsNothing) {
   EXPECT_EQ(standin_count("pageable_copies"), 0U);
 }
 
-using WorkersRows = WithCrew;
+using WorkersRows = WithWorkerPool;
 
 TEST_P(WorkersRows, TravelAsIdsAndAreGatheredByTheParent) {
   const Features features(100, 4096);
   const auto table = Table::open(*runtime, std::make_shared<MemoryRows>("test", features.view),
                                  {"test"}, {Device::cuda(0), kStaged, 40'960});
   hire(1, 2);
-  crew->fill();
+  worker_pool->fill();
   const Ids ids{99, 3, 50};
   std::vector<Input> inputs{deferred_rows(*table, ids, GetParam())};
   std::ignore = task_for(0);
-  links[0]->put(inputs, "note");
+  clients[0]->put(inputs, "spec");
   const Batch batch = take(*lane);
   if (GetParam()) {
     step(nullptr, batch, {features.rows_at(ids)});
@@ -289,7 +289,7 @@ TEST_P(WorkersRows, TravelAsIdsAndAreGatheredByTheParent) {
 
   table->unlist();
   std::ignore = task_for(0);
-  links[0]->put(inputs, "note");
+  clients[0]->put(inputs, "spec");
   EXPECT_TRUE(mentions(message_of<Error>([&] { front_of(*lane); }), "FeatureTable that is closed"));
 }
 
@@ -307,12 +307,12 @@ TEST_P(WorkersRows, KeepNoWorkerWaitingWhileTheyAreGathered) {
   const auto rows = std::make_shared<HeldRows>();
   const auto table = Table::open(*runtime, rows, {"test"}, {});
   hire(1, 2);
-  crew->fill();
+  worker_pool->fill();
   const Ids ids{0};
   std::vector<Input> inputs{deferred_rows(*table, ids, GetParam())};
   for (int batch = 0; batch < 2; ++batch) {
     std::ignore = task_for(0);
-    links[0]->put(inputs, "note");  // for which it must be lent a block
+    clients[0]->put(inputs, "spec");  // for which it must be lent a block
   }
   rows->released = true;
   for (int batch = 0; batch < 2; ++batch) {

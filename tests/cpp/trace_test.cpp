@@ -101,10 +101,10 @@ TEST(Ledger, BinsAreBoundedAndLoseNoTime) {
 }
 
 TEST(Recording, KeepsTheFirstAndLatestSpansAndCountsAll) {
-  constexpr Time kCount = 2 * Recording::kMostSpans;
+  constexpr Time kCount = 2 * Recording::kMaxSpans;
   Recording recording;
   for (Time i = 0; i < kCount; ++i) recording.add(Span{i, i + 1});
-  ASSERT_EQ(recording.spans.size(), Recording::kMostSpans);
+  ASSERT_EQ(recording.spans.size(), Recording::kMaxSpans);
   EXPECT_EQ(recording.spans[0].begin, 0);
   const auto late = std::span(recording.spans).subspan(Recording::kFirstSpans);
   EXPECT_EQ(std::ranges::min(late, {}, &Span::begin).begin, kCount - std::ssize(late));
@@ -117,9 +117,9 @@ TEST(Recording, EndlessPipelinesTakeBoundedMemory) {
     recording.add(Span{.end = 1, .subject = subject});
     recording.add(Call{.subject = subject});
   }
-  EXPECT_EQ(recording.totals.size(), Recording::kMostTotals);
-  EXPECT_EQ(recording.ledgers.size(), Recording::kMostLedgers);
-  EXPECT_EQ(recording.uncounted, 20'000 - Recording::kMostTotals - Recording::kMostLedgers);
+  EXPECT_EQ(recording.totals.size(), Recording::kMaxTotals);
+  EXPECT_EQ(recording.ledgers.size(), Recording::kMaxLedgers);
+  EXPECT_EQ(recording.uncounted, 20'000 - Recording::kMaxTotals - Recording::kMaxLedgers);
 }
 
 class Tracing : public WithRuntime {
@@ -185,7 +185,7 @@ TEST_F(Tracing, UploadsAreTimedByTheDevice) {
   put(*lane, {noise(1, kBig), noise(2, 2 * kBig)});
   take(*lane);
   EXPECT_EQ(total(Kind::kUpload).bytes, 3 * kBig);
-  EXPECT_NEAR(static_cast<double>(total(Kind::kUpload).time) / 1e9, 300, kPatience.count());
+  EXPECT_NEAR(static_cast<double>(total(Kind::kUpload).time) / 1e9, 300, kTimeout.count());
   EXPECT_EQ(total(Kind::kStaging).count, 0);
 }
 

@@ -77,7 +77,7 @@ TEST_F(Trouble, ANearlyFullDeviceMakesDoWithOneSlot) {
   for (std::size_t i = 0; i < 12; ++i) {
     put(*lane, {batch(i)});
     if (i < 2) continue;
-    hand_over("test", front_of(*lane).parcel, {&own, 1}, nullptr, runtime->threads());
+    hand_over("test", front_of(*lane).staged, {&own, 1}, nullptr, runtime->threads());
     lane->pop(i - 2);
     step(nullptr, own, batch(i - 2));
   }
@@ -106,7 +106,7 @@ TEST_F(Trouble, ACapturingStreamIsRefusedAndLosesNoBatch) {
   begin_capture(stream);
   for (Stream refused : {stream, Stream{}}) {
     EXPECT_TRUE(mentions(message_of<Error>([&] { take(*lane, refused); }), "capturing"));
-    EXPECT_THROW(hand_over("test", front_of(*lane).parcel, {&own, 1}, refused, runtime->threads()),
+    EXPECT_THROW(hand_over("test", front_of(*lane).staged, {&own, 1}, refused, runtime->threads()),
                  Error);
   }
   end_capture(stream);

@@ -33,7 +33,7 @@ TEST_F(Uploads, TheConsumersStreamWaitsForTheCopyAndTheHostDoesNot) {
     if (lent) {
       step(stream, take(*lane, stream), {noise(lent, kBig)});
     } else {
-      hand_over("test", front_of(*lane).parcel, {&own, 1}, stream, runtime->threads());
+      hand_over("test", front_of(*lane).staged, {&own, 1}, stream, runtime->threads());
       step(stream, own, noise(lent, kBig));
     }
     standin_hold_uploads(0);
@@ -76,7 +76,7 @@ TEST_F(Uploads, TheBytesAreRightUnderEveryScheduleStreamAndDevice) {
         continue;
       }
       const auto front = front_of(*lane);
-      hand_over("test", front.parcel, own, stream, runtime->threads());
+      hand_over("test", front.staged, own, stream, runtime->threads());
       lane->pop(front.ticket);
       for (const std::size_t i : {0, 1, 3}) step(stream, own[i], batch[i]);
     }
@@ -107,7 +107,7 @@ TEST_F(Uploads, HostLeavesStayBehindAndSmallLeavesTravelTogether) {
   stage(*lane, lane->claim(), inputs);
   Bytes copied(20);
   void* const to[] = {nullptr, nullptr, copied.data(), nullptr};
-  hand_over("test", front_of(*lane).parcel, to, nullptr, runtime->threads());
+  hand_over("test", front_of(*lane).staged, to, nullptr, runtime->threads());
   EXPECT_TRUE(copied == leaves[2]);
 
   const Batch batch = take(*lane);
@@ -126,9 +126,9 @@ TEST_F(Uploads, SteadyStateAllocatesPinsAndFreesNothing) {
     if (i > 0) take(*lane);
   }
   // At most: two blocks for each batch that is queued or in flight, and a slot for each place.
-  constexpr std::size_t kMostBlocks = 2 * (2 + Uploader::kPiecesInFlight);
-  EXPECT_LE(runtime->memory_stats().host_allocations, kMostBlocks);
-  EXPECT_LE(standin_count("cuMemHostRegister"), kMostBlocks);
+  constexpr std::size_t kMaxBlocks = 2 * (2 + Uploader::kPiecesInFlight);
+  EXPECT_LE(runtime->memory_stats().host_allocations, kMaxBlocks);
+  EXPECT_LE(standin_count("cuMemHostRegister"), kMaxBlocks);
   EXPECT_LE(standin_count("cuMemAlloc"), 4U);
   EXPECT_LE(standin_count("cuEventCreate"), 16U);
   EXPECT_EQ(standin_count("cuMemFree") + standin_count("cuMemHostUnregister"), 0U);
@@ -195,18 +195,18 @@ TEST_F(Uploads, TheBytesStayRightWhileThePinnedLimitChanges) {
 }
 
 TEST_F(Uploads, ABigBatchTravelsInBoundedPieces) {
-  constexpr std::size_t kMostQueued = Uploader::kPiecesInFlight * Uploader::kPieceBytes;
+  constexpr std::size_t kMaxQueued = Uploader::kPiecesInFlight * Uploader::kPieceBytes;
   const auto lane = open();
-  const Bytes bytes = noise(1, kMostQueued + kMiB);
+  const Bytes bytes = noise(1, kMaxQueued + kMiB);
   standin_hold_uploads(1);
   const Input input{{pinned_copy_of(bytes), {}, view_of(bytes).shape}, true, lane};
   stage(*lane, lane->claim(), {&input, 1});
-  EXPECT_TRUE(eventually([] { return standin_count("h2d_bytes") >= kMostQueued; }));
+  EXPECT_TRUE(eventually([] { return standin_count("h2d_bytes") >= kMaxQueued; }));
   standin_hold_uploads(0);
   take(*lane);
   EXPECT_EQ(standin_count("h2d_bytes"), bytes.size());
   EXPECT_EQ(standin_count("largest_h2d"), Uploader::kPieceBytes);
-  EXPECT_EQ(standin_count("max_h2d_queued_bytes"), kMostQueued);
+  EXPECT_EQ(standin_count("max_h2d_queued_bytes"), kMaxQueued);
 }
 
 // The source's last page cannot be read. The fault holds the host copy until an upload is seen.

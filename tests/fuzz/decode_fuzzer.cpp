@@ -18,7 +18,7 @@ namespace forebay::detail {
 namespace {
 
 constexpr std::uint64_t kCasesForAFile = 32;
-constexpr std::int64_t kMostFuzzedPixels = 1U << 20U;  // more would only be slow
+constexpr std::int64_t kMaxFuzzedPixels = 1U << 20U;  // more would only be slow
 
 std::uint64_t current_case = 0;
 
@@ -85,16 +85,18 @@ bool would_be_slow(const ImageBytes& file) {
     JpegDecoder().decode(file, look);
   } catch (const BadImage&) {  // NOLINT(bugprone-empty-catch)
   }
-  return pixels > kMostFuzzedPixels && pixels <= kMostPixels;
+  return pixels > kMaxFuzzedPixels && pixels <= kMaxPixels;
 }
 
 // A new decoder has buffers of the exact size, whose ends the sanitizer guards. A `plain` one has
 // the portable resize and libjpeg's Huffman decoder.
-bool decodes(const ImageBytes& file, const Treatment& treatment, bool plain, ImageBytes& sample) {
+bool decodes(const ImageBytes& file, const ImageOptions& image_options, bool plain,
+             ImageBytes& sample) {
   try {
     auto* to = reinterpret_cast<std::byte*>(sample.data());
     const ResizeKernels& kernels = plain ? portable_resize_kernels() : best_resize_kernels();
-    return ImageDecoder(treatment, kernels, plain ? SIZE_MAX : 0).from_file(file, current_case, to);
+    return ImageDecoder(image_options, kernels, plain ? SIZE_MAX : 0)
+        .from_file(file, current_case, to);
   } catch (const BadImage&) {
     return false;
   }
@@ -108,12 +110,12 @@ bool run_case(const ImageBytes& original) {
   const ImageBytes file(mutated.begin(), mutated.end());  // with no spare capacity
   if (would_be_slow(file)) return false;
 
-  const Treatment treatment = random_treatment(random);
-  const ImageBytes blank(treatment.image_bytes(), 0xa5);
+  const ImageOptions image_options = random_options(random);
+  const ImageBytes blank(image_options.image_bytes(), 0xa5);
   ImageBytes sample = blank;
   ImageBytes expected = blank;
-  const bool decoded = decodes(file, treatment, false, sample);
-  if (decodes(file, treatment, true, expected) != decoded || sample != expected) {
+  const bool decoded = decodes(file, image_options, false, sample);
+  if (decodes(file, image_options, true, expected) != decoded || sample != expected) {
     throw std::logic_error("the same file gave two results");
   }
   if (!decoded && mutations == 0) throw std::logic_error("a sound file was refused");

@@ -207,7 +207,7 @@ def test_files_are_left_in_the_page_cache_only_if_that_is_wanted(page_cache):
 def test_auto_bypasses_the_cache_for_files_of_over_half_the_memory(paths, monkeypatch):
     size = sum(map(os.path.getsize, paths))
     for memory, page_cache in [(2 * size, True), (2 * size - 2, False)]:
-        monkeypatch.setattr("forebay._native.allowance", lambda memory=memory: (2, memory))
+        monkeypatch.setattr("forebay._native.resource_limits", lambda memory=memory: (2, memory))
         assert fb.Images(paths).page_cache is page_cache
 
 

@@ -222,7 +222,7 @@ def test_with_no_workers_the_callers_thread_makes_the_batch():
 
 @pytest.mark.parametrize(("cpus", "workers"), [(1, 1), (2, 2), (3, 2), (8, 7), (200, 16)])
 def test_automatic_workers_follow_the_cpus(monkeypatch, cpus, workers):
-    monkeypatch.setattr("forebay._native.allowance", lambda: (cpus, 1 << 30))
+    monkeypatch.setattr("forebay._native.resource_limits", lambda: (cpus, 1 << 30))
     assert fb.Loader(Made(100), 1, device="cpu").workers == workers
 
 

@@ -292,7 +292,7 @@ def test_auto_bypasses_the_cache_for_a_file_of_over_half_the_memory(path, monkey
     np.save(path, numbers(1000))
     size = os.path.getsize(path)
     for memory, page_cache in [(2 * size, True), (2 * size - 2, False)]:
-        monkeypatch.setattr("forebay._native.allowance", lambda memory=memory: (2, memory))
+        monkeypatch.setattr("forebay._native.resource_limits", lambda memory=memory: (2, memory))
         assert fb.open_npy(path).page_cache is page_cache
 
 

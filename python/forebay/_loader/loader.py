@@ -288,7 +288,7 @@ def _count_workers(workers: Any, native: NativeSource | None, length: int) -> in
     if not isinstance(workers, str):
         return whole_number(OPERATION, "workers", workers, 0, MAX_WORKERS)
     check_choice(OPERATION, "workers", workers, ("auto",))
-    cpus = _native.allowance()[0]
+    cpus = _native.resource_limits()[0]
     if native and native.shares_batches:  # they sleep once they are ahead
         return min(cpus, 32)
     if native:  # the consumer helps with small batches, and the copy threads with large ones

@@ -42,7 +42,7 @@ class ProcessExecutor(Executor):
         if sampler is None:
             self.lane.set_limit(2**64 - 1)
         else:
-            self._pool.brief(pickle.dumps(sampler))
+            self._pool.broadcast(pickle.dumps(sampler))
 
     def allow(self, limit: int) -> None:
         super().allow(limit)

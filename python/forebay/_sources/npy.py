@@ -92,7 +92,7 @@ class NpyFile:
 
             swapped = not stored.isnative and stored.kind in "fiuc"
             self._dtype: np.dtype[Any] = stored.newbyteorder("=") if swapped else stored
-            fits = status.st_size <= _native.allowance()[1] // 2
+            fits = status.st_size <= _native.resource_limits()[1] // 2
             page_cache = fits if isinstance(page_cache, str) else bool(page_cache)
             descriptor = os.dup(file.fileno())  # the rows own it
             link = f"/proc/{os.getpid()}/fd/{descriptor}"

@@ -13,8 +13,8 @@
 namespace forebay::detail {
 
 // What is made of each image.
-struct Treatment {
-  Framing framing;
+struct ImageOptions {
+  CropOptions crop_options;
   std::optional<Normalisation> normalisation = std::nullopt;
   bool decodes_jpeg = true;  // or leaves that, like every other format, to the caller
 
@@ -22,7 +22,7 @@ struct Treatment {
     return normalisation ? dtype_of<float>() : dtype_of<std::uint8_t>();
   }
   [[nodiscard]] std::size_t image_bytes() const {
-    return static_cast<std::size_t>(3 * framing.height * framing.width) * dtype().bytes;
+    return static_cast<std::size_t>(3 * crop_options.height * crop_options.width) * dtype().bytes;
   }
 };
 
@@ -39,10 +39,10 @@ struct DecodedImage {
 // have then written nothing.
 class ImageDecoder {
  public:
-  explicit ImageDecoder(const Treatment& treatment,
+  explicit ImageDecoder(const ImageOptions& image_options,
                         const ResizeKernels& kernels = best_resize_kernels(),
-                        std::size_t least_own_scan = JpegDecoder::kLeastOwnScan)
-      : treatment_(treatment), resizer_(kernels), jpeg_(least_own_scan) {}
+                        std::size_t least_own_scan = JpegDecoder::kMinOwnScan)
+      : image_options_(image_options), resizer_(kernels), jpeg_(least_own_scan) {}
 
   // False if something else has to decode this file.
   [[nodiscard]] bool from_file(std::span<const std::uint8_t> file, std::uint64_t key,
@@ -54,7 +54,7 @@ class ImageDecoder {
                                                   std::uint64_t key);
 
  private:
-  const Treatment treatment_;
+  const ImageOptions image_options_;
   Resizer resizer_;
   JpegDecoder jpeg_;
 };

@@ -9,7 +9,7 @@ namespace forebay::detail {
 
 // Which part of each image is wanted, and at what size. It follows torchvision's Resize with
 // CenterCrop, or its RandomResizedCrop.
-struct Framing {
+struct CropOptions {
   std::int64_t height = 224;
   std::int64_t width = 224;
   bool random_crop = false;
@@ -45,7 +45,7 @@ struct Window {
 };
 
 // `key` decides the crop and the flip. Saved loader states resume those, so they must never change.
-// Throws BadImage for an image of no pixels, or of more than kMostPixels.
-Window choose_window(const Framing& framing, const ImageHeader& header, std::uint64_t key);
+// Throws BadImage for an image of no pixels, or of more than kMaxPixels.
+Window choose_window(const CropOptions& crop_options, const ImageHeader& header, std::uint64_t key);
 
 }  // namespace forebay::detail

@@ -232,7 +232,7 @@ bool HuffmanScan::read_unit(std::int16_t (*const* to)[64]) {
     return false;
   }
   ++units_read_;
-  if (!at_marker_ && bit_ / 8 + kMostUnitBytes > filled_) fill_window();
+  if (!at_marker_ && bit_ / 8 + kMaxUnitBytes > filled_) fill_window();
   const bool is_wanted = column_ >= plan_.wanted_units.begin && column_ < plan_.wanted_units.end;
   if (++column_ == plan_.units_in_row) column_ = 0;
   return read_blocks_fastest({{plan_.blocks.data(), plan_.block_count},

@@ -44,7 +44,7 @@ struct HuffmanTable {
 // libjpeg-turbo works out every value. It reads only flawless data, and leaves the rest to libjpeg.
 class HuffmanScan {
  public:
-  static constexpr std::size_t kMostBlocks = 10;  // in a unit: JPEG's "MCU"
+  static constexpr std::size_t kMaxBlocks = 10;  // in a unit: JPEG's "MCU"
 
   struct Block {
     const HuffmanTable* dc = nullptr;
@@ -55,7 +55,7 @@ class HuffmanScan {
 
   struct Plan {
     std::span<const std::uint8_t> data;  // from the scan's first byte to the file's last
-    std::array<Block, kMostBlocks> blocks = {};
+    std::array<Block, kMaxBlocks> blocks = {};
     std::size_t block_count = 0;
     std::size_t restart_interval = 0;
     std::int64_t units_in_row = 0;
@@ -70,7 +70,7 @@ class HuffmanScan {
 
  private:
   static constexpr std::size_t kWindowBytes = 8192;
-  static constexpr std::size_t kMostUnitBytes = kMostBlocks * 64 * 4 + 16;  // with the look-ahead
+  static constexpr std::size_t kMaxUnitBytes = kMaxBlocks * 64 * 4 + 16;  // with the look-ahead
 
   void fill_window();
   [[nodiscard]] bool restart();
@@ -81,7 +81,7 @@ class HuffmanScan {
   std::array<std::uint16_t, 4> last_dc_{};
 
   // The data without its stuffed bytes. A flawed unit may run past what is filled.
-  std::array<std::uint8_t, kWindowBytes + kMostUnitBytes> window_{};
+  std::array<std::uint8_t, kWindowBytes + kMaxUnitBytes> window_{};
   std::size_t filled_ = 0;
   std::size_t bit_ = 0;
   bool at_marker_ = false;

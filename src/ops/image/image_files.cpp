@@ -28,9 +28,9 @@ void ImageFiles::read(std::int64_t index, ByteBuffer& to) const {
   if (!file || fstat(file.get(), &status) != 0) throw unreadable_image(errno);
   if (!S_ISREG(status.st_mode)) throw BadImage("is not a regular file. Leave it out.");
   if (status.st_size == 0) throw BadImage("is empty. Replace or remove it.");
-  if (status.st_size > kMostBytes) {
+  if (status.st_size > kMaxBytes) {
     throw BadImage(concat("has ", format_size(status.st_size), ", and the limit is ",
-                          format_size(kMostBytes), ". Scale it down, or remove it."));
+                          format_size(kMaxBytes), ". Scale it down, or remove it."));
   }
   fcntl(file.get(), F_SETFL, 0);
 

@@ -11,7 +11,7 @@ namespace forebay::detail {
 
 // A list of files, in memory that outlives this. Any number of threads may read.
 struct ImageFiles {
-  static constexpr std::int64_t kMostBytes = 1U << 30U;
+  static constexpr std::int64_t kMaxBytes = 1U << 30U;
 
   std::string prefix;                    // of every path
   std::string_view names;                // the rest of each, end to end

@@ -28,9 +28,9 @@ class JpegDecoder {
   using Choose = std::function<std::optional<JpegPart>(const ImageHeader&)>;
 
   // A file of fewer bytes is left wholly to libjpeg, since HuffmanScan's tables take time to make.
-  static constexpr std::size_t kLeastOwnScan = 8192;
+  static constexpr std::size_t kMinOwnScan = 8192;
 
-  explicit JpegDecoder(std::size_t least_own_scan = kLeastOwnScan);
+  explicit JpegDecoder(std::size_t least_own_scan = kMinOwnScan);
   JpegDecoder(const JpegDecoder&) = delete;
   ~JpegDecoder();
 

@@ -10,7 +10,7 @@ namespace forebay::detail {
 namespace {
 
 // Each scan is a pass over the whole image, and may take a few bytes. Encoders write about ten.
-constexpr std::size_t kMostScans = 256;
+constexpr std::size_t kMaxScans = 256;
 
 constexpr std::string_view kExifPrefix{"Exif\0\0", 6};
 constexpr std::string_view kXmpPrefix{"http://ns.adobe.com/xap/1.0/\0", 29};
@@ -67,9 +67,9 @@ int xmp_orientation(std::span<const std::uint8_t> xmp) {
 }  // namespace
 
 void JpegOutline::check() const {
-  if (scans > kMostScans) {
+  if (scans > kMaxScans) {
     throw BadImage(
-        concat("has ", scans, " scans, and the limit is ", kMostScans, ". Encode it again."));
+        concat("has ", scans, " scans, and the limit is ", kMaxScans, ". Encode it again."));
   }
 }
 

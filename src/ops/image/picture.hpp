@@ -11,7 +11,7 @@
 namespace forebay::detail {
 
 // No image may have more. It is where Pillow, too, refuses one.
-inline constexpr std::int64_t kMostPixels = 178'956'970;
+inline constexpr std::int64_t kMaxPixels = 178'956'970;
 
 // One image cannot be had. what() goes on from the file's name: "is truncated. ..."
 class BadImage : public std::runtime_error {
@@ -60,8 +60,8 @@ struct Pixels {
 class ByteBuffer {
  public:
   std::uint8_t* resize(std::size_t size) {
-    constexpr std::size_t kMostKept = std::size_t{32} << 20U;  // after one outsize image
-    if (size > capacity_ || (capacity_ > kMostKept && size < capacity_ / 4)) {
+    constexpr std::size_t kMaxKept = std::size_t{32} << 20U;  // after one outsize image
+    if (size > capacity_ || (capacity_ > kMaxKept && size < capacity_ / 4)) {
       data_.reset();
       size_ = capacity_ = 0;
       data_ = std::make_unique_for_overwrite<std::uint8_t[]>(size);

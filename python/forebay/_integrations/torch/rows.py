@@ -134,7 +134,7 @@ def select(source: RowSource, indices: object) -> object:
 
 
 def count_threads(workers: int) -> int:
-    return min(workers, max(1, _native.allowance()[0] - 1), MAX_THREADS)
+    return min(workers, max(1, _native.resource_limits()[0] - 1), MAX_THREADS)
 
 
 def to_copy(source: RowSource, forks: bool) -> list[Column] | None:

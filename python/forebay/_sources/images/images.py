@@ -76,7 +76,7 @@ class Images:
         )
         paths, numbers, self._classes = make_listing(root_or_paths, labels, classes)
         if isinstance(page_cache, str):
-            page_cache = estimate_bytes(paths) <= _native.allowance()[1] // 2
+            page_cache = estimate_bytes(paths) <= _native.resource_limits()[1] // 2
         self._source = ImageSource(paths, numbers, options, bool(page_cache))
 
     def __setattr__(self, name: str, value: object) -> None:

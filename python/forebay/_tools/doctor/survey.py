@@ -198,7 +198,7 @@ def version_line() -> Iterator[Finding]:
 
 
 def processor_line() -> Iterator[Finding]:
-    cpus, simd = _native.allowance()[0], _native.KERNELS
+    cpus, simd = _native.resource_limits()[0], _native.KERNELS
     text = f"{counted(cpus, 'CPU')} for this process, of {os.cpu_count()}; copy loops: {simd}"
     advice = []
     if cpus == 1:
@@ -210,7 +210,7 @@ def processor_line() -> Iterator[Finding]:
 
 
 def memory_lines() -> Iterator[Finding]:
-    allowed = _native.allowance()[1]
+    allowed = _native.resource_limits()[1]
     total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     text = size(allowed) + (f", a cgroup's limit on {size(total)}" if allowed < total else "")
     yield Finding("memory", "ok", text, None, {"allowed_bytes": allowed, "total_bytes": total})

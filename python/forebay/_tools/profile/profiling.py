@@ -133,7 +133,7 @@ class Profile:
             recording,
             pipelines=hooks.pipelines(),
             home=self._home,
-            cpus=_native.allowance()[0],
+            cpus=_native.resource_limits()[0],
             rank=rank,
             world_size=world_size,
         )
