@@ -38,7 +38,7 @@ def test_a_sample_is_copied_once(way, make):
 def test_steady_state_maps_no_new_block(way):
     dataset, way = source(way, 40)
     before = fb.memory_stats()["host_allocations"]
-    with load(dataset, 4, way, depth=3) as loader:
+    with load(dataset, 4, way, depth=3, persistent=True) as loader:
         for _ in range(30):
             for _batch in loader:
                 pass
@@ -143,7 +143,7 @@ def test_a_batch_that_is_kept_across_a_fork_stays_intact_while_the_parent_goes_o
 
 def test_batches_can_be_the_dataset_of_another_loaders_workers():
     first = load(Made(8, wide), 2)
-    with load([batch[0] for batch in first], 1) as second:
+    with load([batch[0] for batch in first], 1, persistent=True) as second:
         list(second)
         second.dataset[:] = [None] * 4  # the workers' copies are the only ones now
         for _ in range(3):

@@ -13,7 +13,7 @@ def test_sixty_four_processes_fit_the_usual_limit_on_descriptors_and_too_many_ar
         import resource
         most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (1024, most))
-        with load(Made(128, lambda index: [wide(index)] * 4), 1, workers=64) as loader:
+        with load(Made(128, lambda index: [wide(index)] * 4), 1, workers=64, persistent=True) as loader:
             assert all(is_wide(batch[3], [index]) for index, batch in enumerate(loader))
             assert len(worker_pids()) == 64
         del loader
@@ -36,7 +36,7 @@ def test_only_the_first_batch_must_have_what_is_kept_on_the_host(way):
         return {"x": index} | ({"rare": index} if index == 0 else {})
 
     dataset = Counted(4, sample)
-    with load(dataset, 1, way, keep_on_host="rare", persistent=False) as loader:
+    with load(dataset, 1, way, keep_on_host="rare", depth=4) as loader:
         assert [len(batch) for batch in loader] == [2, 1, 1, 1]
         loader.load_state_dict(loader.state_dict() | {"offset": 1})
         assert [len(batch) for batch in loader] == [1, 1, 1]

@@ -5,13 +5,13 @@ and `gather_for_metrics` and `accumulate` rely on the timing.
 """
 
 import functools
-import warnings
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch.utils.data
 
 from .._base.errors import closed_error
+from .._base.warning import warn
 from .._pipeline.context import PipelineContext
 from .._prefetch.prefetcher import is_prepared_by_accelerate
 from .torch import OPERATION
@@ -36,10 +36,9 @@ def enable(trainer_or_loader: _Target) -> _Target:
     if is_prepared_by_accelerate(target):
         if not go_beneath(target):
             base = vars(target).get("base_dataloader", target)
-            warnings.warn(
+            warn(
                 f"hf.enable: this loader is built on {type(base).__name__}, which Forebay cannot "
-                "stand in for, so it is left as it is.",
-                stacklevel=2,
+                "stand in for, so it is left as it is."
             )
     elif hasattr(type(target), _TRAINER_HOOKS[0]):
         for name in _TRAINER_HOOKS:

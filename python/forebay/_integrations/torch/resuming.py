@@ -1,11 +1,11 @@
 """Saves a loader's state, and checks one that is loaded. Its next iterator does the resuming."""
 
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
 
+from ..._base.warning import warn
 from . import formats, random_state, samplers
 from .formats import LOADING, Saved
 from .state import state_of
@@ -29,10 +29,9 @@ def load(loader: DataLoader[Any], state: Mapping[str, Any], can_stand_in: bool) 
     is_iterable = isinstance(loader.dataset, IterableDataset)
     kind = "untracked" if not can_stand_in else "iterable" if is_iterable else "map"
     if state["version"] == 1 and kind != "map":
-        warnings.warn(
+        warn(
             f"{LOADING}: a state of version 1 has no position in an iterable dataset or a "
-            "DataPipe, so it will start from its beginning.",
-            stacklevel=3,
+            "DataPipe, so it will start from its beginning."
         )
     is_fresh = saved["kind"] == "fresh"
     problem = None if is_fresh else _misfit(saved, loader, kind)

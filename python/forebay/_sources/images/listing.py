@@ -2,7 +2,6 @@
 
 import collections
 import os
-import warnings
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -10,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..._base.paths import check_path
+from ..._base.warning import warn
 from .paths import Paths
 
 OPERATION = "Images"
@@ -146,10 +146,9 @@ def _list_folder(root: str, classes: list[str] | None) -> Listing:
         )
     if unreadable:
         shown = ", ".join(f"{count:,} {extension}" for extension, count in unreadable.items())
-        warnings.warn(
+        warn(
             f"{OPERATION}: {root!r} has images that cannot be decoded, and are left out: {shown}. "
-            "Convert them to JPEG or PNG.",
-            stacklevel=4,
+            "Convert them to JPEG or PNG."
         )
     labels = np.array([label_of[name] for name in counts], np.int64).repeat(list(counts.values()))
     return Listing(paths, labels, list(label_of))
