@@ -15,7 +15,7 @@ import pytest
 
 import forebay as fb
 import pictures
-from forebay._prefetch import prefetcher
+from forebay._base import events
 from forebay._tools.profile import hooks
 from forebay._tools.profile.profiling import FORMATS
 from support import run_script, take_under_interrupts
@@ -32,9 +32,9 @@ def run(batches):
 def chrome_trace(profile, folder):
     """The whole file, and its spans by the name of their row."""
     trace = json.loads(profile.save(folder / "trace.json").read_text())
-    events, rows = trace["traceEvents"], collections.defaultdict(list)
-    names = {each["tid"]: each["args"]["name"] for each in events if each["name"] == "thread_name"}
-    for event in events:
+    listed, rows = trace["traceEvents"], collections.defaultdict(list)
+    names = {each["tid"]: each["args"]["name"] for each in listed if each["name"] == "thread_name"}
+    for event in listed:
         if event["ph"] == "X":
             rows[names[event["tid"]]].append(event)
     return trace, rows
@@ -164,15 +164,15 @@ def test_each_rank_writes_its_own_file(tmp_path, monkeypatch):
     assert sorted(os.listdir(tmp_path)) == ["run.rank0.html", "run.rank1.html"]
 
 
-def test_switched_off_the_pipelines_run_their_own_code_and_nothing_is_recorded():
-    method, finders = prefetcher._Iterator.__next__, list(sys.meta_path)
+def test_switched_off_nothing_listens_and_nothing_is_recorded():
+    finders = list(sys.meta_path)
     batches = iter(fb.prefetch(itertools.repeat(ROWS), "cpu"))
     with pytest.raises(ZeroDivisionError), fb.profile() as profile:  # noqa: PT012
         recording = profile._live[0]
-        assert prefetcher._Iterator.__next__ is not method
+        assert events.listener
         list(itertools.islice(batches, 5))
         raise ZeroDivisionError
-    assert (prefetcher._Iterator.__next__, sys.meta_path) == (method, finders)
+    assert (events.listener, sys.meta_path) == (None, finders)
     spans = recording.read()["spans"]
     list(itertools.islice(batches, 50))
     assert recording.read()["spans"] == spans
@@ -277,11 +277,11 @@ def test_a_loop_on_another_thread_is_recorded():
 
 
 def test_a_forked_child_runs_untimed_and_may_leave_the_block():
-    method, child = prefetcher._Iterator.__next__, None
+    child = None
     try:
         with fb.profile():
             child = os.fork()
-            is_untimed = prefetcher._Iterator.__next__ is method
+            is_untimed = events.listener is None
         if child == 0:
             os._exit(not is_untimed)
     finally:

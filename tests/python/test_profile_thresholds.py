@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from forebay import _native
-from forebay._pipeline.depth_tuner import DepthTuner
+from forebay._pipeline.depth_tuner import AutoDepth, DepthTuner
 from forebay._tools.profile.report import judge
 from forebay._tools.profile.timeline import rows_of
 from forebay._tools.profile.trace import SPAN, Leaf, Ledger, Pipeline, Total, Trace
@@ -130,8 +130,14 @@ def test_a_loop_that_lacks_a_core_is_told_from_one_that_sleeps(cpu_s, switches, 
 def test_a_prefetch_that_gave_up_reading_ahead_is_explained():
     tuner = DepthTuner()
     tuner.on_demand = True
-    on_demand = Pipeline("prefetch", "prefetch", "thread", 1, tuner=tuner)
+    on_demand = Pipeline(
+        "prefetch", "prefetch", "thread", 1, reason=AutoDepth(None, tuner, 2).reason()
+    )
     assert judged(1, 1, [total("source", 1)], on_demand).causes == ("gil_contention",)
+    on_demand.reason = "saving its state is slow"
+    report = judged(1, 1, [total("source", 1)], on_demand)
+    assert report.causes == ("on_demand",)
+    assert "because saving its state is slow" in text(report)
 
 
 @pytest.mark.parametrize(("staged", "is_named"), [(9, False), (11, True)])

@@ -107,7 +107,7 @@ def test_stalls_at_epoch_starts_are_told_from_a_slow_source():
     with fb.Loader(dataset, 1, workers=1, persistent=False, depth=6, device="cpu") as loader:
         report = verdict(loader, 0.01, epochs=3)
     assert (report.bottleneck, report.causes[0]) == ("source", "epoch_starts")
-    assert says(report, "persistent=True")
+    assert says(report, "does not change between epochs, pass persistent=True")
 
 
 @at_any_pace

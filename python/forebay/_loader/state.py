@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from typing import NoReturn
 
 from .. import _native
-from .._base import lifetime
+from .._base import events, lifetime
 from .._base.errors import closed_error
-from .._pipeline.context import PipelineContext
+from .._pipeline.context import PipelineContext, name_of
 from .._pipeline.executor import STOP_TIMEOUT_S, Executor
 from .._pipeline.iterator import BatchIterator, exit_if_daemon_at_exit
 from .._pipeline.native import NativeExecutor
@@ -170,7 +170,22 @@ class LoaderState:
 
     # Iteration
 
+    def describe(self, context: PipelineContext) -> events.Description:
+        mode, count = self.workers.mode, self.workers.count
+        usual: events.RunsIn = (
+            "native" if mode == "native" else "thread" if mode == "thread" else "process"
+        )
+        name, runs_in = name_of(self._batching.dataset), context.runs_in(count, usual)
+        return events.Description(
+            "Loader", name, runs_in, count, self.workers.persistent, self._order().length
+        )
+
     def iterate(self, context: PipelineContext) -> BatchIterator:
+        return events.start_pass(
+            context.subject, lambda: self.describe(context), lambda: self._iterate(context)
+        )
+
+    def _iterate(self, context: PipelineContext) -> BatchIterator:
         self.context.counters.read()
         with self._lock:
             exit_if_daemon_at_exit()
@@ -340,6 +355,9 @@ class EpochIterator(BatchIterator):
 
     def __len__(self) -> int:
         return self._epoch.sampler.order.batches(self._epoch.start)
+
+    def _describe(self) -> events.Description:
+        return self._state.describe(self._pass[0].context)
 
     def _on_end(self) -> None:
         self._state.leave(self._epoch)

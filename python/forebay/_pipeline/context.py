@@ -1,12 +1,14 @@
 """What the passes of one pipeline have in common."""
 
 import copy
-from collections.abc import Iterator, Sequence
+import sys
+from collections.abc import Iterator, Sequence, Sized
 from numbers import Integral
 from types import FunctionType, GeneratorType, MethodType
 from typing import Any, Protocol
 
 from .. import _native
+from .._base.events import Description, RunsIn, Subject
 from .._base.warning import warn
 from .._transfer.batch import MAX_SKIP_WARNINGS, BatchWarning, Packer
 from .._transfer.devices import read_devices
@@ -43,6 +45,7 @@ class PipelineContext:
         self.placement: Placement = Placement(operation, device, framework)
         self.placement.transfers.settles = self.depth == 0
         self.counters = _native.Counters(operation)
+        self.subject = Subject(self.counters.trace_as)
         self.depth_in_use = self.depth or 0
         self.unstaged_bytes = 0  # delivered without passing through the lane
         self.tuner = DepthTuner()  # for a thread that the user did not ask for
@@ -68,7 +71,19 @@ class PipelineContext:
     def new_auto_depth(self, guard: RandomGuard | None, is_tuned: bool, most: int) -> AutoDepth:
         tuner, most = (self.tuner, MAX_DEPTH) if is_tuned else (None, most)
         self._auto = AutoDepth(guard, tuner, most)
+        self.subject.reason = self._auto.reason
         return self._auto
+
+    def runs_in(self, workers: int, usual: RunsIn) -> RunsIn:
+        """Where batches are made, given where that many workers would make them."""
+        if not self.count_threads(workers):
+            return "loop"
+        return usual if workers or usual == "native" else "thread"
+
+    def describe(self) -> Description:
+        """As `prefetch` over an iterable. A loader describes itself."""
+        threads = self.count_threads(1)
+        return Description("prefetch", self.name, "thread" if threads else "loop", threads)
 
     def warn(self, warnings: Sequence[BatchWarning]) -> None:
         """On the consumer's thread. Each text is issued once, and only the first of the skips."""
@@ -100,6 +115,15 @@ class PipelineContext:
 def name_of(source: Any) -> str:
     is_function = type(source) in (FunctionType, GeneratorType, MethodType)
     return str((source if is_function else type(source)).__name__)
+
+
+def count_samples(dataset: object) -> int | None:
+    """For the description of a torch loader, whose dataset may be a stream or have no length."""
+    is_stream = isinstance(dataset, sys.modules["torch.utils.data.dataset"].IterableDataset)
+    try:
+        return len(dataset) if isinstance(dataset, Sized) and not is_stream else None
+    except Exception:
+        return None
 
 
 def _inherit(

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable
 from typing import Any, NoReturn, TypeVar
 
-from .._base import lifetime
+from .._base import events, lifetime
 from .._base.errors import closed_error
 from .._sampling.sampler import Sampler
 from .._transfer.batch import END_OF_STREAM, BatchError, LostWorker
@@ -36,7 +36,12 @@ class BatchIterator:
     def __bool__(self) -> bool:
         return True
 
-    def __next__(self) -> Any:
+    def __next__(self, is_reported: bool = False) -> Any:
+        if (listener := events.listener) and not is_reported:
+            subject = self._pass[0].context.subject
+            return listener.on_next(
+                subject, self._describe, BatchIterator.__next__, self, True
+            ).result
         while True:
             executor, sampler = self._pass
             try:
@@ -101,6 +106,9 @@ class BatchIterator:
             executor.pop(ticket, False)
             sampler.advance(executor, ticket)
         raise StopIteration
+
+    def _describe(self) -> events.Description:
+        return self._pass[0].context.describe()
 
     def _on_end(self) -> None:
         """The pass has no more batches. Called each time that is found."""

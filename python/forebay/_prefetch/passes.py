@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Callable, Iterator, Sized
 from typing import Any
 
-from .._base import lifetime
+from .._base import events, lifetime
 from .._base.errors import closed_error
 from .._base.warning import warn
 from .._pipeline.context import DirectLoader, PipelineContext
@@ -53,6 +53,11 @@ class Passes:
         return held
 
     def iterate(self) -> Iterator[Any]:
+        if self.loader:  # which reports the start itself
+            return self._iterate()
+        return events.start_pass(self.context.subject, self.context.describe, self._iterate)
+
+    def _iterate(self) -> Iterator[Any]:
         self.context.counters.read()  # a forked child must not touch the source
         with self._lock:
             if self._closed:

@@ -3,7 +3,6 @@
 import contextlib
 import reprlib
 import threading
-import weakref
 from collections.abc import Iterable, Iterator
 from numbers import Integral, Real
 from typing import Any
@@ -11,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from .. import _native
+from .._base import events
 from .._pipeline.base import Pipeline
 from .._transfer.placement import Placement
 from .._transfer.plan import Refused
@@ -21,9 +21,6 @@ from .reservation import Lender
 from .schema import Objects, Schema
 
 MAX_SAMPLES = 1 << 40
-
-# For a profile that starts later. Unlike a WeakSet, it can be copied while other threads add to it.
-alive: "set[weakref.ref[Queue]]" = set()
 
 
 class Queue(Pipeline):
@@ -52,6 +49,7 @@ class Queue(Pipeline):
         "_placement",
         "_rows",
         "_schema",
+        "_subject",
     )
 
     def __init__(
@@ -76,13 +74,16 @@ class Queue(Pipeline):
         self._defining = threading.RLock()
         self._error: BaseException | None = None
         self._objects = Objects()
-        alive.add(weakref.ref(self, alive.discard))
+        self._subject = events.Subject(self._rows.trace_as)
         if example is not None:
             self._define("Queue", example, False)
         self._placement.issue_warning()
 
     def _get_placement(self) -> Placement:
         return self._placement
+
+    def _describe(self) -> events.Description:
+        return events.Description("Queue", str(self.device))
 
     # Producers
 
@@ -143,6 +144,7 @@ class Queue(Pipeline):
         with self._defining:
             if self._schema is None:
                 schema = Schema(operation, nest, batched, self._placement, self._keep)
+                events.announce(self._subject, self._describe())  # before the first upload
                 self._rows.define(operation, schema.fields())
                 self._schema = schema
                 self._rows.set_pattern(schema.pattern())  # last: puts then go past this class
@@ -162,6 +164,9 @@ class Queue(Pipeline):
         """The oldest sample. Raises `TimeoutError`, or `Closed` once a closed queue is empty."""
         if self._placement.shares:
             raise ValueError("Queue.get: one sample cannot be split among devices. Use get_many.")
+        if listener := events.listener:
+            arguments = "Queue.get", None, 1, False, timeout
+            return listener.on_next(self._subject, self._describe, self._take, *arguments).result
         return self._take("Queue.get", None, 1, False, timeout)
 
     def get_many(self, n: int, timeout: float | None = None, *, at_least: int | None = None) -> Any:
@@ -172,6 +177,9 @@ class Queue(Pipeline):
         operation = "Queue.get_many"
         n = _count(operation, "n", n, 0)
         least = n if at_least is None else _count(operation, "at_least", at_least, 0)
+        if listener := events.listener:
+            arguments = operation, n, least, False, timeout
+            return listener.on_next(self._subject, self._describe, self._take, *arguments).result
         return self._take(operation, n, least, False, timeout)
 
     def batches(self, n: int | None = None, drop_last: bool = False) -> Iterator[Any]:
@@ -293,7 +301,10 @@ class _Batches:
     def _forebay_stream(self) -> Queue:
         return self._queue
 
-    def __next__(self) -> Any:
+    def __next__(self, is_reported: bool = False) -> Any:
+        if (listener := events.listener) and not is_reported:
+            queue = self._queue
+            return listener.on_next(queue._subject, queue._describe, self.__next__, True).result
         try:
             return self._queue._take(
                 "Queue.batches", self._size, self._size, self._takes_rest, None

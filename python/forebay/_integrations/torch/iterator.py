@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from torch.profiler import record_function
 
 from ... import _native
-from ..._base import ctrl_c
+from ..._base import ctrl_c, events
 from ..._base.errors import closed_error
 from ..._base.warning import warn
 from ..._frameworks.torch_private import profiler, range_name
-from ..._pipeline.context import PipelineContext
+from ..._pipeline.context import PipelineContext, count_samples, name_of
 from ..._pipeline.executor import STOP_TIMEOUT_S, Executor, Front
 from ..._pipeline.iterator import BatchIterator
 from ..._pipeline.processes import ProcessExecutor, WorkerTimeout
@@ -201,6 +201,9 @@ class LoaderIterator(BatchIterator):
     def __len__(self) -> int:
         return len(self._sampler)
 
+    def _describe(self) -> events.Description:
+        return describe(self.context, self._batching.dataset, self._count, self._persistent)
+
     def __getstate__(self) -> NoReturn:
         raise NotImplementedError(f"{OPERATION}: an iterator cannot be pickled.")
 
@@ -303,6 +306,13 @@ class LoaderIterator(BatchIterator):
             self._processes.dismiss(STOP_TIMEOUT_S if wait else self._stop_timeout)
             if wait:
                 self._processes.join(4 * STOP_TIMEOUT_S)
+
+
+def describe(
+    context: PipelineContext, dataset: object, workers: int, persistent: bool
+) -> events.Description:
+    name, runs_in = name_of(dataset), context.runs_in(workers, "process")
+    return events.Description("drop-in", name, runs_in, workers, persistent, count_samples(dataset))
 
 
 def _deaths(workers: list[Any]) -> str:

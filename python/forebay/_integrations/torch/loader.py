@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import torch.utils.data
 
-from ..._base import lifetime
+from ..._base import events, lifetime
 from ..._base.errors import closed_error
 from ..._frameworks import torch_private
 from ..._pipeline.context import DirectLoader, PipelineContext
@@ -19,7 +19,7 @@ from ..._sources.rows import RowSource
 from ..._tree.keep_on_host import KeepOnHost
 from . import OPERATION, lightning, pinning, resuming, rows
 from .fetching import Batching
-from .iterator import LoaderIterator
+from .iterator import LoaderIterator, describe
 from .state import attributes_for_a_copy, state_of
 from .stock import StockIterator
 
@@ -150,6 +150,13 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         return StockIterator(super()._get_iterator(), move, loader_state.lose_track)
 
     def _iterate(self, context: PipelineContext, moves: bool) -> Iterator[Any]:
+        return events.start_pass(
+            context.subject,
+            lambda: describe(context, self.dataset, self.num_workers, self.persistent_workers),
+            lambda: DataLoader._forebay_start_pass(self, context, moves),
+        )
+
+    def _forebay_start_pass(self, context: PipelineContext, moves: bool) -> LoaderIterator:
         if not (self.persistent_workers and self.num_workers > 0):
             return _new_iterator(self, context, moves)
         iterator = torch_private.persistent_iterator(self)

@@ -20,6 +20,7 @@ SELDOM = 0.25  # times a step
 SHORTEST_CROWDED_STEP_S = 1e-3  # the processor time of much shorter ones is not read
 LARGE_BATCH_BYTES = 4 << 20
 SMALLEST_IMAGE = 16
+IF_UNCHANGING = "If the dataset does not change between epochs"
 
 
 class Cause(NamedTuple):
@@ -125,17 +126,30 @@ def _slow_making(loop: Loop, supply: Supply) -> Iterator[Cause]:
     straggles = slowest is not None and slowest[1] >= STRAGGLER * slowest[2]
     if slowest and straggles:
         yield _straggler(maker, *slowest)
-    if maker.tuner and maker.tuner.on_demand:
-        yield Cause(
-            "gil_contention",
-            "The source and the loop fight for the GIL",
-            "Reading ahead made the loop slower, so the source now runs only while the loop waits. "
-            "Make batches in worker processes: forebay.Loader, or a DataLoader with num_workers.",
-        )
+    if maker.reason:
+        yield _on_demand(maker.reason)
     elif not (slowest and straggles) or slowest[2] / maker.workers > work_s:
         yield _slow_source(loop, supply, work_s)
     if stalls and 2 * at_starts < lost_s:
         yield _epoch_starts(loop, supply)
+
+
+def _on_demand(reason: str) -> Cause:
+    """`reason` is as in the pipeline's `stats()`."""
+    processes = "worker processes: forebay.Loader, or a DataLoader with num_workers."
+    if "GIL" in reason:
+        return Cause(
+            "gil_contention",
+            "The source and the loop fight for the GIL",
+            "Reading ahead made the loop slower, so the source now runs only while the loop waits. "
+            f"Make batches in {processes}",
+        )
+    if "generator" in reason:
+        remedy = f"Give one of them a generator of its own, or make batches in {processes}"
+    else:
+        remedy = "To read ahead all the same, pass a number as depth."
+    text = f"It runs only while the loop waits, because {reason}. {remedy}"
+    return Cause("on_demand", "The source is not read ahead", text)
 
 
 def _epoch_starts(loop: Loop, supply: Supply) -> Cause:
@@ -143,16 +157,19 @@ def _epoch_starts(loop: Loop, supply: Supply) -> Cause:
     if ledger.epoch_starts == ledger.steps:
         remedy = "Every batch comes from a new iterator. Call iter() once, and keep the result."
     elif maker.kind in ("stock", "drop-in") and maker.workers:
-        remedy = "Use forebay.Loader, which reads into the next epoch while this one ends."
+        remedy = "use forebay.Loader with persistent=True, which reads into the next epoch."
         if not maker.persistent:
-            remedy = f"Pass persistent_workers=True, and keep one loader for all epochs. {remedy}"
-            remedy = remedy.replace(". Use", ". Or use")
+            remedy = (
+                f"pass persistent_workers=True, and keep one loader for all epochs. Or {remedy}"
+            )
+        remedy = f"{IF_UNCHANGING}, {remedy}"
     elif maker.kind == "Loader" and maker.runs_in != "loop":
         remedy = (
             "Keep one loader for all epochs, and let each run to its end: it reads ahead only into "
             "the epoch that follows."
             if maker.persistent
-            else "Pass persistent=True, so that the workers stay and read into the next epoch."
+            else f"{IF_UNCHANGING}, pass persistent=True, so that the workers stay and read into "
+            "the next epoch."
         )
     else:
         remedy = "Move the source's set-up out of its __iter__, or chain the epochs into one pass."

@@ -12,7 +12,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
 
-from . import sites
 from .profiling import Profile, check_format, check_writable, unwritable
 
 OPERATION = "--output"
@@ -20,7 +19,7 @@ DEFAULT_OUTPUT = "forebay-profile.html"
 
 
 class _ScriptProfile(Profile):
-    _sites = sites.OWN, sites.STOCK
+    _times_stock_torch = True
 
 
 def run(command: Sequence[str], outputs: Sequence[str]) -> NoReturn:

@@ -6,13 +6,13 @@ import shutil
 import tempfile
 import threading
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TypeVar
 
 from ... import _native
 from ..._base import lifetime
-from . import chrome, page, sites
+from . import chrome, page
 from .hooks import Hooks
 from .report import Report, judge
 from .trace import Trace
@@ -43,7 +43,7 @@ def profile() -> "Profile":
 class Profile:
     """What `profile` returns. It may be read while it runs, and in a notebook shows as its page."""
 
-    _sites: Sequence[Sequence[sites.Site]] = (sites.OWN,)
+    _times_stock_torch = False
 
     def __init__(self) -> None:
         self._live: tuple[_native.Recording, Hooks] | None = None
@@ -59,8 +59,7 @@ class Profile:
             recording = _native.Recording()
             self._live, self._home = (recording, hooks), _native.this_track()
             _running.append(self)
-            for wanted in self._sites:
-                hooks.install(wanted)
+            hooks.install(self._times_stock_torch)
             recording.start()
         return self
 

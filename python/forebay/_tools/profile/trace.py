@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ... import _native
-from ..._pipeline.depth_tuner import DepthTuner
+from ..._base.events import Description, Kind, RunsIn
+from .words import count, printable
 
 # As src/trace lays them out. Times are nanoseconds.
 SPAN = np.dtype(
@@ -24,6 +25,8 @@ SPAN = np.dtype(
 )
 BIN = np.dtype([("steps", "i8"), ("lost", "i8"), ("busy", "i8"), ("worst", "i8")])
 
+MAX_NAME_LENGTH = 80
+LOADER_NAMES = {"Loader": "Loader", "drop-in": "forebay.torch.DataLoader", "stock": "DataLoader"}
 MAKING = ("source", "collate", "gather", "table rows", "read", "decode")
 
 
@@ -40,13 +43,23 @@ class Pipeline:
     """Pipelines that are described alike count as one, such as a loader made anew each epoch."""
 
     name: str
-    kind: Literal["prefetch", "Loader", "drop-in", "Queue", "stock", "watch"] = "watch"
-    # Where its batches are made. A "thread" runs Python in the loop's process.
-    runs_in: Literal["loop", "thread", "process", "native", "unknown"] = "unknown"
+    kind: Kind = "watch"
+    runs_in: RunsIn = "unknown"
     workers: int = 0
     persistent: bool = False
-    tuner: DepthTuner | None = None  # which may have stopped reading ahead
+    reason: str | None = None  # why it has stopped reading ahead
     leaves: Sequence[Leaf] = ()
+
+    @staticmethod
+    def of(description: Description) -> "Pipeline":
+        kind, source, runs_in, workers, persistent, samples = description
+        details = [source[:MAX_NAME_LENGTH]]
+        if samples is not None:
+            details.append(count(samples, "sample"))
+        if kind in LOADER_NAMES:
+            details.append(count(workers, "worker"))
+        name = printable(f"{LOADER_NAMES.get(kind, kind)}({', '.join(details)})")
+        return Pipeline(name, kind, runs_in, workers, persistent)
 
 
 @dataclass(frozen=True)
@@ -98,7 +111,7 @@ class Trace:
     ledgers: Sequence[Ledger]
     totals: Sequence[Total] = ()
     readers: Mapping[int, int] = field(default_factory=dict)  # of those that are another's source
-    spans: NDArray[Any] = field(default_factory=lambda: np.empty(0, SPAN))
+    spans: NDArray[np.void] = field(default_factory=lambda: np.empty(0, SPAN))
     began: int = 0
     overwritten: int = 0  # spans from the middle of the run
     uncounted: int = 0
@@ -108,7 +121,7 @@ class Trace:
     world_size: int = 1
 
     @staticmethod
-    def of(recording: _native.Recording, **more: Any) -> "Trace":
+    def of(recording: _native.Recording, **more: object) -> "Trace":
         raw = recording.read()
         raw["spans"] = np.frombuffer(raw["spans"], SPAN)
         raw["totals"] = [Total(*each) for each in raw["totals"]]

@@ -1,10 +1,14 @@
 """`watch`: shows a profile a loader that is not Forebay's."""
 
+import sys
 from collections.abc import Iterable, Iterator
 from typing import Any, Generic, TypeVar, overload
 
+from ..._base import events
+from ..._pipeline.context import name_of
 from ..._prefetch.passes import is_iterable
 from ..._sources.saved_state import GETTERS, SETTERS
+from . import stock
 
 Batch = TypeVar("Batch")
 
@@ -33,7 +37,7 @@ class _Forwarding:
     __slots__ = ("__dict__", "__weakref__", "_watched")
     _watched: Any
 
-    def __init__(self, watched: Any) -> None:
+    def __init__(self, watched: object) -> None:
         object.__setattr__(self, "_watched", watched)
         for name in (*GETTERS, *SETTERS):  # run-time protocols do not look behind __getattr__
             if hasattr(watched, name):
@@ -53,7 +57,7 @@ class _Forwarding:
             raise AttributeError(name)
         return getattr(self._watched, name)
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         if hasattr(type(self), name):
             object.__setattr__(self, name, value)
         else:
@@ -61,10 +65,22 @@ class _Forwarding:
 
 
 class Watched(_Forwarding, Generic[Batch]):
-    __slots__ = ()
+    __slots__ = ("_forebay_subject",)
+
+    def __init__(self, watched: Iterable[Batch]) -> None:
+        super().__init__(watched)
+        self._forebay_subject = events.Subject()
 
     def __iter__(self) -> "WatchedIterator[Batch]":
-        return WatchedIterator(iter(self._watched), self)
+        batches = events.start_pass(
+            self._forebay_subject, self._forebay_describe, lambda: iter(self._watched)
+        )
+        return WatchedIterator(batches, self)
+
+    def _forebay_describe(self) -> events.Description:
+        if type(self._watched) is getattr(sys.modules.get(stock.MODULE), "DataLoader", None):
+            return stock.describe_loader(self._watched)
+        return events.Description("watch", name_of(self._watched))
 
 
 class WatchedIterator(_Forwarding, Generic[Batch]):
@@ -79,7 +95,8 @@ class WatchedIterator(_Forwarding, Generic[Batch]):
         return self if batches is self._watched else WatchedIterator(batches, self._origin)
 
     def __next__(self) -> Batch:
-        # Python looks for Ctrl-C after a call of next(), but not after a loop's own.
-        for batch in map(next, (self._watched,)):
-            return batch  # type: ignore[no-any-return]
-        raise StopIteration
+        batches: Iterator[Batch] = self._watched
+        if listener := events.listener:
+            subject, describe = self._origin._forebay_subject, self._origin._forebay_describe
+            return listener.on_next(subject, describe, next, batches).result
+        return events.PendingCall(next, batches).result

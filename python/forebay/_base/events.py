@@ -1,0 +1,76 @@
+"""What pipelines tell a profile: that a pass starts, or that a loop asks for a batch.
+
+While no profile runs, `listener` is None, and looking at it is all that a batch costs.
+"""
+
+import functools
+import weakref
+from collections.abc import Callable
+from typing import Literal, NamedTuple, Protocol, TypeVar
+
+_T = TypeVar("_T")
+
+Kind = Literal["prefetch", "Loader", "drop-in", "Queue", "stock", "watch"]
+# Where batches are made. A "thread" runs Python in the loop's process.
+RunsIn = Literal["loop", "thread", "process", "native", "unknown"]
+
+
+class Description(NamedTuple):
+    """What a pipeline says of itself."""
+
+    kind: Kind
+    source: str  # its name, or a queue's device
+    runs_in: RunsIn = "unknown"
+    workers: int = 0
+    persistent: bool = False
+    samples: int | None = None
+
+
+Describe = Callable[[], Description]
+
+
+class Subject:
+    """What a listener knows a pipeline by. It is described only when a listener first meets it."""
+
+    def __init__(self, trace_as: Callable[[int], None] | None = None) -> None:
+        self.trace_as = trace_as  # has its threads and workers record spans under a number
+        self.reason: Callable[[], str | None] | None = None  # why it does not read ahead
+
+
+class PendingCall(functools.partial[_T]):
+    """A call that is made by reading `result`.
+
+    Python acts on Ctrl-C after calling a native function, which would lose the batch that it
+    returned. It does not after reading an attribute.
+    """
+
+    result: _T = property(functools.partial.__call__)  # type: ignore[assignment]
+
+
+class Listener(Protocol):
+    """It is given the call itself to make, so that it can time it with no Python on either side."""
+
+    def on_start(self, subject: Subject, describe: Describe, call: Callable[[], _T]) -> _T: ...
+
+    def on_next(
+        self, subject: Subject, describe: Describe, call: Callable[..., _T], *arguments: object
+    ) -> PendingCall[_T]: ...
+
+    def on_announce(self, subject: Subject, description: Description) -> None: ...
+
+
+listener: Listener | None = None
+# Unlike a WeakKeyDictionary, it can be copied while other threads add to it.
+announced: dict[weakref.ref[Subject], Description] = {}
+
+
+def start_pass(subject: Subject, describe: Describe, start: Callable[[], _T]) -> _T:
+    current = listener
+    return current.on_start(subject, describe, start) if current else start()
+
+
+def announce(subject: Subject, description: Description) -> None:
+    """For a pipeline that works before any loop asks it to. A later listener is told too."""
+    announced[weakref.ref(subject, announced.pop)] = description
+    if current := listener:
+        current.on_announce(subject, description)
