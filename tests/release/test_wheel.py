@@ -45,7 +45,8 @@ def test_its_metadata_names_this_python():
 
 
 def test_it_has_types_and_benchmarks_and_nothing_for_development():
-    assert {"forebay/py.typed", "forebay/_native.pyi", "forebay/_benchmarks/runner.py"} <= {*FILES}
+    wanted = "py.typed", "_native.pyi", "_tools/benchmarks/runner.py", "_tools/profile/page.js"
+    assert {f"forebay/{name}" for name in wanted} <= {*FILES}
     assert [file for file in FILES if re.search(r"standin|\.(a|h|hpp|cpp|cmake)$", file)] == []
 
 
