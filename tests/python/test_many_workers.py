@@ -13,7 +13,8 @@ def test_sixty_four_processes_fit_the_usual_limit_on_descriptors_and_too_many_ar
         import resource
         most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (1024, most))
-        with load(Made(128, lambda index: [wide(index)] * 4), 1, workers=64, persistent=True) as loader:
+        dataset = Made(128, lambda index: [wide(index)] * 4)
+        with load(dataset, 1, workers=64, persistent=True) as loader:
             assert all(is_wide(batch[3], [index]) for index, batch in enumerate(loader))
             assert len(worker_pids()) == 64
         del loader

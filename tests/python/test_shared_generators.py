@@ -3,6 +3,7 @@
 import itertools
 import random
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -156,3 +157,17 @@ def test_draws_for_batches_that_a_later_prefetcher_delivers_are_not_made_twice()
         return [list(itertools.islice(wrap(numbers), 30)) for _ in range(3)]
 
     assert take(fb.prefetch) == take(iter)
+
+
+def test_the_readmes_first_example_trains_to_the_plain_loops_weights():
+    readme = Path(__file__).parents[2] / "README.md"
+    example = readme.read_text().split("```python\n")[1].split("```")[0]
+    plain = example.replace("fb.prefetch(loader)", "loader").replace("batches.device", '"cpu"')
+    assert "Dropout" in plain != example
+
+    def weights(code):
+        exec(code, names := {})
+        fb.flush()
+        return [each.tolist() for each in names["model"].parameters()]
+
+    assert weights(example) == weights(plain)
