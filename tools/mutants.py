@@ -28,7 +28,11 @@ PYTHON_CALLS = {"wait_event", "record", "record_stream", "synchronize"}
 FENCES = {"fence", "await_fence", "await_fences", "hold", "_unfenced.append"}
 # Files of the package, the calls to remove there, and the tests that must notice.
 PYTHON_FILES = [
-    ("_frameworks/torch_adapter.py", PYTHON_CALLS, ["tests/device/test_gpu_sources.py"]),
+    (
+        "_frameworks/torch_adapter.py",
+        PYTHON_CALLS,
+        ["tests/device/test_gpu_sources.py", "tests/device/test_readback_on_gpu.py"],
+    ),
     (
         "_frameworks/torch_elsewhere.py",
         PYTHON_CALLS,
@@ -56,7 +60,6 @@ PYTHON_FILES = [
         {"sync_devices", "is_lent"},
         ["tests/frameworks/test_tensorflow.py", "-k", "synchronisation"],
     ),
-    ("_readback/*.py", PYTHON_CALLS, ["tests/device/test_readback_on_gpu.py"]),
 ]
 # In place of a call. Those that give anything give their argument: an event, or arrays.
 NOTHING = "lambda *args, **kwargs: args[0] if args else None"

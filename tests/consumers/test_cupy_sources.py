@@ -9,12 +9,12 @@ import torch
 from steps import saw, step
 
 import forebay as fb
-from forebay._frameworks import thread_settings
+from forebay._frameworks import load
 
 
 def test_a_sources_thread_starts_on_the_callers_stream(monkeypatch):
     # The fake's streams are torch's, which would be passed on as such.
-    monkeypatch.delitem(thread_settings._NOTES, "torch")
+    monkeypatch.setattr(load("torch"), "thread_settings", lambda: lambda _stack: None)
 
     def source():
         yield cupy.cuda.get_current_stream().ptr

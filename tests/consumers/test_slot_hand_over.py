@@ -77,14 +77,14 @@ def fake_jax(patch, runtime):
     patch(jax, "block_until_ready", block_until_ready)
     patch(jax_adapter, "_copy_with_token", copy_with_token)
     patch(jax_adapter, "_MAX_COMPILED", 1000)
-    patch(jax_adapter, "cuda_index", lambda _device: 0)
+    patch(jax_adapter.JAX, "cuda_index", lambda _device: 0)
 
 
 def fake_tensorflow(patch, runtime):
     patch(tf.experimental.dlpack, "from_dlpack", runtime.view)
     patch(tf.raw_ops, "DeepCopy", lambda x: runtime.copy(x))
     patch(tf.test.experimental, "sync_devices", lambda: runtime.mark(runtime.compute).synchronize())
-    patch(tensorflow_adapter, "cuda_index", lambda _device: 0)
+    patch(tensorflow_adapter.TENSORFLOW, "cuda_index", lambda _device: 0)
 
 
 @pytest.fixture(params=["jax", "tensorflow"])
@@ -208,7 +208,7 @@ def test_an_export_that_tensorflow_refuses_is_let_go_of_only_once(pending):
     standin.open(gate)
     for _ in range(3):
         with pytest.raises(tf.errors.InvalidArgumentError, match="unknown device"):
-            tensorflow_adapter.copy_from_slots([export], "/device:CPU:0")
+            tensorflow_adapter.TENSORFLOW.copy_from_slots([export], "/device:CPU:0")
     assert not export.is_lent()
 
 

@@ -16,7 +16,7 @@ from steps import PLACES, current_stream, noise
 
 import forebay as fb
 import standin
-from forebay._readback import from_dlpack
+from forebay._frameworks import foreign
 from forebay._readback.snapshot import Snapshot
 from support import (
     assert_idle,
@@ -154,8 +154,8 @@ def test_an_export_is_awaited_on_a_stream_and_held_until_it_has_been_read():
     snapshot, hidden = Snapshot(None), torch.cuda.Stream()
     with torch.cuda.stream(hidden), paused():
         strided = Exporter(filled((4, 4), 1).T)
-        assert from_dlpack.download(strided, np.dtype("u1"), 0, snapshot) is None
-        arrival = from_dlpack.download(Exporter(filled(LARGE, 5)), np.dtype("u1"), 0, snapshot)
+        assert foreign.download(strided, np.dtype("u1"), 0, snapshot) is None
+        arrival = foreign.download(Exporter(filled(LARGE, 5)), np.dtype("u1"), 0, snapshot)
         future = snapshot.send()
         del snapshot
         filled(LARGE, 6)

@@ -261,14 +261,14 @@ def test_a_copy_is_finished_before_the_source_goes_on_and_at_depth_zero_before_d
     if borrow:
         assert next(fb.prefetch(source, depth=0, borrow=True)).is_ready()
     else:
-        assert jax_adapter.capture(next(source()), False).is_ready()
+        assert jax_adapter.JAX.capture(next(source()), False).is_ready()
 
 
 def test_a_copy_from_slots_is_finished_when_its_fence_returns(monkeypatch):
     token = jax.jit(slowly)(np.ones((800, 800), np.float32))
     monkeypatch.setattr(jax_adapter, "_copy_with_token", lambda views: (views, token))
     monkeypatch.setattr(jax_adapter, "_compiled", set())
-    jax_adapter.copy_from_slots([], None)[1]()
+    jax_adapter.JAX.copy_from_slots([], None)[1]()
     assert token.is_ready()
 
 
@@ -354,7 +354,7 @@ def test_a_copy_from_slots_is_independent_and_compiles_for_only_a_few_shapes():
             slot = np.ndarray(size, np.float32, memory)
             slot[:] = size
             export = _native.Export(memory, (size,), (2, 32))
-            (copy,), fence = jax_adapter.copy_from_slots([export], None)
+            (copy,), fence = jax_adapter.JAX.copy_from_slots([export], None)
             fence()
             assert_same(copy, "jax", np.full(size, size, np.float32))
             slot[:] = -1

@@ -9,7 +9,6 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import forebay as fb
 from forebay._frameworks import jax_adapter
-from forebay._readback import from_dlpack
 
 
 def assert_is(result, expected):
@@ -53,9 +52,9 @@ def test_the_switch_offers_only_a_private_copy_of_a_large_whole_array(switch, mo
     offered = []
     monkeypatch.setenv("FOREBAY_SLOT_HANDOVER", switch)
     monkeypatch.setattr(jax_adapter, "_on_host", lambda _: False)
-    monkeypatch.setattr(jax_adapter, "cuda_index", lambda _: 0)
+    monkeypatch.setattr(jax_adapter.JAX, "cuda_index", lambda _: 0)
     monkeypatch.setattr(
-        from_dlpack, "download", lambda array, *_: offered.append(array)
+        jax_adapter, "download", lambda array, *_: offered.append(array)
     )  # declines
     large = np.ones(1 << 16, np.float32)
     arrays = [jnp.array(large), jnp.array(large[:4]), placed(large, "a")]

@@ -123,7 +123,7 @@ def test_a_copy_from_slots_is_independent_and_lets_go_of_them():
     slot = np.ndarray(100, np.float32, memory)
     slot[:] = 3
     export = _native.Export(memory, (100,), (2, 32))
-    (copy,), fence = tensorflow_adapter.copy_from_slots([export], "/device:CPU:0")
+    (copy,), fence = tensorflow_adapter.TENSORFLOW.copy_from_slots([export], "/device:CPU:0")
     fence()
     slot[:] = -1
     assert not export.is_lent()
@@ -132,7 +132,7 @@ def test_a_copy_from_slots_is_independent_and_lets_go_of_them():
 
 def test_the_end_of_a_copy_is_a_synchronisation_begun_after_the_last_capsule_went(monkeypatch):
     export = _native.Export(_native.pooled_memory("test", 400), (100,), (2, 32))
-    _, fence = tensorflow_adapter.copy_from_slots([export], "/device:CPU:0")
+    _, fence = tensorflow_adapter.TENSORFLOW.copy_from_slots([export], "/device:CPU:0")
     capsules, lent = [export.__dlpack__()], []
     monkeypatch.setattr(tf.test.experimental, "sync_devices", lambda: lent.append(export.is_lent()))
     clock = types.SimpleNamespace(sleep=lambda _seconds: capsules.clear())
@@ -148,6 +148,6 @@ def test_ctrl_c_just_before_an_import_leaves_no_block_lent(monkeypatch):
     monkeypatch.setattr(tf.experimental.dlpack, "from_dlpack", interrupt)
     export = _native.Export(_native.pooled_memory("test", 400), (100,), (2, 32))
     with contextlib.suppress(KeyboardInterrupt):
-        tensorflow_adapter.copy_from_slots([export], "/device:CPU:0")
+        tensorflow_adapter.TENSORFLOW.copy_from_slots([export], "/device:CPU:0")
         pytest.fail("the interrupt was swallowed")
     assert not export.is_lent()

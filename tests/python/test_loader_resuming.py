@@ -180,7 +180,8 @@ def test_an_automatic_shard_asks_torch_then_jax_then_the_environment(monkeypatch
     monkeypatch.setenv("RANK", "1")
     monkeypatch.setenv("WORLD_SIZE", "2")
     assert flat(loader) == [1, 3, 5]
-    jax = types.SimpleNamespace(distributed=None, process_index=lambda: 2, process_count=lambda: 3)
+    jax = types.SimpleNamespace(process_index=lambda: 2, process_count=lambda: 3)
+    jax.distributed = types.SimpleNamespace(is_initialized=lambda: True)
     monkeypatch.setitem(sys.modules, "jax", jax)
     assert flat(loader) == [2, 5]
     for name, answer in [("is_initialized", True), ("get_rank", 3), ("get_world_size", 6)]:

@@ -1,18 +1,27 @@
 """Arrays that native code cannot read as they are: any but NumPy's and torch's."""
 
-import contextlib
-from typing import Any
+import functools
 
 import numpy as np
 
-from . import Unsupported, kind_of, load
+from .. import _native
+from . import imported, kind_of, load
+from .base import (
+    Array,
+    DType,
+    Framework,
+    Pending,
+    Snapshot,
+    Unsupported,
+)
 from .deferred_rows import DeferredRows
+from .numpy_adapter import NUMPY
 
 ON_HOST = (1, 3)  # DLPack's device types for pageable and pinned memory
 _REFUSALS = (BufferError, RuntimeError, TypeError, ValueError)
 
 
-def import_array(array: Any, framework: str | None, stays_on_gpu: bool = False) -> Any:
+def import_array(array: Array, framework: str | None, stays_on_gpu: bool = False) -> Array:
     """Returns it as NumPy's or as `framework`'s, or None if it is to pass through as it is.
 
     The result may be a view. One on a GPU comes by way of the host, unless it `stays_on_gpu` and
@@ -20,11 +29,10 @@ def import_array(array: Any, framework: str | None, stays_on_gpu: bool = False) 
     """
     if isinstance(array, DeferredRows):
         return array.gather()
-    kind = kind_of(type(array))
-    source: Any = None if kind == "dlpack" else load(kind)
-    if source and not source.holds_numbers(array):
+    source = load(kind_of(type(array)))
+    if not source.holds_numbers(array):
         return None
-    if source and not (stays_on_gpu and source.can_export(array)):
+    if source is not DLPACK and not (stays_on_gpu and source.can_export(array)):
         return source.to_numpy(array)
     try:
         on_host = array.__dlpack_device__()[0] in ON_HOST
@@ -42,11 +50,62 @@ def import_array(array: Any, framework: str | None, stays_on_gpu: bool = False) 
             f'is a {library} array, which Forebay cannot deliver as such. Pass framework="torch" '
             "to receive a tensor."
         )
-    importer: Any = load("cupy" if framework == "cupy" else "torch")
-    with source.exporting(array) if kind == "cupy" else contextlib.nullcontext(array) as exported:
-        imported = importer.from_dlpack(exported)
+    importer = load("cupy" if framework == "cupy" else "torch")
+    with source.exporting(array) as exported:
+        view = importer.from_dlpack(exported)
     if stays_on_gpu and not on_host:
         # Its library may rewrite or reuse the memory as soon as the source goes on, on a stream
         # that knows nothing of the importer's. So the copy has to be finished by then.
-        return importer.capture(imported)
-    return importer.to_numpy(imported) if framework == "cupy" and not stays_on_gpu else imported
+        return importer.capture(view)
+    return importer.to_numpy(view) if framework == "cupy" and not stays_on_gpu else view
+
+
+class DLPack(Framework):
+    """Any library that Forebay has no adapter for."""
+
+    NAME = "dlpack"
+
+    def read_back(self, array: Array, snapshot: Snapshot) -> Pending:
+        try:
+            on_host = array.__dlpack_device__()[0] in ON_HOST
+        except (BufferError, TypeError):  # it holds no numbers, such as Arrow's strings
+            return lambda: array
+        if on_host:
+            try:
+                return NUMPY.read_back(np.from_dlpack(array), snapshot)
+            except _REFUSALS as error:
+                raise Unsupported(f"cannot be read by NumPy: {error}. Convert it first.") from None
+
+        importer = imported("cupy") or imported("torch")
+        if importer is None:
+            raise Unsupported(
+                f"is a {type(array).__name__} on a device. Import torch or CuPy, which can read it."
+            )
+        view = importer.from_dlpack(array)
+        # Its library may rewrite it next, on a stream that knows nothing of the one that reads it.
+        snapshot.held.append(view)
+        snapshot.must_wait = True
+        arrival = snapshot.take(view)
+        return lambda: np.asarray(arrival())
+
+
+DLPACK = DLPack()
+
+
+def download(private: Array, dtype: DType, gpu: int, snapshot: Snapshot) -> Pending | None:
+    """For a copy that nothing will change, whose library shows no stream. None unless row-major."""
+    stream = _intake(gpu)
+    capsule = private.__dlpack__(stream=stream)
+    address = _native.dense_address(capsule, gpu)
+    if address is None:
+        return None
+    layout = NUMPY, tuple(private.shape), dtype
+    return snapshot.download(
+        (gpu, stream), None, private.nbytes, layout, lambda: (capsule, address)
+    )
+
+
+@functools.cache
+def _intake(gpu: int) -> int:
+    """The library makes it wait for the array. On the downloader's own, that would delay others."""
+    return _native.new_stream("readback", gpu)

@@ -12,6 +12,8 @@ from collections.abc import Callable, Collection
 from types import ModuleType
 from typing import TYPE_CHECKING, NamedTuple
 
+from . import imported, warn_of_change
+
 if TYPE_CHECKING:
     import torch
 
@@ -47,6 +49,14 @@ def _of_torch(generator: "torch.Generator") -> _Generator:
     return _Generator(lambda: generator.get_state().numpy().tobytes(), put)
 
 
+def _tensorflow_generator() -> random.Random | None:
+    try:
+        return tf.seed_generator() if (tf := imported("tensorflow")) else None
+    except (AttributeError, ImportError) as error:
+        warn_of_change("tensorflow", error, "a source's draws from its global seed go unnoticed")
+        return None
+
+
 def _find() -> dict[str, _Generator]:
     """Imports nothing, and starts no device."""
     found = {"random": _of_python(random)}
@@ -58,9 +68,7 @@ def _find() -> dict[str, _Generator]:
         found["torch"] = _of_torch(torch.default_generator)
         for index, generator in enumerate(torch.cuda.default_generators):
             found[f"torch.cuda:{index}"] = _of_torch(generator)
-    # Once it has a global seed, TensorFlow draws a seed for each eager operation from this.
-    context = getattr(sys.modules.get("tensorflow.python.eager.context"), "_context", None)
-    if isinstance(seeds := getattr(context, "_rng", None), random.Random):
+    if seeds := _tensorflow_generator():
         found["tensorflow"] = _of_python(seeds)
     return found
 

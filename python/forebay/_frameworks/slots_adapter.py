@@ -8,13 +8,19 @@ import functools
 import math
 import os
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from .. import _native
-from . import numpy_adapter
+from .base import (
+    Array,
+    Device,
+    DType,
+    Framework,
+    Shape,
+)
+from .numpy_adapter import NUMPY
 from .transfer_thread import TransferThread
 
-NAME = "slots"
 SLOT_SWITCH = "FOREBAY_SLOT_HANDOVER"
 
 _CODES = {"int": 0, "uint": 1, "float": 2, "complex": 5}
@@ -28,8 +34,6 @@ DLPACK_DTYPES = {"bfloat16": (4, 16), "bool": (6, 8)} | {
     f"{kind}{bits}": (code, bits) for kind, code in _CODES.items() for bits in _BITS[kind]
 }
 
-dtype_named = numpy_adapter.dtype_named
-
 
 def uses_slots() -> bool:
     return os.environ.get(SLOT_SWITCH, "0") not in ("", "0")
@@ -38,34 +42,46 @@ def uses_slots() -> bool:
 class Landed(NamedTuple):
     room: _native.Room
     shape: tuple[int, ...]
-    dtype: Any
+    dtype: DType
 
     def export(self) -> _native.Export:
         return _native.Export(self.room, self.shape, DLPACK_DTYPES[self.dtype.name])
 
 
-@functools.cache
-def current_stream(gpu: int) -> int:
-    """It only ever waits for uploads, so no consumer holds another up."""
-    return _native.new_stream("hand-over", gpu)
+class Slots(Framework):
+    NAME = "slots"
+
+    def dtype_named(self, name: str) -> DType:
+        return NUMPY.dtype_named(name)
+
+    @staticmethod
+    @functools.cache
+    def current_stream(gpu: int) -> int:
+        """It only ever waits for uploads, so no consumer holds another up."""
+        return _native.new_stream("hand-over", gpu)
+
+    def empty(
+        self, shape: Shape, dtype: DType, gpu: int | None, channels_last: bool
+    ) -> tuple[Array, int]:
+        assert gpu is not None
+        size = math.prod(shape) * dtype.itemsize
+        if size == 0:  # there is nothing to export, so the framework's own transfer makes it
+            return NUMPY.empty(shape, dtype, None, False)[0], 0
+        room = _native.Room("hand-over", gpu, size, self.current_stream(gpu))
+        return Landed(room, tuple(shape), dtype), room.address
 
 
-def empty(shape: Any, dtype: Any, gpu: int, channels_last: bool) -> Any:
-    size = math.prod(shape) * dtype.itemsize
-    if size == 0:  # there is nothing to export, so the framework's own transfer makes it
-        return numpy_adapter.empty(shape, dtype, None, False)[0], 0
-    room = _native.Room("hand-over", gpu, size, current_stream(gpu))
-    return Landed(room, tuple(shape), dtype), room.address
+SLOTS = Slots()
 
 
 def send(
-    sender: Any, arrays: Sequence[Landed], device: Any, transfers: TransferThread
-) -> Callable[[], Sequence[Any]]:
+    sender: Framework, arrays: Sequence[Landed], device: Device, transfers: TransferThread
+) -> Callable[[], Sequence[Array]]:
     """Has the framework copy the arrays, and keeps their memory until it has."""
     transfers.await_fences()
     exports = [array.export() for array in arrays]
 
-    def copy() -> list[Any]:
+    def copy() -> list[Array]:
         try:
             copies, fence = sender.copy_from_slots(exports, device)
         except BaseException:
@@ -74,7 +90,7 @@ def send(
         transfers.hold(exports, fence)
         if transfers.settles:
             fence()
-        return copies  # type: ignore[no-any-return]
+        return copies
 
     if sender.NAME == "tensorflow":  # whose import waits on the host
         return transfers.start(copy)

@@ -8,66 +8,94 @@ import functools
 import importlib
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
+from torch import Tensor
 
-from . import Unavailable
+from .base import (
+    Device,
+    Framework,
+    Unavailable,
+)
 from .transfer_thread import TransferThread
 
 _WITH_STREAMS = ("cuda", "xpu")  # ROCm goes by "cuda"
 
 
-def is_accelerator(kind: str) -> bool:
-    """Whether it names one, which this build may or may not have."""
-    try:
-        return torch.device(kind).type not in ("cpu", "meta")
-    except RuntimeError:
-        return False
+class TorchSender(Framework):
+    """The part of `Torch` that serves these accelerators."""
 
+    def is_accelerator(self, kind: str) -> bool:
+        """Whether it names one, which this build may or may not have."""
+        try:
+            return torch.device(kind).type not in ("cpu", "meta")
+        except RuntimeError:
+            return False
 
-def other_accelerator(kind: str) -> str | None:
-    """The type of device that a `device=` of this kind means, if it is one of these."""
-    if kind in ("auto", "cuda") and torch.version.hip:
-        return "cuda" if torch.cuda.is_available() else None
-    if kind == "auto":
-        if torch.version.cuda or not hasattr(torch, "accelerator"):
+    def other_accelerator(self, kind: str) -> str | None:
+        """The type of device that a `device=` of this kind means, if it is one of these."""
+        if kind in ("auto", "cuda") and torch.version.hip:
+            return "cuda" if torch.cuda.is_available() else None
+        if kind == "auto":
+            if torch.version.cuda:
+                return None
+            found = torch.accelerator.is_available() and torch.accelerator.current_accelerator()
+            return found.type if found else None
+        if kind == "xla":
+            return kind if "torch_xla" in sys.modules else None
+        module = None if kind in ("cpu", "cuda") else getattr(torch, kind, None)
+        return kind if module and getattr(module, "is_available", bool)() else None
+
+    def find_device(self, kind: str, index: int | None) -> Device:
+        if kind == "xla":
+            return importlib.import_module("torch_xla").device(index)
+        module = getattr(torch, kind)
+        if index is None:
+            index = module.current_device() if hasattr(module, "current_device") else 0
+        elif index >= (count := module.device_count()):
+            raise Unavailable(f"torch has no {kind}:{index}; it sees {count}. Name one of those")
+        return torch.device(kind, index)
+
+    def device_of_rank(self, kind: str, rank: int) -> int | None:
+        """The index that "auto" means for a local rank, or None for the current device.
+
+        These backends do not show their contexts, so a program that has started one, and keeps
+        nothing on the rank's device, is taken to mean device 0.
+        """
+        module = getattr(torch, kind, None)
+        if module is None or kind not in _WITH_STREAMS:
             return None
-        found = torch.accelerator.is_available() and torch.accelerator.current_accelerator()
-        return found.type if found else None
-    if kind == "xla":
-        return kind if "torch_xla" in sys.modules else None
-    module = None if kind in ("cpu", "cuda") else getattr(torch, kind, None)
-    return kind if module and getattr(module, "is_available", bool)() else None
+        own = rank % int(module.device_count())
+        if module.is_initialized() and (module.current_device() or not module.memory_reserved(own)):
+            return None
+        return own
+
+    def capture(self, array: Tensor, borrow: bool = False) -> Tensor:
+        copy = array if borrow else array.detach().clone()
+        if copy.device.type in _WITH_STREAMS:  # the consumer may be on another stream
+            getattr(torch, copy.device.type).current_stream(copy.device).synchronize()
+        return copy
+
+    def send(
+        self, arrays: Sequence[Tensor], devices: Sequence[torch.device], transfers: TransferThread
+    ) -> Callable[[], Sequence[Tensor]]:
+        if devices[0].type not in _WITH_STREAMS:
+            moved = list(map(_move, arrays, devices))
+            return lambda: moved
+        module = getattr(torch, devices[0].type)
+        uploaded = transfers.start(lambda: list(map(_upload, arrays, devices)))
+
+        def finish() -> list[Tensor]:
+            results = list(map(_move, uploaded(), devices))
+            for result, device in zip(results, devices, strict=True):
+                if result.layout is torch.strided and result.device == device:
+                    record_stream(result, module.current_stream(device))
+            return results
+
+        return finish
 
 
-def find_device(kind: str, index: int | None) -> Any:
-    if kind == "xla":
-        return importlib.import_module("torch_xla").device(index)
-    module = getattr(torch, kind)
-    if index is None:
-        index = module.current_device() if hasattr(module, "current_device") else 0
-    elif index >= (count := module.device_count()):
-        raise Unavailable(f"torch has no {kind}:{index}; it sees {count}. Name one of those")
-    return torch.device(kind, index)
-
-
-def device_of_rank(kind: str, rank: int) -> int | None:
-    """The index that "auto" means for a local rank. None if the program has chosen the current one.
-
-    These backends do not show their contexts, so a program that has started one, and keeps nothing
-    on the rank's device, is taken to mean device 0.
-    """
-    module = getattr(torch, kind, None)
-    if module is None or kind not in _WITH_STREAMS:
-        return None
-    own = rank % int(module.device_count())
-    if module.is_initialized() and (module.current_device() or not module.memory_reserved(own)):
-        return None
-    return own
-
-
-def record_stream(tensor: torch.Tensor, stream: Any) -> None:
+def record_stream(tensor: Tensor, stream: torch.Stream) -> None:
     """Keeps torch from reusing the tensor's memory before the stream's work so far has run."""
     try:
         tensor.record_stream(stream)
@@ -77,47 +105,13 @@ def record_stream(tensor: torch.Tensor, stream: Any) -> None:
             raise
 
 
-def device_name(device: Any) -> str:
-    return str(device)
-
-
-def capture(tensor: Any, borrow: bool = False) -> Any:
-    copy = tensor if borrow else tensor.detach().clone()
-    if copy.device.type in _WITH_STREAMS:  # the consumer may be on another stream
-        getattr(torch, copy.device.type).current_stream(copy.device).synchronize()
-    return copy
-
-
-def prepare(tensor: Any, device: Any) -> Any:
-    return tensor
-
-
-def send(
-    tensors: Sequence[Any], devices: Sequence[Any], transfers: TransferThread
-) -> Callable[[], Sequence[Any]]:
-    if devices[0].type not in _WITH_STREAMS:
-        moved = list(map(_move, tensors, devices))
-        return lambda: moved
-    module = getattr(torch, devices[0].type)
-    uploaded = transfers.start(lambda: list(map(_upload, tensors, devices)))
-
-    def finish() -> list[Any]:
-        results = list(map(_move, uploaded(), devices))
-        for result, device in zip(results, devices, strict=True):
-            if result.layout is torch.strided and result.device == device:
-                record_stream(result, module.current_stream(device))
-        return results
-
-    return finish
-
-
-def _move(tensor: Any, device: Any) -> Any:
+def _move(tensor: Tensor, device: torch.device) -> Tensor:
     return tensor if tensor.is_meta else tensor.to(device)
 
 
-def _upload(tensor: Any, device: Any) -> Any:
+def _upload(tensor: Tensor, device: torch.device) -> Tensor:
     """Anything but a plain tensor on the host is left for the consumer's stream."""
-    if type(tensor) is not torch.Tensor or not tensor.is_cpu or tensor.layout is not torch.strided:
+    if type(tensor) is not Tensor or not tensor.is_cpu or tensor.layout is not torch.strided:
         return tensor
     module = getattr(torch, device.type)
     with module.device(device), module.stream(_side_stream(device)):
@@ -125,5 +119,6 @@ def _upload(tensor: Any, device: Any) -> Any:
 
 
 @functools.cache
-def _side_stream(device: Any) -> Any:
-    return getattr(torch, device.type).Stream(device)
+def _side_stream(device: torch.device) -> torch.Stream:
+    stream: torch.Stream = getattr(torch, device.type).Stream(device)
+    return stream

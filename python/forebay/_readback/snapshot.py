@@ -1,21 +1,52 @@
 """Takes a nest's arrays as they are now, and sends them on their way to the host."""
 
 import functools
+import sys
 import threading
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Hashable
 
 from .. import _native
-from .._frameworks import Framework, Unsupported
+from .._frameworks import (
+    Array,
+    DType,
+    Framework,
+    Pending,
+    Shape,
+    Unsupported,
+    is_array,
+    kind_of,
+    load,
+)
+from .._frameworks.deferred_rows import DeferredRows
 from .._frameworks.gpu_sharing import release_caches
 from .._tree import walker
 from . import dispatcher
 from .future import Part, Readback, finished
-from .libraries import taker_for
 
-# Gives one leaf on the host, once every transfer is done. It may be called again.
-Arrival = Callable[[], Any]
-Layout = tuple[Framework, Any, Any]  # the result's adapter, shape and dtype
+Layout = tuple[Framework, Shape, DType]  # of a result
+
+# What is no leaf of a batch, but would be wrong to pass through here: variables, which change, and
+# things with no dense values. A module, its classes, and the framework that reads them.
+_OTHERS = (
+    ("jax.core", ("Tracer",), "jax"),
+    ("jax.experimental.sparse", ("JAXSparse",), "jax"),
+    ("tensorflow", ("Variable", "SparseTensor", "RaggedTensor", "IndexedSlices"), "tensorflow"),
+    ("cupyx.scipy.sparse", ("spmatrix",), "cupy"),
+    ("keras", ("Variable",), "keras"),
+)
+
+
+def _find_reader(kind: type) -> Framework | None:
+    """None for a type that is no array. No library is imported for it."""
+    if issubclass(kind, DeferredRows):
+        return None  # they are on no device yet
+    for module, names, framework in _OTHERS:
+        if any(issubclass(kind, getattr(sys.modules.get(module), name, ())) for name in names):
+            return load(framework)
+    return load(kind_of(kind)) if kind_of(kind) != "dlpack" or is_array(kind) else None
+
+
+_reader_of: Callable[[type], Framework | None] = functools.lru_cache(maxsize=1024)(_find_reader)
 
 
 class _Walk(walker._Walk):
@@ -23,8 +54,8 @@ class _Walk(walker._Walk):
 
     __slots__ = ()
 
-    def visit(self, node: Any) -> walker.TreeSpec:
-        if taker_for(type(node)) is None:  # type: ignore[arg-type]
+    def visit(self, node: object) -> walker.TreeSpec:
+        if _reader_of(type(node)) is None:
             return super().visit(node)
         self.arrays.append(node)
         return None
@@ -39,11 +70,11 @@ class _Stream:
     def __init__(self) -> None:
         self.leaves: list[tuple[int, int, bool]] = []
 
-    def receive(self, index: int, layout: Layout) -> Any:
-        adapter, shape, dtype = layout
+    def receive(self, index: int, layout: Layout) -> Array:
+        framework, shape, dtype = layout
         if self.leaves[index][1] >= _native.BIG_LEAF_BYTES:
-            return adapter.wrap(self.download.share(index), shape, dtype, False)
-        array, destination = adapter.empty(shape, dtype, None, False)
+            return framework.wrap(self.download.share(index), shape, dtype, False)
+        array, destination = framework.empty(shape, dtype, None, False)
         self.download.copy_out(index, destination)
         return array
 
@@ -52,8 +83,8 @@ class _Fetch:
     """The leaves that their framework brings from one device."""
 
     def __init__(self) -> None:
-        self.transfers: list[Callable[[], Any]] = []
-        self._arrays: list[Any] = []
+        self.transfers: list[Pending] = []
+        self._arrays: list[Array] = []
         self._error: Exception | None = None
         ended = threading.Event()
         self.done, self.wait, self._end = ended.is_set, ended.wait, ended.set
@@ -67,32 +98,31 @@ class _Fetch:
         self._end()
         future._advance()
 
-    def receive(self, index: int) -> Any:
+    def receive(self, index: int) -> Array:
         if self._error is not None:
             raise self._error
         return self._arrays[index]
 
 
 class Snapshot:
-    """Each library's `take(array, snapshot)` copies an array, or asks for a transfer."""
+    """One readback in the making. Each array's framework copies it, or asks for a transfer."""
 
     __slots__ = ("_arrays", "_arrivals", "_fetches", "_streams", "_tree", "held", "must_wait")
 
-    def __init__(self, tree: Any) -> None:
+    def __init__(self, tree: object) -> None:
         self._streams: dict[tuple[int, int], _Stream] = {}
         self._fetches: dict[object, _Fetch] = {}
-        self._arrivals: list[Arrival] = []
-        self.held: list[Any] = []  # until the transfers are done
+        self._arrivals: list[Pending] = []
+        self.held: list[object] = []  # until the transfers are done
         self.must_wait = False  # or the user's array could change before it has been read
-        if taker_for(type(tree)) is not None:  # type: ignore[arg-type]
+        if _reader_of(type(tree)) is not None:
             self._arrays, self._tree = [tree], None
         else:
             walk = _Walk("readback")
             self._arrays, self._tree = walk.arrays, walk.visit(tree)
         try:
             for array in self._arrays:
-                take: Any = taker_for(type(array))  # type: ignore[arg-type]
-                self._arrivals.append(take(array, self))
+                self._arrivals.append(self.take(array))
         except Unsupported as problem:
             raise TypeError(self._about(problem)) from None
         except MemoryError as problem:
@@ -103,19 +133,18 @@ class Snapshot:
         path = walker.array_paths(self._tree)[len(self._arrivals)]
         return f"readback: {walker.describe(path)} {problem}"
 
+    def take(self, value: object) -> Pending:
+        reader = _reader_of(type(value))
+        return (lambda: value) if reader is None else reader.read_back(value, self)
+
     def download(
         self,
         place: tuple[int, int],
         address: int | None,
         size: int,
         layout: Layout,
-        copy: Callable[[], tuple[Any, int]],
-    ) -> Arrival:
-        """For an array on an NVIDIA GPU, whose `place` is that GPU and its current stream.
-
-        `address` is None unless the array is row-major. `copy` makes one that is, on that stream,
-        and gives it with its address, or raises MemoryError.
-        """
+        copy: Callable[[], tuple[object, int]],
+    ) -> Pending:
         stays = address is None or size >= _native.BIG_LEAF_BYTES
         if stays:  # the framework's allocator has the memory for these, and the kernels
             _native.prepare_download(*place)
@@ -131,8 +160,7 @@ class Snapshot:
         stream.leaves.append((address, size, stays))
         return functools.partial(stream.receive, len(stream.leaves) - 1, layout)
 
-    def fetch(self, device: object, transfer: Callable[[], Any]) -> Arrival:
-        """Runs a framework's own blocking transfer, of a private copy, on that device's thread."""
+    def fetch(self, device: Hashable, transfer: Pending) -> Pending:
         if device not in self._fetches:
             dispatcher.current.fetcher(device).await_room()
             self._fetches[device] = _Fetch()
@@ -166,7 +194,7 @@ class Snapshot:
         return future
 
 
-def _assemble(tree: walker.TreeSpec, arrivals: list[Arrival]) -> Any:
+def _assemble(tree: walker.TreeSpec, arrivals: list[Pending]) -> object:
     if tree is None:
         return arrivals[0]()
     return walker.unflatten(tree, iter([arrival() for arrival in arrivals]))

@@ -63,9 +63,8 @@ def _ask_frameworks() -> Shard | None:
     if torch is not None and torch.is_available() and torch.is_initialized():
         return torch.get_rank(), torch.get_world_size()
     jax = sys.modules.get("jax")
-    # Older releases cannot say whether asking for the count would start anything.
-    started = jax and getattr(jax.distributed, "is_initialized", lambda: True)()
-    started = started or jax_has_started()  # a TPU pod's processes find each other by themselves
+    # A TPU pod's processes find each other by themselves, once JAX starts.
+    started = jax and (jax_has_started() or jax.distributed.is_initialized())
     if jax and started and jax.process_count() > 1:
         return jax.process_index(), jax.process_count()
     return None

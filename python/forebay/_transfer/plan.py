@@ -7,6 +7,7 @@ from typing import Any, Protocol
 from .. import _native
 from .._frameworks import Unsupported, foreign, kind_of, load, owner_of, slots_adapter
 from .._frameworks.deferred_rows import DeferredRows
+from .._tree.buffers import capture_items
 from .placement import LeafPlacement, Placement
 from .splitting import Shares, bounds, cut
 
@@ -79,7 +80,11 @@ class TransferPlan:
         source: Any = load(owner)
         if not source.is_plain(array):
             if owner == "numpy":
-                self.leaves.append(source.carry(array, None, borrow))
+                # Strings, objects, dates, records and masked arrays stay what they are, on the host
+                held = array if borrow else array.copy()
+                if held.dtype.hasobject and not borrow:
+                    capture_items(held)
+                self.hold(held)
                 return
             if owner == target:
                 self._carry(array, placement.place(target, kept), borrow)

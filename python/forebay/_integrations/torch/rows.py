@@ -11,7 +11,9 @@ from torch.utils.data import default_collate
 
 from ... import _native
 from ..._base.errors import not_an_ending
-from ..._frameworks import Unsupported, numpy_adapter, torch_adapter, torch_private
+from ..._frameworks import Unsupported, torch_private
+from ..._frameworks.numpy_adapter import NUMPY
+from ..._frameworks.torch_adapter import TORCH, defaults_to_cpu
 from ..._pipeline.context import PipelineContext
 from ..._pipeline.executor import Front
 from ..._pipeline.native import NativeExecutor
@@ -45,16 +47,16 @@ def obstacle_in(source: Source) -> str | None:
 
 def _is_just_stacked(array: Column) -> bool:
     if isinstance(array, torch.Tensor):
-        is_plain = type(array) is torch.Tensor and torch_adapter.stacks_plainly(array)
+        is_plain = type(array) is torch.Tensor and TORCH.stacks_plainly(array)
         is_lazy = array.is_conj() or array.is_neg()
         return is_plain and not is_lazy and torch_private.collates_as_stock(torch.Tensor)
     try:
-        torch_adapter.dtype_named(numpy_adapter.dtype_name(array.dtype))
+        TORCH.dtype_named(NUMPY.dtype_name(array.dtype))
     except Unsupported:
         return False
     row_type = np.ndarray if len(array.shape) > 1 else array.dtype.type
     is_stock = array.dtype.kind in "fiubc" and torch_private.collates_as_stock(row_type)
-    return is_stock and torch_adapter.defaults_to_cpu()
+    return is_stock and defaults_to_cpu()
 
 
 class RowExecutor(NativeExecutor):

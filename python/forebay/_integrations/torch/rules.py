@@ -12,7 +12,9 @@ from ..._base.errors import retold
 from ..._collate.collator import Writer, name_sample
 from ..._collate.form import Build, Column, Kind
 from ..._collate.rules import check_shapes
-from ..._frameworks import Unsupported, numpy_adapter, torch_adapter, torch_private
+from ..._frameworks import Unsupported, torch_private
+from ..._frameworks.numpy_adapter import NUMPY
+from ..._frameworks.torch_adapter import TORCH, defaults_to_cpu
 from . import OPERATION
 
 
@@ -42,10 +44,10 @@ class TorchRules:
         if column.kind is Kind.TENSOR:
             return True
         try:
-            torch_adapter.dtype_named(numpy_adapter.dtype_name(column.dtype))
+            TORCH.dtype_named(NUMPY.dtype_name(column.dtype))
         except Unsupported:
             return False
-        return column.dtype.kind in "fiubc" and torch_adapter.defaults_to_cpu()
+        return column.dtype.kind in "fiubc" and defaults_to_cpu()
 
     def join(self, column: Column, values: list[Any], names: Sequence[Any], writer: Writer) -> Any:
         first = values[0]
