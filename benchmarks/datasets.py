@@ -48,8 +48,11 @@ def epochs(loader: Iterable[Any], count: int) -> Iterator[Any]:
     return islice(chain.from_iterable(repeat(loader)), count)
 
 
-def forebay(dataset: Dataset, batch_size: int, name: str = FOREBAY, **options: Any) -> Contender:
-    options = {"shuffle": True, "framework": "torch", **options}
+def forebay(
+    dataset: Dataset, batch_size: int, name: str = FOREBAY, persistent: bool = True, **options: Any
+) -> Contender:
+    """Its workers persist unless it is told otherwise, as those of `data_loader` do."""
+    options = {"shuffle": True, "framework": "torch", "persistent": persistent, **options}
 
     def deliver(inputs: Inputs, count: int) -> Iterator[Any]:
         with fb.Loader(

@@ -29,7 +29,8 @@ def images_of(inputs: Inputs) -> fb.Images:
 
 
 def forebay(batch_size: int, inputs: Inputs, count: int, **options: Any) -> Iterator[Any]:
-    with fb.Loader(images_of(inputs), batch_size, shuffle=True, device="cpu", **options) as loader:
+    options |= {"shuffle": True, "persistent": True, "device": "cpu"}
+    with fb.Loader(images_of(inputs), batch_size, **options) as loader:
         yield from datasets.epochs(loader, count)
 
 

@@ -6,6 +6,7 @@ import operator
 import os
 import pkgutil
 import statistics
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from ctypes.util import find_library
@@ -18,6 +19,7 @@ from . import workloads
 
 Array = NDArray[Any]
 Inputs = Sequence[Array]
+Batch = Any  # arrays of any framework, alone or in a container
 Deliver = Callable[[Inputs, int], Iterable[Any]]
 
 FOREBAY = "Forebay"
@@ -118,6 +120,20 @@ class Result:
 Results = Mapping[str, Result]
 
 
+class _Placeholder(Result):
+    """A made-up result that knows whether it has been read."""
+
+    was_read = False
+
+    def __init__(self) -> None:
+        super().__init__(False, [Timing(1, 1, 1, 1, 1, 1, 1, defaultdict(lambda: 1))])
+
+    def __getattribute__(self, name: str) -> object:
+        if name == "timings":
+            self.was_read = True
+        return super().__getattribute__(name)
+
+
 @dataclass(frozen=True)
 class Target:
     """A goal. `measure` raises KeyError if a contender that it needs did not run."""
@@ -194,6 +210,15 @@ class Case:
     def has_short_rounds(self) -> bool:
         """Then a shared machine's changes of speed tend to meet all contenders of a round alike."""
         return self.is_paired or self.runs > 1
+
+    def needed_for_targets(self) -> list[Contender]:
+        """Our own contenders, and the others that a target is measured against."""
+        results = {each.name: _Placeholder() for each in self.contenders}
+        for target in self.targets:
+            target.measure(results)
+        return [
+            each for each in self.contenders if each.role == "ours" or results[each.name].was_read
+        ]
 
 
 @dataclass(frozen=True)

@@ -35,7 +35,7 @@ def of_case(case: Case, results: Results, failures: Mapping[str, str]) -> Record
             for name, result in results.items()
         ],
         "failed": dict(failures),
-        "skipped": {each.name: each.missing() for each in absent},
+        "skipped": {each.name: each.missing() for each in absent if each.missing()},
         "targets": [_judge(target, results, simulated) for target in case.targets],
         "losses": list(_losses(roles, results)) if case.is_alike and not simulated else [],
     }

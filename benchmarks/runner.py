@@ -25,13 +25,15 @@ from .model import FOLDER_VARIABLE, Result, Timing, Workload
 NO_GPUS = {"CUDA_VISIBLE_DEVICES": ""}
 ENVIRONMENT = {
     "ENABLE_PYGRAIN_PROMETHEUS_TELEMETRY": "false",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "HF_HUB_OFFLINE": "1",
     "JAX_PLATFORMS": "cpu",
     "NO_GCE_CHECK": "true",
     "TF_CPP_MIN_LOG_LEVEL": "2",
     "TF_ENABLE_ONEDNN_OPTS": "1",  # with it, TensorFlow reuses the memory of large tensors
     "TPU_SKIP_MDS_QUERY": "1",
 }
-STOP_TIMEOUT_S = 300  # for one answer
+ANSWER_TIMEOUT_S = 300
 EXIT_TIMEOUT_S = 5
 KILL_TIMEOUT_S = 0.3
 LOG_LINES_SHOWN = 6
@@ -43,7 +45,12 @@ class ContenderError(Exception):
     pass
 
 
-def run(workloads: Sequence[Workload], repeats: int, json_path: str | None = None) -> bool:
+def run(
+    workloads: Sequence[Workload],
+    repeats: int,
+    json_path: str | None = None,
+    targets_only: bool = False,
+) -> bool:
     """Prints the report. False if a contender failed or delivered other data; targets only show."""
     saved = records.of_run(workloads, repeats)
     if json_path:
@@ -57,7 +64,7 @@ def run(workloads: Sequence[Workload], repeats: int, json_path: str | None = Non
             if case.on_gpu and not gpus.visible():
                 print("  skipped  it needs an NVIDIA GPU; see `forebay doctor`")
                 continue
-            results, failures = measure(workload, index, repeats)
+            results, failures = measure(workload, index, repeats, targets_only)
             cases.append(report.print_results(case, results, failures))
             sound &= not failures
         seconds = time.monotonic() - started
@@ -69,11 +76,16 @@ def run(workloads: Sequence[Workload], repeats: int, json_path: str | None = Non
 
 
 def measure(
-    workload: Workload, case_index: int, repeats: int
+    workload: Workload, case_index: int, repeats: int, targets_only: bool = False
 ) -> tuple[dict[str, Result], dict[str, str]]:
     """Returns results and reasons for failure, by contender. Those not installed are in neither."""
     case = workload.cases[case_index]
-    present = {index: each for index, each in enumerate(case.contenders) if not each.missing()}
+    wanted = case.needed_for_targets() if targets_only else case.contenders
+    present = {
+        index: each
+        for index, each in enumerate(case.contenders)
+        if each in wanted and not each.missing()
+    }
     results: dict[int, Result] = {}
     failures: dict[int, str] = {}
     with ExitStack() as stack:
@@ -148,7 +160,7 @@ class _Worker:
 
     def hear(self) -> Any:
         # Its children may hold the pipe open after its death, so look at the process too.
-        for _ in range(STOP_TIMEOUT_S):
+        for _ in range(ANSWER_TIMEOUT_S):
             if select.select([self._answers], [], [], 1)[0]:
                 if answer := self._answers.readline():
                     return json.loads(answer)
@@ -157,7 +169,7 @@ class _Worker:
                 break
         else:
             self.kill()
-            raise ContenderError(f"it gave no answer in {STOP_TIMEOUT_S} s")
+            raise ContenderError(f"it gave no answer in {ANSWER_TIMEOUT_S} s")
         self.finish()
         self.kill()
         self._log.seek(0)

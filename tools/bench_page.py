@@ -1,12 +1,15 @@
 """Writes the chart and the tables of docs/benchmarks.md from what `forebay bench --json` saved.
 
     python tools/bench_page.py whole-run.json [rerun.json ...]
+    python tools/bench_page.py --update some-workloads.json [...]
 
-A workload in a later file replaces the one in an earlier file.
+A workload in a later file replaces the one in an earlier file. With --update, the page keeps its
+chart, and the tables of the workloads that are in no file.
 """
 
 import json
 import math
+import re
 import sys
 import textwrap
 from collections.abc import Iterator, Sequence
@@ -18,6 +21,7 @@ from forebay._tools.benchmarks.records import Record
 
 PAGE = Path(__file__).parents[1] / "docs" / "benchmarks.md"
 START, END = "<!-- results: written by tools/bench_page.py -->", "<!-- end of results -->"
+NO_LOSSES = "No peer was faster in any case."
 
 FEWEST_PEERS = 4  # of a case in the chart
 WIDTH, TOP, ROW, LEFT, RIGHT = 990, 84, 36, 350, 705
@@ -47,22 +51,73 @@ def markdown(run: Record, chart_name: str) -> Iterator[str]:
         for name, each in run["workloads"].items()
         if each["repeats"] != run["repeats"]
     ]
-    yield textwrap.fill(f"{'. '.join(run['machine'])}. From {', with '.join(repeats)}.", 100)
+    yield _origin(run, ", with ".join(repeats))
     yield "### Targets"
     yield _table(_titled_once(tabulate.targets(run)))
     yield "### Losses"
     losses = tabulate.losses(run)
-    yield _table(_titled_once(losses)) if losses[1:] else "No peer was faster in any case."
+    yield _table(_titled_once(losses)) if losses[1:] else NO_LOSSES
     yield "### All figures"
     for name, workload in run["workloads"].items():
-        yield f"<details><summary><code>{name}</code></summary>"
-        for case in workload["cases"]:
-            yield _plain(case["title"]) + " (simulated)" * case["simulated"] + ":"
-            if case["contenders"]:
-                yield _table(tabulate.contenders(case))
-            if absent := [*case["failed"], *case["skipped"]]:
-                yield f"Not measured: {'; '.join(absent)}."
-        yield "</details>"
+        yield from _details(name, workload)
+
+
+def _origin(run: Record, command: str) -> str:
+    return textwrap.fill(f"{'. '.join(run['machine'])}. From {command}.", 100)
+
+
+def _details(name: str, workload: Record, *remarks: str) -> Iterator[str]:
+    yield f"<details><summary><code>{name}</code></summary>"
+    yield from remarks
+    for case in workload["cases"]:
+        yield _plain(case["title"]) + " (simulated)" * case["simulated"] + ":"
+        if case["contenders"]:
+            yield _table(tabulate.contenders(case))
+        if absent := [*case["failed"], *case["skipped"]]:
+            yield f"Not measured: {'; '.join(absent)}."
+    yield "</details>"
+
+
+def updated(results: str, run: Record) -> str:
+    """The results that are on the page, with the run's workloads put in."""
+    intro, targets, losses, figures = re.split(r"### .*", results)
+    details = {
+        each[1]: each[0]
+        for each in re.finditer(r"(?s)<details>.*?<code>(.*?)<.*?</details>", figures)
+    }
+    for name, workload in run["workloads"].items():
+        origin = _origin(run, f"a separate run, with {workload['repeats']} repeats")
+        details[name] = "\n\n".join(_details(name, workload, origin))
+    return "\n\n".join(
+        [
+            intro.strip(),
+            "### Targets",
+            _merged(targets, tabulate.targets(run), run) or "",
+            "### Losses",
+            _merged(losses, tabulate.losses(run), run) or NO_LOSSES,
+            "### All figures",
+            *(details[name] for name in sorted(details)),
+        ]
+    )
+
+
+def _merged(table: str, rows: tabulate.Rows, run: Record) -> str | None:
+    """The table, with new rows for the run's workloads. None if it has no rows then."""
+
+    def by_workload(lines: Sequence[str]) -> Iterator[tuple[str, str]]:
+        name = ""
+        for line in lines:
+            name = line.split("|")[1].partition(":")[0].strip() or name
+            yield name, line
+
+    header, rule, *new = _table(_titled_once(rows)).splitlines()
+    kept = [
+        each
+        for each in by_workload(table.strip().splitlines()[2:])
+        if each[0] not in run["workloads"]
+    ]
+    body = [line for _, line in sorted([*kept, *by_workload(new)], key=lambda each: each[0])]
+    return "\n".join([header, rule, *body]) if body else None
 
 
 def _plain(text: str) -> str:
@@ -146,17 +201,22 @@ def _line(x1: float, y1: float, x2: float, y2: float, style: str) -> str:
     return f'<line x1="{x1:.0f}" y1="{y1:.0f}" x2="{x2:.0f}" y2="{y2:.0f}" {style}/>'
 
 
-def write(paths: Sequence[str], page: Path = PAGE) -> None:
+def write(paths: Sequence[str], page: Path = PAGE, update: bool = False) -> None:
     run, picture = merge(paths), page.with_suffix(".svg")
     before, _, rest = page.read_text().partition(START)
-    _, found, after = rest.partition(END)
+    results, found, after = rest.partition(END)
     if not found:
         sys.exit(f"{page} needs the lines {START} and {END} around its results.")
-    picture.write_text("\n".join(chart(run)) + "\n")
-    page.write_text(before + "\n\n".join([START, *markdown(run, picture.name), END]) + after)
+    if update:
+        results = updated(results, run)
+    else:
+        picture.write_text("\n".join(chart(run)) + "\n")
+        results = "\n\n".join(markdown(run, picture.name))
+    page.write_text(before + "\n\n".join([START, results, END]) + after)
 
 
 if __name__ == "__main__":
-    if not sys.argv[1:] or sys.argv[1].startswith("-"):
+    files = [word for word in sys.argv[1:] if word != "--update"]
+    if not files or files[0].startswith("-"):
         sys.exit(__doc__)
-    write(sys.argv[1:])
+    write(files, update="--update" in sys.argv)

@@ -86,11 +86,13 @@ def cure(title: str, before: Contender, after: Contender) -> Case:
     )
 
 
-def slow_loader(length: int, batch_s: float, **options: Any) -> Contender:
+def slow_loader(length: int, batch_s: float, workers: int, persistent: bool = True) -> Contender:
     dataset = partial(Slow, length, batch_s / BATCH)
 
     def deliver(inputs: Inputs, count: int) -> Iterator[Any]:
-        with fb.Loader(dataset(inputs), BATCH, device="cpu", **options) as loader:
+        with fb.Loader(
+            dataset(inputs), BATCH, workers=workers, persistent=persistent, device="cpu"
+        ) as loader:
             yield from datasets.epochs(loader, count)
 
     return Contender(FOREBAY, deliver)

@@ -16,7 +16,7 @@ from ..model import DROP_IN, FOREBAY, Case, Contender, Inputs, Target, faster, w
 
 CACHED = "a cached batch"
 STOCK, OURS, FRESH = f"{DATA_LOADER}, 2 workers", f"{DROP_IN}, 2 workers", ", not persistent"
-LOADER = f"{FOREBAY}, 2 workers"
+LOADER, DEFAULTS = f"{FOREBAY}, 2 workers", f"{FOREBAY}, with its defaults"
 SHORT_EPOCH = 6
 SLEEP_S = 0.06
 
@@ -86,6 +86,7 @@ CASES = [
             limits.memcpy(in_order),
             datasets.forebay(IMAGES, 64, LOADER, workers=2),
             datasets.forebay(IMAGES, 64, LOADER + FRESH, workers=2, persistent=False),
+            datasets.forebay(IMAGES, 64, DEFAULTS, persistent=False),
             datasets.forebay(IMAGES, 64, f"{FOREBAY}, 2 threads", workers=2, mode="thread"),
             *(
                 datasets.data_loader(IMAGES, 64, workers, persistent, name).over(share)
@@ -107,6 +108,7 @@ CASES = [
         warm_up=10,
         targets=[
             faster(5, STOCK, LOADER),
+            faster(5, STOCK + FRESH, DEFAULTS),
             faster(5, STOCK, OURS),
             faster(5, STOCK + FRESH, OURS + FRESH),
             Target(

@@ -49,19 +49,23 @@ def parameters(function):
 
 def call(name, function):
     bare = [each.replace(annotation=each.empty) for each in parameters(function)]
-    return name + str(inspect.Signature(bare)).replace("'", '"').replace(str(4 / 3), "4 / 3")
+    text = str(inspect.Signature(bare)).replace("'", '"')
+    return name + text.replace(str(4 / 3), "4 / 3").replace("=Ellipsis", "=...")
 
 
 def members(kind):
-    """What a class of ours defines itself, public or an operator."""
+    """What a class of ours defines, or inherits from another of ours: public or an operator."""
     ours = [base for base in kind.__mro__[::-1] if base.__module__.startswith("forebay")]
-    found = {name: value for base in ours for name, value in vars(base).items()}
+    found = {}
+    for name, value in (item for base in ours for item in vars(base).items()):
+        found.pop(name, None)  # an override is listed where its class has it
+        found[name] = value
     return {name: value for name, value in found.items() if name[0] != "_" or name in OPERATORS}
 
 
 def own_text(value):
     """Without what `inspect.getdoc` would inherit, which changes with other libraries' releases."""
-    text = value.__doc__ if isinstance(value, property) or callable(value) else None
+    text = value.__doc__ if hasattr(value, "__get__") or callable(value) else None
     return re.sub(r"\s+The manual [^.]*\.", "", inspect.cleandoc(text or ""))
 
 
@@ -97,7 +101,7 @@ def describe_member(name, value):
         name = OPERATORS[name].format(", ".join(each.name for each in parameters(value)))
     elif inspect.isfunction(value):
         name = call(name, value)
-    elif not isinstance(value, property):
+    elif not hasattr(value, "__get__"):
         paragraphs = [f"`{value!r}`".replace("'", '"')]
     return f"`{name}`", " ".join([*paragraphs, *arguments])
 

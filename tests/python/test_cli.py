@@ -272,6 +272,23 @@ def test_saved_results_become_the_docs_chart_and_tables_and_a_rerun_replaces_its
     words = list(ElementTree.parse(tmp_path / "benchmarks.svg").getroot().itertext())
     assert {"x < y | z", "0.500x", "2.00x"} <= set(words)
 
+    tool["write"]([save("more.json", ["one", "three"], 0.25)], page, update=True)
+    updated = page.read_text()
+    assert re.findall(r"(?m)^\| (\w+): x .* \| (\S+) \| at most", updated) == [
+        ("one", "0.250x"),
+        ("three", "0.250x"),
+        ("two", "0.500x"),
+    ]
+    assert re.findall(r"<summary><code>(\w+)", updated) == ["one", "three", "two"]
+    assert tool["NO_LOSSES"] in updated
+
+
+def test_targets_only_leaves_out_the_peers_that_no_target_needs(write_workload):
+    done = run([*write_workload('peers.in_turn), Contender("unneeded", fails'), "--targets-only"])
+    assert done.returncode == 0
+    assert "\n  other" in done.stdout
+    assert "unneeded" not in done.stdout
+
 
 def test_a_peer_that_is_not_installed_is_skipped(write_workload):
     done = run(write_workload("fails, ('not_installed.part',)"))

@@ -133,13 +133,18 @@ def _define_bench(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--repeats", type=_count, default=5, metavar="N", help="runs of each contender (default: 5)"
     )
+    parser.add_argument(
+        "--targets-only", action="store_true", help="leave out the peers that no target needs"
+    )
     parser.add_argument("--json", metavar="FILE", help="also save the results there")
     width = max(map(len, known))
     parser.epilog = "workloads:\n" + "\n".join(
         f"  {name:{width}}  {each.summary}" for name, each in known.items()
     )
     parser.set_defaults(
-        run=lambda given: benchmarks.run(choose(given.workloads), given.repeats, given.json)
+        run=lambda given: benchmarks.run(
+            choose(given.workloads), given.repeats, given.json, given.targets_only
+        )
     )
 
 

@@ -8,7 +8,7 @@ import time
 import zlib
 from collections.abc import Callable, Generator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -119,8 +119,11 @@ def _consume(batches: Batches) -> tuple[float, int]:
     return (timed[-1] - timed[0]) / (len(timed) - 1), checksum
 
 
-def _from_loader(dataset: Any, **options: Any) -> Generator[Any, None, None]:
-    with Loader(dataset, BATCH_SIZE, shuffle=True, device="cpu", **options) as loader:
+def _from_loader(dataset: Crops | Arrays, workers: int | Literal["auto"] = "auto") -> Batches:
+    """Its workers persist, as the pool's do."""
+    with Loader(
+        dataset, BATCH_SIZE, shuffle=True, workers=workers, persistent=True, device="cpu"
+    ) as loader:
         for _ in range(1 + EPOCHS):
             yield from loader
 
