@@ -53,7 +53,7 @@ def test_ctrl_c_ends_a_wait_and_loses_nothing(gate):
     [
         (2, "forebay._transfer.batch.Note", "build"),
         (0, "forebay._transfer.batch.Note", "build"),
-        (0, "forebay._transfer.batch", "flatten"),
+        (0, "forebay._transfer.packer", "flatten"),
     ],
 )
 def test_ctrl_c_inside_forebays_own_code_loses_nothing(depth, owner, name):

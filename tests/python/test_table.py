@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
 import forebay as fb
-from forebay._transfer.batch import Packer
+from forebay._transfer.packer import Packer
 from support import random_tensor, raw_bytes, run_script, take_under_interrupts, torch_dtypes
 from tables import FEATURES, tables_and_ids
 

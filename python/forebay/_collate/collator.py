@@ -7,7 +7,7 @@ from .. import _native
 from .._base.errors import retold
 from .._frameworks import owner_of
 from .._transfer.batch import BatchWarning, Packed
-from .._transfer.plan import Mode
+from .._transfer.leaves import Mode
 from .._tree.buffers import capture
 from .._tree.keep_on_host import KeepOnHost
 from .form import Column, Form, Kind, Mismatch, Rules

@@ -282,14 +282,14 @@ class LoaderState:
                 lambda: context.new_guard(shuffles_first=False),
             )
 
-        routing = context.placement.routing()
-        terms = routing, context.keep.paths, sampler.order.length
+        placement = context.placement.for_workers()
+        terms = placement.decisions(), sampler.order.length
         if not self.workers.persistent or self._started_for != terms:
             self._stop(dismisses=True)
         if self._processes is None or self._processes.dismissed:
             if context.counters.read()["batches"]:  # the new workers' first is not the first
-                context.keep.waive()
-            job = Job(batching, routing, context.keep)
+                placement.keep.waive()
+            job = Job(batching, placement)
             starter = multiprocessing.get_context(mode)
             self._processes = WorkerProcesses(OPERATION, starter, count, job)
             self._started_for = terms

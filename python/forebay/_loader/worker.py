@@ -15,9 +15,8 @@ from .._pipeline.workers import child, reseeding
 from .._sampling.keyed import KeyedTask
 from .._sampling.order import OPERATION
 from .._transfer.batch import Packed
-from .._transfer.routing import Routing
+from .._transfer.placement import Placement
 from .._transfer.serialize import Serializer, error_message
-from .._tree.keep_on_host import KeepOnHost
 from .reader import Batching, DatasetReader
 
 
@@ -26,8 +25,7 @@ class Job:
     """What a worker process does."""
 
     batching: Batching
-    routing: Routing
-    keep: KeepOnHost
+    placement: Placement
     inherited: reseeding.Named | None = None  # the generators that a forked worker will have
 
     def roots(self) -> dict[str, object]:
@@ -48,7 +46,7 @@ class _Worker(DatasetReader):
     """Seeds each batch, so that it does not matter which worker makes it."""
 
     def __init__(self, job: Job, client: _native.WorkerClient, number: int) -> None:
-        super().__init__(job.batching, client, Serializer(OPERATION, job.routing, job.keep))
+        super().__init__(job.batching, client, Serializer(OPERATION, job.placement))
         self._number = number
         self._set_epoch = getattr(job.batching.dataset, "set_epoch", None)
         self._epoch: int | None = None

@@ -1,6 +1,5 @@
 """What the passes of one pipeline have in common."""
 
-import copy
 import sys
 from collections.abc import Iterator, Sequence, Sized
 from numbers import Integral
@@ -10,8 +9,9 @@ from typing import Any, Protocol
 from .. import _native
 from .._base.events import Description, RunsIn, Subject
 from .._base.warning import warn
-from .._transfer.batch import MAX_SKIP_WARNINGS, BatchWarning, Packer
+from .._transfer.batch import MAX_SKIP_WARNINGS, BatchWarning
 from .._transfer.devices import read_devices
+from .._transfer.packer import Packer
 from .._transfer.placement import Placement, can_live
 from .._tree.keep_on_host import KeepOnHost
 from .depth_tuner import MAX_DEPTH, AutoDepth, DepthTuner
@@ -35,14 +35,14 @@ class PipelineContext:
     ) -> None:
         self.operation = self.name = operation
         self.depth = _check_depth(operation, depth)  # None for "auto"
-        self.keep = KeepOnHost(operation, keep_on_host)
+        keep = KeepOnHost(operation, keep_on_host)
         self.reads_ahead = False  # even from a source that has no workers
         self.borrow = False
         if over is not None:
             device, framework = _inherit(operation, device, framework, over.placement)
-            self.keep = KeepOnHost(operation, self.keep.paths | over.keep.paths)
+            keep = KeepOnHost(operation, keep.paths | over.placement.keep.paths)
             self.depth = over.depth or None if self.depth is None else self.depth
-        self.placement: Placement = Placement(operation, device, framework)
+        self.placement: Placement = Placement(operation, device, framework, keep)
         self.placement.transfers.settles = self.depth == 0
         self.counters = _native.Counters(operation)
         self.subject = Subject(self.counters.trace_as)
@@ -63,7 +63,7 @@ class PipelineContext:
         return 0 if self.depth == 0 else workers or int(self.reads_ahead)
 
     def new_packer(self) -> Packer:
-        return Packer(self.operation, self.placement, copy.copy(self.keep), self.borrow)
+        return Packer(self.placement, self.borrow)
 
     def new_guard(self, shuffles_first: bool) -> RandomGuard:
         return RandomGuard(self.operation, self._auto.guard if self._auto else None, shuffles_first)

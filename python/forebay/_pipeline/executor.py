@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from .. import _native
 from .._base import lifetime
 from .._base.errors import not_an_ending
-from .._transfer.batch import BatchError, BatchSpec, EndOfStream, Unpacker
+from .._transfer.batch import BatchError, BatchSpec, EndOfStream
+from .._transfer.unpacker import Unpacker
 from .context import PipelineContext
 from .source_thread import SourceThread
 

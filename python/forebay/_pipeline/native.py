@@ -29,8 +29,9 @@ class NativeExecutor(Executor):
         self._running: tuple[NativeSource, Gather] | None = None
         self._count, self._skips = count, skips
         self._packer = context.new_packer()
-        self._specs = {1: self._packer.pack(source.example(1))[2]}  # by the number of samples
-        to_device = [mode[1] for mode in self._specs[1].plan.modes]
+        _, modes, spec = self._packer.pack(source.example(1))
+        self._specs = {1: spec}  # by the number of samples
+        to_device = [mode[1] for mode in modes]
         producers = threads = context.count_threads(workers)
         if source.shares_batches:  # so a few batches keep all threads busy
             producers = min(threads, max(2, -(-threads // batch_size)))

@@ -44,7 +44,6 @@ class Queue(Pipeline):
         "_batch_size",
         "_defining",
         "_error",
-        "_keep",
         "_objects",
         "_placement",
         "_rows",
@@ -66,8 +65,8 @@ class Queue(Pipeline):
         unbounded = capacity is None or (isinstance(capacity, Integral) and capacity < 0)
         capacity = -1 if unbounded else _count("Queue", "capacity", capacity, 1)
         self._batch_size = 0 if batch_size is None else _count("Queue", "batch_size", batch_size, 1)
-        self._keep = KeepOnHost("Queue", keep_on_host)
-        self._placement = Placement("Queue", device, framework)
+        keep = KeepOnHost("Queue", keep_on_host)
+        self._placement = Placement("Queue", device, framework, keep)
         gpus = list(self._placement.gpus)
         self._rows = _native.Queue(capacity, gpus, self._batch_size, bool(resident))
         self._schema: Schema | None = None
@@ -143,7 +142,7 @@ class Queue(Pipeline):
         len(self)  # raises in a forked child, where the lock may be held
         with self._defining:
             if self._schema is None:
-                schema = Schema(operation, nest, batched, self._placement, self._keep)
+                schema = Schema(operation, nest, batched, self._placement)
                 events.announce(self._subject, self._describe())  # before the first upload
                 self._rows.define(operation, schema.fields())
                 self._schema = schema

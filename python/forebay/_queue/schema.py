@@ -11,13 +11,12 @@ import numpy as np
 
 from .._frameworks import Unsupported, is_array, kind_of, load, owner_of
 from .._frameworks.numbers import as_numbers, fit_numbers, plain_array
-from .._transfer.movable import CANNOT_SPLIT, is_movable, move, torch_device
-from .._transfer.placement import LeafPlacement, Placement
-from .._transfer.plan import TransferPlan
-from .._transfer.routing import target_of
+from .._transfer.leaves import LeafSpec, plan_leaf
+from .._transfer.movable import CANNOT_SPLIT, is_movable, move
+from .._transfer.placement import LeafPlacement, Placement, Target
+from .._transfer.plan import PlanCache, TransferPlan
 from .._tree import containers, tensordicts
 from .._tree.buffers import capture
-from .._tree.keep_on_host import KeepOnHost
 from .._tree.walker import (
     TreeSpec,
     array_paths,
@@ -29,7 +28,7 @@ from .._tree.walker import (
     unflatten,
 )
 
-_MAX_ROUTES = 256
+_KEYS = Target("numpy", kept=True)  # of the samples' objects
 
 
 class Mismatch(TypeError, ValueError):  # noqa: N818
@@ -76,20 +75,17 @@ class Objects:
 class Schema:
     """Made from one sample or, if `batched`, one batch. Holds on to neither."""
 
-    def __init__(
-        self, operation: str, nest: Any, batched: bool, placement: Placement, keep: KeepOnHost
-    ) -> None:
+    def __init__(self, operation: str, nest: Any, batched: bool, placement: Placement) -> None:
         values, tree = flatten_values(operation, nest, batched)
         if not values:
             raise Mismatch(f"{operation}: the sample is empty. Give at least one array or value.")
         if any(itertools.starmap(tensordicts.is_lazy_stack, containers_in(tree))):
             raise _lazy_stack(operation)
         self.paths = array_paths(tree)
-        kept = keep.select(tree)
-        kinds = [kind_of(type(value)) for value in values]
-        base = placement.choose(kinds)
+        targets = placement.targets([kind_of(type(each)) for each in values], tree, placement.keep)
         self._placement = placement
-        self._plans: dict[tuple[int, ...], TransferPlan] = {}
+        self._plans = PlanCache(placement)
+        self._specs: list[LeafSpec] = []  # of one sample
         self.columns: list[Column] = []
         self.object_leaves: list[int] = []
         self._moving: list[int] = []  # the object leaves that move themselves to the device
@@ -99,21 +95,22 @@ class Schema:
                 array = plain_array(value) if is_array(type(value)) else as_numbers(value)
                 if array is None:
                     self.object_leaves.append(leaf)
-                    if not kept[leaf] and self._moves(value):
+                    if not targets[leaf].kept and self._moves(value):
                         self._moving.append(leaf)
                     continue
                 if batched and not array.shape:
                     raise Unsupported("has no first axis to split. Use put for one sample.")
-                name = load(owner_of(type(array))).dtype_name(array.dtype)
-                target = target_of(placement.requested, kinds[leaf], base)
-                place = placement.place(target, kept[leaf], name, path)
+                spec = plan_leaf(placement, array, targets[leaf])[0]
+                name = spec.stored_dtype
+                place = placement.place(targets[leaf], name)
                 item = place.framework.dtype_named(name).itemsize
             except Unsupported as problem:
                 raise self._mismatch(operation, path, problem) from None
-            shapes.append(tuple(array.shape))
-            shape = shapes[-1][batched:]
+            shapes.append(spec.shape)
+            shape = spec.shape[batched:]
+            self._specs.append(spec._replace(shape=shape, channels_last=False))
             narrows = (
-                "int" in name and place.framework.NAME == "jax" and place.framework.narrows(name)
+                "int" in name and place.framework_name == "jax" and place.framework.narrows(name)
             )
             size = math.prod(shape) * item
             self.columns.append(Column(leaf, path, shape, name, item, place, size, narrows))
@@ -128,7 +125,7 @@ class Schema:
 
     def _moves(self, value: Any) -> bool:
         items = value if type(value) in (list, tuple) else [value]
-        if not (any(map(is_movable, items)) and torch_device(self._placement)):
+        if not (any(map(is_movable, items)) and self._placement.torch_device()):
             return False
         if (self._placement.shares or 1) > 1:
             raise Unsupported(CANNOT_SPLIT)
@@ -137,7 +134,7 @@ class Schema:
     def _move(self, value: Any) -> Any:
         if type(value) is list:
             return list(map(self._move, value))
-        device = torch_device(self._placement) if is_movable(value) else None
+        device = self._placement.torch_device() if is_movable(value) else None
         return value if device is None else move(value, device)
 
     def _check_lengths(self, operation: str, values: list[Any], shapes: list[Any]) -> None:
@@ -162,14 +159,10 @@ class Schema:
         """For a get of that many samples, or of one with no such axis."""
         plan = self._plans.get(leading)
         if plan is None:
-            plan = TransferPlan(self._placement)
-            for column in self.columns:
-                plan.expect(column.place, leading + column.shape, column.dtype_name)
+            specs = [spec._replace(shape=leading + spec.shape) for spec in self._specs]
             if self.object_leaves:
-                plan.expect(self._placement.place("numpy", True), leading or (1,), "int64")
-            if len(self._plans) >= _MAX_ROUTES:
-                self._plans.clear()
-            self._plans[leading] = plan
+                specs.append(LeafSpec(leading or (1,), "int64", "int64", False, False, *_KEYS))
+            plan = self._plans.plan(specs, key=leading)
         return plan
 
     def pattern(self) -> Any:

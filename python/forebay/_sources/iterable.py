@@ -3,7 +3,8 @@
 import itertools
 from collections.abc import Callable, Iterator
 
-from .._transfer.batch import Packed, Packer
+from .._transfer.batch import Packed
+from .._transfer.packer import Packer
 from .saved_state import SourceStates
 from .source import BatchReader
 

@@ -16,7 +16,7 @@ from .._base.memory import parse_size
 from .._frameworks import Unsupported, kind_of
 from .._frameworks.deferred_rows import DeferredRows, defer, deferring, gathered, stack_rows
 from .._pipeline.context import PipelineContext
-from .._transfer.batch import Unpacker
+from .._transfer.unpacker import Unpacker
 from . import OPERATION
 from .ids import is_on_gpu, read_ids
 from .opening import allocation_of, open_rows

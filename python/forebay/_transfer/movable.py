@@ -3,13 +3,13 @@
 import functools
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
+from .._frameworks import kind_of
 from .._tree import tensordicts
 from .._tree.buffers import Capture, shallow_copy
 from .._tree.walker import Extracted
-from .placement import Placement
 
 CANNOT_SPLIT = (
     "holds an object with to() or cuda(), which cannot be split among devices. Make it a "
@@ -27,6 +27,11 @@ class Movable(Extracted):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return move, (self.value, self.device)
+
+
+def kinds_of(arrays: Iterable[object]) -> list[str]:
+    """The framework of each of a batch's arrays."""
+    return ["torch" if type(each) is Movable else kind_of(type(each)) for each in arrays]
 
 
 def is_movable(value: Any) -> bool:
@@ -55,16 +60,6 @@ def _takes_device(kind: type) -> bool | None:
     if any("dev" in name for name in parameters) or not hasattr(kind, "to"):
         return True
     return None if hasattr(kind, "units") or hasattr(kind, "unit") else False
-
-
-def torch_device(placement: Placement) -> str | None:
-    """Where tensors go, if not to the host. Of several devices, the first."""
-    if placement.requested not in (None, "torch"):
-        return None
-    place = placement.usual_place("torch")
-    return (
-        f"cuda:{place.gpus[0]}" if place.gpus else str(place.devices[0]) if place.devices else None
-    )
 
 
 def move(value: Any, device: str) -> Any:

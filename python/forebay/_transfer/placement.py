@@ -1,28 +1,55 @@
 """Works out from `device=` and `framework=` where batches go, and as what."""
 
 import contextlib
+import copy
 import sys
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 from .._base.warning import warn
 from .._frameworks import SUPPORTED, Unavailable, Unsupported, imported, load
-from .._frameworks.slots_adapter import uses_slots
+from .._frameworks.slots_adapter import DLPACK_DTYPES, uses_slots
 from .._frameworks.transfer_thread import TransferThread
+from .._tree.keep_on_host import KeepOnHost
+from .._tree.walker import TreeSpec, array_paths
 from . import lane_gpus
 from .devices import read_devices
-from .routing import Routing, base_of, can_upload
 
 _SENDERS = ("jax", "tensorflow")
+# JAX's wider types may need narrowing on the host. TensorFlow has a device copy only for these,
+# and keeps int32 on the host.
+_THROUGH_SLOTS = {
+    "jax": DLPACK_DTYPES.keys() - {"int64", "uint64", "float64", "complex128"},
+    "tensorflow": {"float16", "bfloat16", "float32", "float64", "int8", "uint8", "int64"},
+}
+
+
+class Target(NamedTuple):
+    """What a leaf is to become, going by its place in the batch."""
+
+    framework: str
+    kept: bool = False  # on the host
+    path: str = ""  # only if its sharding depends on that
 
 
 class LeafPlacement(NamedTuple):
     """How a leaf arrives."""
 
-    framework: Any
-    carrier: Any  # what the lane delivers
+    framework_name: str
+    carrier_name: str  # whose array the lane delivers
     gpus: tuple[int, ...] = ()  # where the lane takes it, if anywhere
-    devices: tuple[Any, ...] = ()  # where the framework takes it from there, if anywhere
+    devices: tuple[object, ...] = ()  # where the framework takes it from there, if anywhere
+
+    @property
+    def framework(self) -> Any:
+        return load(self.framework_name)
+
+    @property
+    def carrier(self) -> Any:
+        return load(self.carrier_name)
+
+
+_NUMPY = LeafPlacement("numpy", "numpy")
 
 
 def can_live(framework: str | None, device_kind: str) -> bool:
@@ -33,9 +60,14 @@ def can_live(framework: str | None, device_kind: str) -> bool:
 
 
 class Placement:
-    """Made on the caller's thread, whose current GPU it notes. Creates no CUDA context."""
+    """Where each leaf of a pipeline's batches goes, and as which framework's array.
 
-    def __init__(self, operation: str, device: Any, framework: str | None) -> None:
+    Made on the caller's thread, whose current GPU it reads. Creates no CUDA context.
+    """
+
+    def __init__(
+        self, operation: str, device: object, framework: str | None, keep: KeepOnHost
+    ) -> None:
         if framework is not None and framework not in SUPPORTED:
             listing = ", ".join(f'"{name}"' for name in SUPPORTED)
             raise ValueError(
@@ -43,7 +75,7 @@ class Placement:
             )
         if framework is not None:
             load(framework)
-        self.operation, self.given = operation, device
+        self.operation, self.given, self.keep = operation, device, keep
         devices = read_devices(operation, device, framework)
         self._devices, is_list, self._shardings = devices
         self._kind = self._devices[0].kind
@@ -91,7 +123,7 @@ class Placement:
     def leaves_host(self, framework: str) -> bool:
         """Whether its arrays go to a device, by the lane or by its own transfer."""
         place = self.usual_place(framework)
-        return bool(place.gpus or place.devices)
+        return framework in _SENDERS or bool(place.gpus or place.devices)
 
     def expects_uploads(self) -> bool:
         """A guess, before any batch has shown its framework, at whether the lane will upload."""
@@ -131,7 +163,7 @@ class Placement:
 
     def choose(self, kinds: Collection[str]) -> str:
         """The framework for the NumPy leaves of a batch that holds arrays of these kinds."""
-        wanted = base_of(self.requested, kinds)
+        wanted = self.requested or next((name for name in SUPPORTED[1:] if name in kinds), None)
         base = self._bases.get(wanted)
         if base is None:
             base = wanted or self._decide_fallback()
@@ -167,45 +199,70 @@ class Placement:
             )
         return fallback or "numpy"
 
-    def routing(self) -> Routing:
+    def targets(self, kinds: Sequence[str], tree: TreeSpec, keep: KeepOnHost) -> list[Target]:
+        """For the arrays of a batch, which are of these kinds. `keep` is the producer's copy."""
+        base = self.choose(kinds) if kinds else "numpy"
+        kept = keep.select(tree) if keep.paths or self.leaves_host(base) else [False] * len(kinds)
+        paths = array_paths(tree) if self.by_path else [""] * len(kinds)
+        names = [self.requested or (base if k in ("numpy", "dlpack") else k) for k in kinds]
+        return list(map(Target, names, kept, paths))
+
+    # Worker processes
+
+    def for_workers(self) -> "Placement":
+        """A copy that pickles, and asks neither the driver nor a framework about devices.
+
+        It has the answers that `targets`, `uploads` and `torch_device` need.
+        """
         if self._kind == "cuda" and len(_imported_names()) <= 1:
             self.choose(())  # raises if it cannot be done
-        uploading, torch_device = set(), None
+        places = {name: LeafPlacement(name, name) for name in SUPPORTED}
         for name in [self.requested] if self.requested else ["torch", "cupy"]:
-            gpus = self.gpus
-            devices: tuple[Any, ...] = ()
+            place = LeafPlacement(name, name, self.gpus)
             with contextlib.suppress(RuntimeError):  # which comes again with its first array
                 if imported(name):  # or else the dataset may import it
-                    _, _, gpus, devices = self.usual_place(name)
-            if gpus:
-                uploading.add(name)
-            if name == "torch" and (gpus or devices):
-                torch_device = f"cuda:{gpus[0]}" if gpus else str(devices[0])
-        return Routing(
-            self.requested,
-            self._fallback(),
-            frozenset(uploading),
-            torch_device,
-            self.by_path,
-            self.tensors_only,
-        )
+                    place = self.usual_place(name)
+            places[name] = place._replace(devices=tuple(map(str, place.devices)))
+        result = copy.copy(self)
+        result._places = places
+        result._bases = {None: self._fallback() or "numpy", **{name: name for name in SUPPORTED}}
+        del result.given, result._devices, result._shardings, result.transfers
+        return result
+
+    def decisions(self) -> object:
+        """Equal for two results of `for_workers` if workers would treat batches alike."""
+        asked = self.requested, self.by_path, self.tensors_only, self.keep.paths
+        return asked, self._bases, self._places
 
     # Leaves
 
-    def place(
-        self, framework: str, kept: bool, dtype_name: str = "", path: str = ""
-    ) -> LeafPlacement:
+    def uploads(self, target: Target, dtype_name: str) -> bool:
+        """Whether the lane takes such a leaf to its GPUs."""
+        name = target.framework
+        can_upload = name not in _THROUGH_SLOTS or dtype_name in _THROUGH_SLOTS[name]
+        return not target.kept and bool(self.usual_place(name).gpus) and can_upload
+
+    def torch_device(self) -> str | None:
+        """Where tensors go, if not to the host. Of several devices, the first."""
+        if self.requested not in (None, "torch"):
+            return None
+        _, _, gpus, devices = self.usual_place("torch")
+        return f"cuda:{gpus[0]}" if gpus else str(devices[0]) if devices else None
+
+    def place(self, target: Target, dtype_name: str = "") -> LeafPlacement:
         """Raises Unsupported."""
-        if kept:
-            adapter: Any = load(framework if framework in ("torch", "tensorflow") else "numpy")
-            if framework != "tensorflow":
-                return LeafPlacement(adapter, adapter)
-            host = adapter.find_device("cpu", 0)
-            return LeafPlacement(adapter, load("numpy"), (), (host,) * len(self._devices))
-        place = self._places.get(framework) or self.usual_place(framework)
-        if place.gpus and not can_upload(framework, dtype_name):
-            return LeafPlacement(place.framework, load("numpy"), (), place.devices)
-        return place._replace(devices=(self._sharding_for(path),)) if self.by_path else place
+        name = target.framework
+        if target.kept and name == "tensorflow":
+            host = load(name)
+            return LeafPlacement(
+                name, "numpy", (), (host.find_device("cpu", 0),) * len(self._devices)
+            )
+        if target.kept:
+            return LeafPlacement(name, name) if name == "torch" else _NUMPY
+        place = self.usual_place(name)
+        if place.gpus and not self.uploads(target, dtype_name):
+            return LeafPlacement(name, "numpy", (), place.devices)
+        return place._replace(devices=(self._sharding_for(target.path),)) if self.by_path else place
 
     def _sharding_for(self, path: str) -> Any:
         shardings = self._shardings or {}
@@ -222,21 +279,19 @@ class Placement:
 
     def usual_place(self, framework: str) -> LeafPlacement:
         if framework not in self._places:
-            self._places[framework] = self._make_spot(framework)
+            self._places[framework] = self._find_place(framework)
         return self._places[framework]
 
-    def _make_spot(self, name: str) -> LeafPlacement:
+    def _find_place(self, name: str) -> LeafPlacement:
         adapter: Any = load(name)
         if name in _SENDERS:
             gpus = self.gpus if self.requested else ()
-            return LeafPlacement(
-                adapter, load("slots" if gpus else "numpy"), gpus, self._find_devices(name)
-            )
+            return LeafPlacement(name, "slots" if gpus else "numpy", gpus, self._find_devices(name))
         if name == "torch" and not self.gpus and (kind := adapter.other_accelerator(self._kind)):
             if self._kind == "auto" and (rank := lane_gpus.local_rank()):
                 device = adapter.find_device(kind, adapter.device_of_rank(kind, rank))
-                return LeafPlacement(adapter, adapter, (), (device,))
-            return LeafPlacement(adapter, adapter, (), self._find_devices(name, kind))
+                return LeafPlacement(name, name, (), (device,))
+            return LeafPlacement(name, name, (), self._find_devices(name, kind))
         if name == "torch" and self._kind not in ("auto", "cpu", "cuda"):
             raise RuntimeError(
                 f"{self.operation}: this build of torch cannot use {self._wanted()}. Install one "
@@ -249,9 +304,8 @@ class Placement:
                 'for the CUDA version of the driver, or pass device="cpu".'
             )
         if not usable:
-            adapter = adapter if name == "torch" else load("numpy")
-            return LeafPlacement(adapter, adapter)
-        return LeafPlacement(adapter, adapter, self.gpus)
+            return LeafPlacement(name, name) if name == "torch" else _NUMPY
+        return LeafPlacement(name, name, self.gpus)
 
     def _find_devices(self, name: str, kind: str | None = None) -> tuple[Any, ...]:
         if self._shardings is not None:

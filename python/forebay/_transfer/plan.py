@@ -1,20 +1,19 @@
-"""How each array of a batch travels, and what it arrives as."""
+"""`TransferPlan`: how the arrays of a batch are taken out of a lane."""
 
 import math
-from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any, NamedTuple, Protocol
 
 from .. import _native
-from .._frameworks import Unsupported, foreign, kind_of, load, owner_of, slots_adapter
-from .._frameworks.deferred_rows import DeferredRows
-from .._tree.buffers import capture_items
+from .._frameworks import Unsupported, slots_adapter
+from .leaves import LeafSpec
 from .placement import LeafPlacement, Placement
 from .splitting import Shares, bounds, cut
 
+_MAX_PLANS = 256
+
 # A leaf in the lane: shape, dtype, GPU, channels last?, delivered in its own block?, carrier
 _Staged = tuple[Any, Any, int | None, bool, bool, Any]
-# For the lane: swap unit, to the device? For deferred rows, also their table, and ids from a GPU?
-Mode = tuple[int, bool] | tuple[int, bool, int, bool]
 Sent = Callable[[], list[Any]]
 
 
@@ -35,127 +34,74 @@ class Refused(Exception):  # noqa: N818
         self.index, self.text, self.kind = index, str(problem), kind or problem.kind
 
 
+class HeldLeaf(NamedTuple):
+    """An array that needs nothing of the lane."""
+
+    deliver: Callable[[], Any]  # called on the consumer's thread
+    place: LeafPlacement | None = None  # if its framework may take it further
+    follows_stream: bool = False
+    bytes: int = 0  # to count as delivered
+
+
 class TransferPlan:
+    """How the consumer turns the leaves of a batch into arrays. Raises Refused.
+
+    `other_bytes` is the memory that the batch takes besides its arrays.
+    """
+
     __slots__ = (
         "_follows_stream",
         "_streams",
-        "_tables",
         "bytes",
         "leaves",
-        "modes",
         "placement",
         "sends",
         "unstaged_bytes",
     )
 
-    def __init__(self, placement: Placement) -> None:
+    def __init__(
+        self, placement: Placement, leaves: Iterable[LeafSpec | HeldLeaf] = (), other_bytes: int = 0
+    ) -> None:
         self.placement = placement
         self.leaves: list[_Staged | Callable[[], Any]] = []
-        self.modes: list[Mode] = []
         self.sends: dict[int, LeafPlacement] = {}  # the arrays that their framework takes further
-        self.bytes = self.unstaged_bytes = 0
+        self.bytes, self.unstaged_bytes = other_bytes, 0
         self._streams: list[tuple[Any, int]] = []  # each carrier and GPU that the lane writes for
         self._follows_stream = False
-        self._tables: tuple[object, ...] = ()  # which a GPU may read until the batch is delivered
+        for index, leaf in enumerate(leaves):
+            try:
+                place = self._hold(leaf) if isinstance(leaf, HeldLeaf) else self._expect(leaf)
+            except Unsupported as problem:
+                raise Refused(index, problem) from None
+            if place and place.devices:
+                self.sends[index] = place
 
-    # Planning. Each of these adds one array, and raises Unsupported.
+    def _hold(self, leaf: HeldLeaf) -> LeafPlacement | None:
+        self.leaves.append(leaf.deliver)
+        self.bytes += leaf.bytes
+        self.unstaged_bytes += leaf.bytes
+        self._follows_stream |= leaf.follows_stream
+        return leaf.place
 
-    def add(
-        self, array: Any, target: str, kept: bool, path: str, borrow: bool, staged: list[Any]
-    ) -> None:
-        """Appends to `staged` what the lane is to copy, if anything."""
-        placement, owner = self.placement, owner_of(type(array))
-        if owner == "dlpack":
-            if isinstance(array, DeferredRows) and (name := array.source.dtype_name):
-                place = placement.place(target, kept, name, path)
-                self.expect(place, array.shape, name)
-                staged.append(array.ids)
-                self.modes.append(array.mode(bool(place.gpus)))
-                self._tables += (array.source,)
-                return
-            array = self._convert(array, target, kept, path, borrow)
-            if array is None:
-                return
-            owner = owner_of(type(array))
-        source: Any = load(owner)
-        if not source.is_plain(array):
-            if owner == "numpy":
-                # Strings, objects, dates, records and masked arrays stay what they are, on the host
-                held = array if borrow else array.copy()
-                if held.dtype.hasobject and not borrow:
-                    capture_items(held)
-                self.hold(held)
-                return
-            if owner == target:
-                self._carry(array, placement.place(target, kept), borrow)
-                return
-            array = source.to_plain(array)
-
-        name = source.dtype_name(array.dtype)
-        place = placement.place(target, kept, name, path)
-        if borrow and not place.gpus and (same := place.carrier.adopt(array)) is not None:
-            place.framework.dtype_named(name)
-            self.bytes += array.nbytes
-            self.unstaged_bytes += array.nbytes
-            self.hold(same, place)
-            return
-        exposed, swap_unit, channels_last = source.expose(array, source is place.framework)
-        self.expect(place, array.shape, name, channels_last)
-        staged.append(exposed)
-        self.modes.append((swap_unit, bool(place.gpus)))
-
-    def _convert(self, array: Any, target: str, kept: bool, path: str, borrow: bool) -> Any:
-        """Makes NumPy's or torch's of it, or else adds it and returns None."""
-        if isinstance(array, DeferredRows):
-            return array.gather()
-        placement, kind = self.placement, kind_of(type(array))
-        source: Any = None if kind == "dlpack" else load(kind)
-        if source and not source.holds_numbers(array):
-            return self.hold(array)
-        usual = placement.place(target, kept) if kept else placement.usual_place(target)
-        if kind == usual.framework.NAME and not kept:
-            if kind == "cupy":
-                return self._carry(array, usual, borrow)
-            if borrow or usual.framework.moves_itself(array):
-                return self._carry(array, placement.place(target, False, "", path), borrow)
-        importer = placement.requested if kind == "dlpack" else target
-        stays_on_gpu = bool(usual.gpus) and not (kept or usual.devices)
-        view = foreign.import_array(array, importer, stays_on_gpu)
-        if view is None:
-            return self.hold(array)
-        return self._carry(view, usual, borrow) if kind_of(type(view)) == "cupy" else view
-
-    def _carry(self, array: Any, place: LeafPlacement, borrow: bool) -> None:
-        if place.devices:
-            self.hold(place.framework.capture(array, borrow), place)
-        else:
-            gpu = place.gpus[0] if place.gpus else None
-            self._follows_stream |= gpu is not None
-            self.leaves.append(place.framework.carry(array, gpu, borrow))
-
-    def hold(self, array: Any, place: LeafPlacement | None = None) -> None:
-        """One that needs nothing of the lane."""
-        if place and place.devices:
-            self.sends[len(self.leaves)] = place
-        self.leaves.append(lambda: array)
-
-    def expect(
-        self, place: LeafPlacement, shape: Any, dtype_name: str, channels_last: bool = False
-    ) -> None:
-        """One that the lane will bring."""
-        dtype, carrier = place.framework.dtype_named(dtype_name), place.carrier
-        size = math.prod(shape) * dtype.itemsize
+    def _expect(self, leaf: LeafSpec) -> LeafPlacement:
+        place = self.placement.place(leaf.target, leaf.dtype)
+        if leaf.to_device != bool(place.gpus):
+            raise Unsupported(
+                f"is {leaf.framework}'s, which was first imported by a worker. Import it before "
+                "iterating.",
+                RuntimeError,
+            )
+        dtype_named, carrier = place.framework.dtype_named, place.carrier
+        size = math.prod(leaf.shape) * dtype_named(leaf.stored_dtype).itemsize
         self.bytes += size
-        if place.devices:
-            self.sends[len(self.leaves)] = place
         gpu = place.gpus[0] if place.gpus else None
         if gpu is not None and (carrier, gpu) not in self._streams:
             self._streams += [(carrier, each) for each in place.gpus]
             self._follows_stream |= not place.devices
         in_place = gpu is None and size >= _native.BIG_LEAF_BYTES
-        self.leaves.append((shape, dtype, gpu, channels_last, in_place, carrier))
-
-    # Arrival
+        dtype = dtype_named(leaf.dtype)
+        self.leaves.append((leaf.shape, dtype, gpu, leaf.channels_last, in_place, carrier))
+        return place
 
     def receive(self, holder: Holder) -> list[Any]:
         """The carriers' arrays. Raises Refused. May be repeated after any failure."""
@@ -194,7 +140,7 @@ class TransferPlan:
 
     def check_consumer(self) -> None:
         for index, place in self.sends.items():
-            if place.framework.NAME == "tensorflow":
+            if place.framework_name == "tensorflow":
                 try:
                     place.framework.check_consumer()
                 except Unsupported as problem:
@@ -267,3 +213,22 @@ class TransferPlan:
         ]
         index, leaf_plan = max(staged, key=lambda each: math.prod(each[1][0]) * each[1][1].itemsize)
         return index, tuple(leaf_plan[0])
+
+
+class PlanCache(dict[Hashable, TransferPlan]):
+    """A placement's plans, by their leaves. Most batches are like an earlier one."""
+
+    def __init__(self, placement: Placement) -> None:
+        self._placement = placement
+
+    def plan(
+        self, leaves: Sequence[LeafSpec], other_bytes: int = 0, key: Hashable = None
+    ) -> TransferPlan:
+        """Raises Refused. `key` is anything cheaper to look up that determines the leaves."""
+        key = (*leaves, other_bytes) if key is None else key
+        plan = self.get(key)
+        if plan is None:
+            if len(self) >= _MAX_PLANS:
+                self.clear()
+            plan = self[key] = TransferPlan(self._placement, leaves, other_bytes)
+        return plan

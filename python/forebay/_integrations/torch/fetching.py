@@ -20,10 +20,9 @@ from ..._sources.recognise import as_source
 from ..._sources.rows import RowSource
 from ..._sources.source import BatchReader, Source
 from ..._transfer.batch import BatchSpec, BatchWarning, Packed
+from ..._transfer.placement import Placement
 from ..._transfer.plan import TransferPlan
-from ..._transfer.routing import Routing
 from ..._transfer.serialize import Serializer, Unpicklable, error_message
-from ..._tree.keep_on_host import KeepOnHost
 from ..._tree.walker import flatten, unflatten
 from . import OPERATION, rows
 from .rules import TorchRules, readable
@@ -206,7 +205,7 @@ class _AsItIs:
     all_to_gpu = False
 
     def __init__(self, context: PipelineContext) -> None:
-        self._plan, self.keep = TransferPlan(context.placement), context.keep
+        self._plan, self.keep = TransferPlan(context.placement), context.placement.keep
 
     def pack(self, batch: Any, warnings: Sequence[BatchWarning]) -> Packed:
         batch = _change_rows(batch, DeferredRows.gather)
@@ -236,8 +235,7 @@ class Job:
     count: int
     base_seed: int
     init: Callable[[int], object] | None
-    routing: Routing | None
-    keep: KeepOnHost
+    placement: Placement | None
 
     def start(self, client: _native.WorkerClient, number: int) -> "_Worker":
         return _Worker(self, client, number)
@@ -254,8 +252,9 @@ class _Worker(Fetcher):
         entropy = [number, job.base_seed & 0xFFFFFFFF, job.base_seed >> 32, 0]
         np.random.seed(np.random.SeedSequence(entropy).generate_state(4))
         torch_private.set_worker_info(number, job.count, seed, batching.dataset)
-        job.keep.insists = number == 0  # which makes the first batch; later ones may lack a leaf
-        super().__init__(batching, client, Serializer(OPERATION, job.routing, job.keep))
+        serializer = Serializer(OPERATION, job.placement)
+        serializer.keep.insists = number == 0  # it makes the first batch; others may lack a leaf
+        super().__init__(batching, client, serializer)
         self._epoch: int | None = None
         self._failure: Exception | None = None
         try:

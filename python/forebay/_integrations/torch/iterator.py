@@ -176,8 +176,8 @@ class LoaderIterator(BatchIterator):
             return executor
         if self._processes is None:
             self._warn_of_generators()
-            routing = context.placement.routing() if self._moves else None
-            job = Job(batching, count, epoch.base_seed, self._init, routing, context.keep)
+            placement = context.placement.for_workers() if self._moves else None
+            job = Job(batching, count, epoch.base_seed, self._init, placement)
             starter = self._starter or multiprocessing.get_context()
             self._processes = WorkerProcesses(OPERATION, starter, count, job)
             self._workers = self._processes.processes

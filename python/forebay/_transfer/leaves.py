@@ -1,0 +1,50 @@
+"""`LeafSpec`: how one array of a batch travels through a lane."""
+
+from typing import Any, NamedTuple
+
+from .._frameworks import load, owner_of
+from .._frameworks.deferred_rows import DeferredRows
+from .placement import Placement, Target
+
+# For the lane: swap unit, to the device? For deferred rows, also their table, and ids from a GPU?
+Mode = tuple[int, bool] | tuple[int, bool, int, bool]
+
+
+class LeafSpec(NamedTuple):
+    """Plain data, so that it can leave a worker process, and be the key to a `TransferPlan`."""
+
+    shape: tuple[int, ...]
+    stored_dtype: str  # in the lane
+    dtype: str  # as the lane delivers it. A framework's own transfer may narrow it further.
+    channels_last: bool
+    to_device: bool
+    framework: str
+    kept: bool
+    path: str
+
+    @property
+    def target(self) -> Target:
+        return Target(self.framework, self.kept, self.path)
+
+
+def plan_leaf(
+    placement: Placement | None, array: Any, target: Target
+) -> tuple[LeafSpec, object, Mode]:
+    """The spec of a plain array or of deferred rows, what the lane is to copy, and how.
+
+    Runs in any thread or worker process. Without a placement, the leaf stays on the host.
+    """
+    mode: Mode
+    if isinstance(array, DeferredRows):
+        dtype = str(array.source.dtype_name)
+        to_device = placement is not None and placement.uploads(target, dtype)
+        staged, mode, channels_last = array.ids, array.mode(to_device), False
+    else:
+        owner = owner_of(type(array))
+        source = load(owner)
+        dtype = source.dtype_name(array.dtype)
+        to_device = placement is not None and placement.uploads(target, dtype)
+        staged, swap_unit, channels_last = source.expose(array, target.framework == owner)
+        mode = swap_unit, to_device
+    spec = LeafSpec(tuple(array.shape), dtype, dtype, channels_last, to_device, *target)
+    return spec, staged, mode

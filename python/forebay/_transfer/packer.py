@@ -1,0 +1,171 @@
+"""Takes a batch apart, for a lane in the same process."""
+
+import copy
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._frameworks import Unsupported, foreign, kind_of, load, owner_of
+from .._frameworks.deferred_rows import DeferredRows, gathered
+from .._tree.buffers import capture, capture_items
+from .._tree.walker import TreeSpec, flatten
+from .batch import BatchSpec, BatchWarning, Packed
+from .leaves import LeafSpec, Mode, plan_leaf
+from .movable import CANNOT_SPLIT, Movable, is_movable, kinds_of
+from .placement import LeafPlacement, Placement, Target
+from .plan import HeldLeaf, PlanCache, Refused, TransferPlan
+
+
+class _Latest(NamedTuple):
+    signature: list[object]
+    kept: list[bool] | None  # None if the nest cannot matter
+    modes: list[Mode]
+    plan: TransferPlan
+
+
+class Packer:
+    """For one producer at a time. With `borrow`, the source leaves its arrays as they are."""
+
+    def __init__(self, placement: Placement, borrow: bool) -> None:
+        self.borrow, self.keep = borrow, copy.copy(placement.keep)
+        self.all_to_gpu = placement.expects_uploads() and not self.keep.paths
+        self._operation, self._placement = placement.operation, placement
+        self._replace = functools.partial(_take_object, placement, borrow)
+        self._plans = PlanCache(placement)
+        self._latest: _Latest | None = None
+
+    def pack(self, batch: object, warnings: Sequence[BatchWarning] = ()) -> Packed:
+        arrays, tree = flatten(self._operation, batch, self._replace)
+        # Making leaf specs is most of the cost of a small batch, and the next is usually alike.
+        signature: list[object] = []
+        exposed = []
+        for array in arrays:
+            if type(array) is np.ndarray:
+                signature.append((array.shape, array.dtype))
+                exposed.append(array)
+            elif owner_of(type(array)) == "torch" and (view := _expose_usual(array)):
+                signature.append(("torch", view[2], array.dtype))
+                exposed.append(view)
+            else:
+                return self._plan(arrays, tree, None, warnings)
+        if self._latest is not None and self._latest[0] == signature:
+            _, kept, modes, plan = self._latest
+            if kept is None or kept == self.keep.select(tree):
+                return exposed, modes, BatchSpec(plan, tree, tuple(warnings))
+        return self._plan(arrays, tree, signature, warnings)
+
+    def _plan(
+        self,
+        arrays: list[Any],
+        tree: TreeSpec,
+        signature: list[object] | None,
+        warnings: Sequence[BatchWarning],
+    ) -> Packed:
+        placement, self._latest = self._placement, None
+        targets = placement.targets(kinds_of(arrays), tree, self.keep)
+        leaves: list[LeafSpec | HeldLeaf] = []
+        specs, staged, modes = [], [], []
+        try:
+            for array, target in zip(arrays, targets, strict=True):
+                leaf = self._make_plain(array, target)
+                if not isinstance(leaf, HeldLeaf):
+                    leaf, exposed, mode = plan_leaf(placement, leaf, target)
+                    specs.append(leaf)
+                    staged.append(exposed)
+                    modes.append(mode)
+                leaves.append(leaf)
+            holds_some = len(specs) < len(leaves)
+            plan = TransferPlan(placement, leaves) if holds_some else self._plans.plan(specs)
+        except (Refused, Unsupported) as problem:
+            refusal = problem if isinstance(problem, Refused) else Refused(len(leaves), problem)
+            raise BatchSpec(TransferPlan(placement), tree).explain(refusal) from None
+        spec = BatchSpec(plan, tree, tuple(warnings))
+        if signature is None:
+            spec.moves = Movable in map(type, arrays)
+            spec.tables = [each.source for each in arrays if isinstance(each, DeferredRows)]
+        elif not (holds_some or self.borrow or placement.by_path):
+            may_keep = self.keep.paths or any(placement.leaves_host(t.framework) for t in targets)
+            kept = [target.kept for target in targets] if may_keep else None
+            self._latest = _Latest(signature, kept, modes, plan)
+        return staged, modes, spec
+
+    def _make_plain(self, array: Any, target: Target) -> Any:
+        """What `plan_leaf` takes, or else a HeldLeaf. Raises Unsupported."""
+        placement, borrow = self._placement, self.borrow
+        if type(array) is Movable:
+            if not target.kept and (placement.shares or 1) > 1:
+                raise Unsupported(CANNOT_SPLIT)
+            return _hold(array.value if target.kept else array)
+        if placement.tensors_only and kind_of(type(array)) != "torch":
+            return _hold(copy.copy(gathered(array)))
+        if (owner := owner_of(type(array))) == "dlpack":
+            if isinstance(array, DeferredRows) and array.source.dtype_name:
+                return array
+            if isinstance(array := self._import(array, target), HeldLeaf):
+                return array
+            owner = owner_of(type(array))
+        source: Any = load(owner)
+        if not source.is_plain(array):
+            if owner == "numpy":  # strings, objects, dates, records and masked arrays
+                held = array if borrow else array.copy()
+                if held.dtype.hasobject and not borrow:
+                    capture_items(held)
+                return _hold(held)
+            if owner == target.framework:
+                return self._carry(array, placement.place(target))
+            array = source.to_plain(array)
+        if borrow:
+            dtype_name = source.dtype_name(array.dtype)
+            place = placement.place(target, dtype_name)
+            if not place.gpus and (same := place.carrier.adopt(array)) is not None:
+                place.framework.dtype_named(dtype_name)
+                return _hold(same, place, array.nbytes)
+        return array
+
+    def _import(self, array: Any, target: Target) -> Any:
+        """Makes NumPy's or torch's of it, or else a HeldLeaf."""
+        if isinstance(array, DeferredRows):
+            return array.gather()
+        placement, kind, kept = self._placement, kind_of(type(array)), target.kept
+        source: Any = None if kind == "dlpack" else load(kind)
+        if source and not source.holds_numbers(array):
+            return _hold(array)
+        usual = placement.place(target) if kept else placement.usual_place(target.framework)
+        if kind == usual.framework_name and not kept:
+            if kind == "cupy":
+                return self._carry(array, usual)
+            if self.borrow or usual.framework.moves_itself(array):
+                return self._carry(array, placement.place(target))
+        importer = placement.requested if kind == "dlpack" else target.framework
+        stays_on_gpu = bool(usual.gpus) and not (kept or usual.devices)
+        view = foreign.import_array(array, importer, stays_on_gpu)
+        if view is None:
+            return _hold(array)
+        return self._carry(view, usual) if kind_of(type(view)) == "cupy" else view
+
+    def _carry(self, array: Any, place: LeafPlacement) -> HeldLeaf:
+        """For an array that its own framework moves."""
+        if place.devices:
+            return _hold(place.framework.capture(array, self.borrow), place)
+        gpu = place.gpus[0] if place.gpus else None
+        return HeldLeaf(place.framework.carry(array, gpu, self.borrow), None, gpu is not None)
+
+
+def _hold(array: object, place: LeafPlacement | None = None, size: int = 0) -> HeldLeaf:
+    return HeldLeaf(lambda: array, place, False, size)
+
+
+def _take_object(placement: Placement, borrow: bool, value: object, is_data: bool) -> object:
+    value = value if borrow else capture(value, is_data)
+    device = placement.torch_device() if is_movable(value) else None
+    return value if device is None else Movable(value, device)
+
+
+def _expose_usual(tensor: Any) -> Any:
+    """None unless its shape and dtype alone decide its spec."""
+    torch: Any = load("torch")
+    if not (torch.is_plain(tensor) and tensor.is_contiguous()):
+        return None
+    return torch.expose(tensor, False)[0]

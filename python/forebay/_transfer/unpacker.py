@@ -1,0 +1,55 @@
+"""Takes batches out of a lane."""
+
+from collections.abc import Callable
+from typing import Any
+
+from .. import _native
+from .batch import BatchSpec
+from .plan import Refused, Sent
+
+
+class Unpacker:
+    """Takes a lane's batches out. A framework's own transfer is started one batch ahead."""
+
+    __slots__ = ("_early", "_lane", "looks_ahead")
+
+    def __init__(self, lane: _native.Lane) -> None:
+        self._lane = lane
+        self._early: tuple[int, Sent] | None = None
+        self.looks_ahead = False
+
+    def receive(self, ticket: int, spec: BatchSpec) -> list[Any] | Sent:
+        """For `spec.build`. May be repeated after a failure."""
+        plan = spec.plan
+        try:
+            if plan.sends:
+                self.looks_ahead = True
+                if (early := self._early) is not None and early[0] == ticket:
+                    plan.check_consumer()
+                    return early[1]
+            return plan.receive(self._lane)
+        except Refused as refusal:
+            raise spec.explain(refusal) from None
+
+    def look_ahead(self, peek: Callable[[int], object]) -> None:
+        """For just after a pop. `peek` gives the front ticket's spec. Pops nothing."""
+        ticket = self._lane.popped()
+        if self._early is not None and self._early[0] == ticket:
+            return
+        self._early = None
+        try:
+            self._send_early(ticket, peek)
+        except Exception:
+            try:
+                self._send_early(ticket, peek)
+            except Exception:  # the batch's own error, which comes again in its turn
+                return
+            raise  # it came only once, as a signal handler's does
+
+    def _send_early(self, ticket: int, peek: Callable[[int], object]) -> None:
+        spec = peek(ticket) if self._lane.has_batch() else None
+        if isinstance(spec, BatchSpec) and spec.plan.can_go_ahead():
+            self._early = ticket, spec.plan.send(spec.plan.receive(self._lane))
+
+    def drop(self) -> None:
+        self._early = None
