@@ -85,6 +85,7 @@ class ThreadExecutor(Executor):
                 while self._produce(writer, reader, BaseException):
                     pass
         except BaseException:  # such as no memory to report an error: nobody must wait for more
+            self.stopped = True
             self.lane.close()
             raise
         finally:
