@@ -66,7 +66,7 @@ class WorkerProcesses:
                 raise
 
     def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
-        if not is_finalizing() and hasattr(self, "_crew"):  # Ctrl-C came before it had an owner
+        if not is_finalizing() and hasattr(self, "_pool"):  # Ctrl-C came before it had an owner
             self.dismiss(0)
 
     def _start(
