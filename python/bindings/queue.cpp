@@ -14,8 +14,8 @@
 #include "forebay/error.hpp"
 #include "gil.hpp"
 #include "lane.hpp"
-#include "pattern.hpp"
 #include "queue/claim.hpp"
+#include "sample_reader.hpp"
 #include "stats.hpp"
 
 namespace forebay::python {
@@ -91,13 +91,11 @@ class PyQueue {
     rows_->define(operation, native);
   }
 
-  void set_pattern(nb::handle spec) {
-    if (!spec.is_none()) pattern_ = Pattern(spec);
-  }
+  void recognise(nb::handle tree, const nb::list& dtypes) { reader_ = SampleReader(tree, dtypes); }
 
   bool try_put(nb::handle sample, Timeout timeout) {
-    Pattern::Match found;
-    if (!pattern_ || !pattern_->match(sample, found)) return false;
+    SampleReader::Sample found;
+    if (!reader_ || !reader_->read(sample, found)) return false;
     std::size_t stored = 0;
     WithoutGil released(WithoutGil::kWhenSlow);
     rows_->put("Queue.put", found.arrays, false, released.wait(timeout), stored);
@@ -142,7 +140,7 @@ class PyQueue {
 
  private:
   std::shared_ptr<detail::RowQueue> rows_;
-  std::optional<Pattern> pattern_;
+  std::optional<SampleReader> reader_;
 };
 
 Memory share_column(const Claim& claim, std::size_t column) {
@@ -195,7 +193,7 @@ void bind_queue(nb::module_& module) {
       .def(nb::init<std::int64_t, const std::vector<int>&, std::size_t, bool>(), "capacity"_a,
            "gpus"_a, "batch_size"_a, "resident"_a)
       .def("define", &PyQueue::define)
-      .def("set_pattern", &PyQueue::set_pattern, "spec"_a.none())
+      .def("recognise", &PyQueue::recognise, "tree"_a.none(), "dtypes"_a)
       .def("try_put", &PyQueue::try_put, "sample"_a.none(), "timeout"_a.none())
       .def("put", &PyQueue::put, "leaves"_a, "batched"_a, "timeout"_a.none(), "stored"_a)
       .def("reserve", &PyQueue::reserve, "count"_a, "timeout"_a.none(), "lender"_a)

@@ -83,7 +83,7 @@ nb::tuple to_tuple(const Shape& shape) {
 }  // namespace
 
 Stacker::Stacker(nb::handle writer, nb::handle nest, const nb::list& columns)
-    : owner_(nb::borrow(writer)), writer_(writer_of(writer)), root_(compile(nest)) {
+    : owner_(nb::borrow(writer)), writer_(writer_of(writer)), tree_(nest) {
   columns_.reserve(columns.size());
   for (const nb::handle column : columns) {
     const auto kind = static_cast<Kind>(nb::cast<int>(column[0]));
@@ -98,19 +98,6 @@ Stacker::Stacker(nb::handle writer, nb::handle nest, const nb::list& columns)
   }
 }
 
-Stacker::Node Stacker::compile(nb::handle nest) {
-  Node node;
-  if (nest.is_none()) return node;
-  node.type = nest[0];
-  const nb::object keys = nest[1];
-  node.keyed = !keys.is_none();
-  if (node.keyed) {
-    for (const nb::handle key : keys) node.keys.push_back(nb::borrow(key));
-  }
-  for (const nb::handle child : nest[2]) node.children.push_back(compile(child));
-  return node;
-}
-
 void Stacker::begin(std::size_t expected_rows) {
   first_ = true;
   for (Column& column : columns_) {
@@ -121,7 +108,9 @@ void Stacker::begin(std::size_t expected_rows) {
 
 nb::object Stacker::add(nb::handle sample) {
   leaves_.clear();
-  bool fits = open(root_, sample);
+  // The batch will have its first sample's order of keys.
+  const auto order = first_ ? TreeSpec::KeyOrder::kSame : TreeSpec::KeyOrder::kAny;
+  bool fits = tree_.flatten(sample, order, leaves_);
   for (std::size_t i = 0; fits && first_ && i < columns_.size(); ++i) {
     fits = is_like(columns_[i], leaves_[i]);
   }
@@ -148,42 +137,6 @@ nb::object Stacker::add_leaves(const nb::list& leaves) {
   leaves_.clear();
   for (const nb::handle leaf : leaves) leaves_.push_back(nb::borrow(leaf));
   return take_leaves();
-}
-
-bool Stacker::open(const Node& node, nb::handle value) {
-  if (!node.type.is_valid()) {
-    leaves_.push_back(nb::borrow(value));
-    return true;
-  }
-  if (!value.type().is(node.type)) return false;
-  if (node.keyed) return open_mapping(node, value);
-  const nb::tuple items(value);  // a list could change under us
-  if (items.size() != node.children.size()) return false;
-  for (std::size_t i = 0; i < node.children.size(); ++i) {
-    if (!open(node.children[i], items[i])) return false;
-  }
-  return true;
-}
-
-bool Stacker::open_mapping(const Node& node, nb::handle value) {
-  if (nb::len(value) != node.keys.size()) return false;
-  if (first_) {  // whose order of keys the batch will have
-    std::size_t i = 0;
-    for (const nb::handle key : value) {
-      if (i == node.keys.size() || !key.equal(node.keys[i])) return false;
-      ++i;
-    }
-  }
-  for (std::size_t i = 0; i < node.keys.size(); ++i) {
-    const auto child = nb::steal(PyObject_GetItem(value.ptr(), node.keys[i].ptr()));
-    if (!child.is_valid()) {
-      if (PyErr_ExceptionMatches(PyExc_KeyError) == 0) throw nb::python_error();
-      PyErr_Clear();
-      return false;
-    }
-    if (!open(node.children[i], child)) return false;
-  }
-  return true;
 }
 
 bool Stacker::is_like(const Column& column, nb::handle leaf) {

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "sources/stack.hpp"
+#include "tree_spec.hpp"
 
 namespace forebay::python {
 
@@ -35,13 +36,6 @@ class Stacker {
  private:
   enum class Kind { kOther, kArray, kTensor, kScalar, kInt, kFloat, kBool };
 
-  struct Node {
-    nb::object type;  // none for a leaf
-    bool keyed = false;
-    std::vector<nb::object> keys;
-    std::vector<Node> children;
-  };
-
   struct Column {
     Kind kind;
     nb::object type;
@@ -51,9 +45,6 @@ class Stacker {
     bool spilled = false;
   };
 
-  static Node compile(nb::handle nest);
-  bool open(const Node& node, nb::handle value);
-  bool open_mapping(const Node& node, nb::handle value);
   [[nodiscard]] static bool is_like(const Column& column, nb::handle leaf);
   nb::object take_leaves();
   bool take(Column& column, nb::handle leaf);
@@ -62,7 +53,7 @@ class Stacker {
 
   nb::object owner_;
   detail::BatchWriter& writer_;
-  Node root_;
+  TreeSpec tree_;
   std::vector<Column> columns_;
   bool first_ = true;
   std::vector<nb::object> leaves_;  // of the sample in hand

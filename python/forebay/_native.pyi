@@ -412,10 +412,10 @@ class Queue:
     ) -> None:
         """Each field is (item size, shape, name, to the device?)."""
 
-    def set_pattern(self, spec: Any) -> None: ...
+    def recognise(self, tree: object, dtypes: list[Any]) -> None: ...
     def trace_as(self, subject: int, /) -> None: ...
     def try_put(self, sample: Any, timeout: float | None) -> bool:
-        """False, with nothing done, unless the sample is just like the pattern."""
+        """False, with nothing done, unless the sample is just as `recognise` was told."""
 
     def put(
         self, leaves: list[tuple[Any, int]], batched: bool, timeout: float | None, stored: list[int]

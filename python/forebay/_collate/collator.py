@@ -5,16 +5,19 @@ from typing import Any, Protocol
 
 from .. import _native
 from .._base.errors import retold
-from .._frameworks import owner_of
+from .._frameworks import Shape, owner_of
 from .._transfer.batch import BatchWarning, Packed
 from .._transfer.leaves import Mode
 from .._tree.buffers import capture
 from .._tree.keep_on_host import KeepOnHost
-from .form import Column, Form, Kind, Mismatch, Rules
+from .._tree.types import Nest
 from .padding import Padding
+from .sample_spec import Column, Kind, Mismatch, Rules, SampleSpec
 from .stacked import Stacked
 
+_Refused = list[tuple[int, Nest]] | None  # leaves that the stacker did not take
 Writer = _native.BatchWriter | _native.WorkerClient
+_Packings = dict[tuple[Shape, ...], tuple[list[Mode], Any]]  # the rest of a Packed, by shapes
 _MAX_KNOWN = 1024
 
 
@@ -22,20 +25,22 @@ class Packing(Protocol):
     keep: KeepOnHost
     all_to_gpu: bool  # as far as can be told before a batch is seen
 
-    def pack(self, batch: Any, warnings: Sequence[BatchWarning]) -> Packed: ...
+    def pack(self, batch: Nest, warnings: Sequence[BatchWarning]) -> Packed: ...
 
 
 class Joining(Rules, Protocol):
     framework: str | None  # what stacked numbers become, if not what they were
 
-    def prepare(self, column: Column, leaf: Any) -> None:
+    def prepare(self, column: Column, leaf: Nest) -> None:
         """May make the column's kind OTHER, to keep it from the native stacker."""
 
-    def join(self, column: Column, values: list[Any], names: Sequence[Any], writer: Writer) -> Any:
+    def join(
+        self, column: Column, values: list[Nest], names: Sequence[object], writer: Writer
+    ) -> Nest:
         """A batch's leaf, or a Stacked, from values that the native stacker did not take."""
 
 
-def name_sample(names: Sequence[Any], position: int) -> str:
+def name_sample(names: Sequence[object], position: int) -> str:
     """`names` are dataset indices, or empty if the samples have none."""
     return (
         f"sample {names[position]!r}" if position < len(names) else f"the batch's item {position}"
@@ -43,9 +48,9 @@ def name_sample(names: Sequence[Any], position: int) -> str:
 
 
 class Memo:
-    """The latest reusable form and its packings, for the next collator with the same settings."""
+    """The latest reusable sample spec and its packings, for the next collator like this one."""
 
-    learned: tuple[Form, dict[Any, tuple[list[Mode], Any]]] | None = None
+    learned: tuple[SampleSpec, _Packings] | None = None
 
 
 class Collator:
@@ -69,12 +74,12 @@ class Collator:
             _native.expect_device(writer)
         self._irregular = irregular or packing
         self._writer, self._packing, self._rules, self._padding = writer, packing, rules, padding
-        self._form: Form | None = None
+        self._spec: SampleSpec | None = None
         self._stacks: list[Stacked] = []
         self._paddable: list[Stacked] = []
         self._reusable = False
-        self._known: dict[Any, tuple[list[Mode], Any]] = {}  # packings, by shapes
-        self._loose: dict[int, list[Any]] = {}  # by column, the values that are not stacked
+        self._known: _Packings = {}
+        self._loose: dict[int, list[Nest]] = {}  # by column, the values that are not stacked
         self._memo = memo or Memo()
         if learned := self._memo.learned:
             self._equip(learned[0])
@@ -83,7 +88,11 @@ class Collator:
             self._stacker = _native.Stacker(writer, None, [])
 
     def collate(
-        self, samples: Iterable[Any], count: int, names: Sequence[Any], warnings: list[BatchWarning]
+        self,
+        samples: Iterable[Nest],
+        count: int,
+        names: Sequence[object],
+        warnings: list[BatchWarning],
     ) -> Packed | None:
         """Takes each sample before it asks for the next. None if there are none.
 
@@ -115,48 +124,48 @@ class Collator:
         shapes = self._stacker.shapes()
         if known := self._known.get(shapes):
             return self._stacker, known[0], known[1]
-        staged, modes, spec = self._packing.pack(self._assemble(names), warnings)
+        packed = self._packing.pack(self._assemble(names), warnings)
         if len(self._known) >= _MAX_KNOWN:
             self._known.clear()
-        self._known[shapes] = modes, spec
-        return staged, modes, spec
+        self._known[shapes] = packed[1:]
+        return packed
 
     def release(self) -> None:
         self._stacker.begin(0)
         self._loose.clear()
 
-    def _add_first(self, sample: Any, count: int) -> Any:
+    def _add_first(self, sample: Nest, count: int) -> _Refused:
         if self._reusable:
             self._stacker.begin(count)
             if (rest := self._stacker.add(sample)) is not False:
                 return rest
         self._reusable = False
-        form = Form(sample, self._rules)
-        leaves, form.leaves = form.leaves, []
-        for column, leaf in zip(form.columns, leaves, strict=True):
+        spec = SampleSpec(sample, self._rules)
+        leaves, spec.leaves = spec.leaves, []
+        for column, leaf in zip(spec.columns, leaves, strict=True):
             self._rules.prepare(column, leaf)
         if self._padding:
-            self._padding.mark(form.columns)
-        self._equip(form)
+            self._padding.mark(spec.columns)
+        self._equip(spec)
         self._known = {}
         # Whether other leaves are leaves, and of which kind, may depend on what they hold.
-        self._reusable = form.is_simple and all(
-            column.kind is not Kind.OTHER or column.type in (str, bytes) for column in form.columns
+        self._reusable = spec.is_simple and all(
+            column.kind is not Kind.OTHER or column.type in (str, bytes) for column in spec.columns
         )
-        self._memo.learned = (form, self._known) if self._reusable else None
+        self._memo.learned = (spec, self._known) if self._reusable else None
         self._stacker.begin(count)
         return self._stacker.add_leaves(leaves)
 
-    def _equip(self, form: Form) -> None:
-        columns = [column.for_stacker() for column in form.columns]
-        self._form, self._stacker = form, _native.Stacker(self._writer, form.for_stacker(), columns)
-        self._stacks = [Stacked(self._stacker, *each) for each in enumerate(form.columns)]
+    def _equip(self, spec: SampleSpec) -> None:
+        columns = [column.for_stacker() for column in spec.columns]
+        self._spec, self._stacker = spec, _native.Stacker(self._writer, spec.for_stacker(), columns)
+        self._stacks = [Stacked(self._stacker, *each) for each in enumerate(spec.columns)]
         self._paddable = [stack for stack in self._stacks if stack.column.may_vary]
 
     def _add_unlike(
-        self, sample: Any, position: int, names: Sequence[Any], warnings: list[BatchWarning]
-    ) -> Any:
-        assert self._form is not None
+        self, sample: Nest, position: int, names: Sequence[object], warnings: list[BatchWarning]
+    ) -> _Refused:
+        assert self._spec is not None
         this, first, operation = (
             name_sample(names, position),
             name_sample(names, 0),
@@ -164,7 +173,7 @@ class Collator:
         )
         extra: list[str] = []
         try:
-            leaves = self._form.take_apart(sample, extra)
+            leaves = self._spec.take_apart(sample, extra)
             if extra and not self.drops_extra_keys:
                 raise Mismatch(KeyError, extra[0], "is present", "missing")
         except Mismatch as problem:
@@ -182,7 +191,7 @@ class Collator:
                 warnings.append(warning)
         return self._stacker.add_leaves(leaves)
 
-    def _keep(self, rest: list[tuple[int, Any]] | None) -> None:
+    def _keep(self, rest: _Refused) -> None:
         for index, value in rest or ():
             values = self._loose.get(index)
             if values is None:
@@ -190,22 +199,22 @@ class Collator:
                 self._stacker.spill(index)
             values.append(value if type(value) is str else self._capture(value))
 
-    def _capture(self, value: Any) -> Any:
+    def _capture(self, value: Nest) -> Nest:
         """The dataset may refill it for its next sample."""
         return value.clone() if owner_of(type(value)) == "torch" else capture(value)
 
     def _remedy(self, problem: Mismatch) -> str:
         return "Make them alike, or give a collate function."
 
-    def _assemble(self, names: Sequence[Any]) -> Any:
-        assert self._form is not None
-        leaves: list[Any] = list(self._stacks)
+    def _assemble(self, names: Sequence[object]) -> Nest:
+        assert self._spec is not None
+        leaves: list[Nest] = list(self._stacks)
         for index, values in self._loose.items():
             leaves[index] = self._rules.join(leaves[index].column, values, names, self._writer)
         if self._padding:
             paddable = [leaf for leaf in leaves if type(leaf) is Stacked and leaf.column.may_vary]
             self._padding.apply(paddable)
         framework = self._rules.framework
-        return self._form.build(
+        return self._spec.build(
             iter([leaf.whole(framework) if type(leaf) is Stacked else leaf for leaf in leaves])
         )

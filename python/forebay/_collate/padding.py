@@ -2,17 +2,17 @@
 
 from collections.abc import Mapping, Sequence
 from numbers import Number
-from typing import Any
 
 import numpy as np
 
-from .._frameworks import load
-from .form import Column
+from .._frameworks import DType, load
+from .._tree.types import Nest
+from .sample_spec import Column
 from .stacked import Stacked
 
 
 class Padding:
-    def __init__(self, operation: str, pad: Any, multiple: int) -> None:
+    def __init__(self, operation: str, pad: Nest, multiple: int) -> None:
         by_path = isinstance(pad, Mapping)
         if not all(
             isinstance(fill, Number | np.bool_) for fill in (pad.values() if by_path else [pad])
@@ -24,7 +24,7 @@ class Padding:
         self._operation, self._multiple = operation, multiple
         self._only = None if by_path else pad
         self._by_path = {str(path): fill for path, fill in pad.items()} if by_path else {}
-        self._fills: dict[tuple[str, Any], bytes] = {}
+        self._fills: dict[tuple[str, DType], bytes] = {}
 
     @property
     def paths(self) -> frozenset[str]:
@@ -68,13 +68,13 @@ class Padding:
                 if length != shape[1] or stack.stacker.varies(stack.index):
                     stack.stacker.pad(stack.index, length, self._element(stack.column))
 
-    def _fill_for(self, column: Column) -> Any:
+    def _fill_for(self, column: Column) -> Nest:
         return self._by_path.get(column.path, self._by_path.get(column.position, self._only))
 
     def _element(self, column: Column) -> bytes:
         key = column.path, column.dtype
         if key not in self._fills:
-            adapter: Any = load(column.owner)
+            adapter = load(column.owner)
             fill = self._fill_for(column)
             number = fill.item() if isinstance(fill, np.generic) else fill
             try:

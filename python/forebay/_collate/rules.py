@@ -3,20 +3,20 @@
 import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
 from numbers import Number
-from typing import Any
 
 import numpy as np
 
 from .. import _native
-from .._frameworks import Unsupported, foreign, is_array, kind_of, load, owner_of
+from .._frameworks import Array, DType, Unsupported, foreign, is_array, kind_of, load, owner_of
 from .._frameworks.deferred_rows import DeferredRows, gathered, stack_rows
 from .._frameworks.numbers import as_numbers
 from .._tree import tensordicts
 from .._tree.containers import opener_for
+from .._tree.types import Nest
 from .._tree.walker import MAX_LEVELS
 from .collator import Collator, Packing, Writer, name_sample
-from .form import Build, Column, Mismatch
 from .padding import Padding
+from .sample_spec import Build, Column, Mismatch
 from .stacked import Stacked
 
 _RANKS = {"b": 0, "i": 1, "u": 1, "c": 3}  # floats, and ml_dtypes' kinds of them, are 2
@@ -31,7 +31,7 @@ class LoaderCollator(Collator):
     ) -> None:
         super().__init__(writer, packing, LoaderRules(operation, padding is not None), padding)
 
-    def _capture(self, value: Any) -> Any:
+    def _capture(self, value: Nest) -> Nest:
         kind = type(value)
         if owner_of(kind) == "dlpack" and is_array(kind) and not isinstance(value, DeferredRows):
             view = foreign.import_array(value, "numpy")
@@ -50,7 +50,7 @@ class LoaderRules:
     def __init__(self, operation: str, pads: bool) -> None:
         self.operation, self._pads = operation, pads
 
-    def builder(self, node: Any) -> Build | None:
+    def builder(self, node: Nest) -> Build | None:
         kind = type(node)
         if kind is tuple:
             return tuple
@@ -66,10 +66,12 @@ class LoaderRules:
         build, state, keys, _ = opener(node)
         return lambda children: build(state, keys, children)
 
-    def prepare(self, column: Column, leaf: Any) -> None:
+    def prepare(self, column: Column, leaf: Nest) -> None:
         pass
 
-    def join(self, column: Column, values: list[Any], names: Sequence[Any], writer: Writer) -> Any:
+    def join(
+        self, column: Column, values: list[Nest], names: Sequence[object], writer: Writer
+    ) -> Nest:
         if kind_of(column.type) == "tensorflow" and values[0].dtype.name == "string":
             values = [value.numpy() for value in values]
         if isinstance(values[0], str | bytes):
@@ -85,16 +87,15 @@ class LoaderRules:
             values = list(map(gathered, values))  # to be padded, promoted or refused
         arrays = [self._as_array(column, *each, names) for each in enumerate(values)]
         tensors = [array for array in arrays if not isinstance(array, np.ndarray)]
-        torch: Any = load("torch") if tensors else None
-        is_plain = all(map(torch.stacks_plainly, tensors)) if tensors else True
+        is_plain = all(load("torch").stacks_plainly(tensor) for tensor in tensors)
         shapes = [tuple(array.shape) for array in arrays]
         check_shapes(self.operation, column, shapes, names, column.may_vary and is_plain)
         try:
-            arrays = torch.promote(arrays) if tensors else _promote(arrays, values)
+            arrays = load("torch").promote(arrays) if tensors else _promote(arrays, values)
         except Unsupported as problem:
             raise TypeError(f"{self.operation}: {column.name} {problem}") from None
         if not is_plain:
-            return torch.stack(arrays)
+            return load("torch").stack(arrays)
 
         joined = Column.of(arrays[0], column.path, column.position, column.in_sequence)
         joined = dataclasses.replace(joined, may_vary=column.may_vary)
@@ -107,10 +108,11 @@ class LoaderRules:
             assert refused is None
         return Stacked(stacker, 0, joined)
 
-    def _stack_tensordicts(self, column: Column, values: list[Any], names: Sequence[Any]) -> Any:
-        torch: Any = load("torch")
+    def _stack_tensordicts(
+        self, column: Column, values: list[Nest], names: Sequence[object]
+    ) -> Nest:
         try:
-            return torch.stack(values)
+            return load("torch").stack(values)
         except (AttributeError, KeyError, RuntimeError, TypeError, ValueError) as error:
             raise RuntimeError(
                 f"{self.operation}: {column.name} cannot be stacked in the batch of "
@@ -118,7 +120,7 @@ class LoaderRules:
                 "pass collate=tensordict.lazy_stack."
             ) from error
 
-    def _stack_on_host(self, column: Column, values: list[Any], names: Sequence[Any]) -> Any:
+    def _stack_on_host(self, column: Column, values: list[Nest], names: Sequence[object]) -> Nest:
         shapes = [value.shape for value in values]
         check_shapes(self.operation, column, shapes, names, can_pad=False)
         dtypes = {value.dtype for value in values}
@@ -131,7 +133,9 @@ class LoaderRules:
             stacked[row, ...] = value
         return stacked
 
-    def _as_array(self, column: Column, position: int, value: Any, names: Sequence[Any]) -> Any:
+    def _as_array(
+        self, column: Column, position: int, value: Nest, names: Sequence[object]
+    ) -> Nest:
         if owner_of(type(value)) == "torch":
             return value.detach()
         array = value
@@ -154,7 +158,7 @@ def check_shapes(
     operation: str,
     column: Column,
     shapes: list[tuple[int, ...]],
-    names: Sequence[Any],
+    names: Sequence[object],
     may_vary: bool = False,
     can_pad: bool = True,
 ) -> None:
@@ -170,7 +174,7 @@ def check_shapes(
             )
 
 
-def _are_records_text_or_dates(values: list[Any]) -> bool:
+def _are_records_text_or_dates(values: list[Nest]) -> bool:
     """Whether all are NumPy's, and of one such kind. No framework has these dtypes."""
     kinds = set()
     for value in values:
@@ -182,7 +186,7 @@ def _are_records_text_or_dates(values: list[Any]) -> bool:
     return len(kinds) == 1 and kinds.pop() in "VSUTMm"
 
 
-def _holds_numbers(items: Any) -> bool:
+def _holds_numbers(items: Nest) -> bool:
     for _ in range(MAX_LEVELS):
         if not items or type(items[0]) is not list:
             break
@@ -190,7 +194,7 @@ def _holds_numbers(items: Any) -> bool:
     return not items or isinstance(items[0], Number | np.bool_)
 
 
-def _promote(arrays: list[Any], values: list[Any]) -> list[Any]:
+def _promote(arrays: list[Array], values: list[Nest]) -> list[Nest]:
     """As torch does: a float among integers keeps its width. An empty list has no say."""
     dtypes = {a.dtype for a, v in zip(arrays, values, strict=True) if type(v) is not list or a.size}
     top = max((_RANKS.get(dtype.kind, 2) for dtype in dtypes), default=1)
@@ -204,6 +208,6 @@ def _promote(arrays: list[Any], values: list[Any]) -> list[Any]:
     return [array.astype(common, copy=False) for array in arrays]
 
 
-def _no_common(dtypes: Iterable[Any]) -> str:
+def _no_common(dtypes: Iterable[DType]) -> str:
     listing = " and ".join(sorted(map(str, dtypes)))
     return f"is {listing} in one batch, and no dtype holds both. Convert it."

@@ -5,29 +5,29 @@ What nothing else refers to cannot be refilled. So a sample that was made afresh
 
 import sys
 from collections.abc import Collection, Iterator
-from typing import Any
 
 import numpy as np
 
-from .._frameworks import owner_of
+from .._frameworks import Array, owner_of
 from .._tree.buffers import capture
+from .._tree.types import Nest
 from .._tree.walker import ATOMS, MAX_LEVELS, ONE_REFERENCE
 
 
-def take_samples(samples: Iterator[Any]) -> list[Any]:
+def take_samples(samples: Iterator[Nest]) -> list[Nest]:
     """Takes each before it asks for the next. The iterator should keep no reference to them."""
-    taken: list[Any] = []
+    taken: list[Nest] = []
     for held in map(_in_list, samples):
         is_bare = type(held[0]) not in (tuple, list, dict)
         taken += _own_items(held, 0, is_bare)
     return taken
 
 
-def _in_list(sample: Any) -> list[Any]:
+def _in_list(sample: Nest) -> list[Nest]:
     return [sample]
 
 
-def _own_items(items: Collection[Any], level: int, are_data: bool = False) -> list[Any]:
+def _own_items(items: Collection[Nest], level: int, are_data: bool = False) -> list[Nest]:
     """For a container that nothing else refers to."""
     counts = list(map(sys.getrefcount, items))
     return [
@@ -40,7 +40,7 @@ def _own_items(items: Collection[Any], level: int, are_data: bool = False) -> li
     ]
 
 
-def _own(value: Any, level: int) -> Any:
+def _own(value: Nest, level: int) -> Nest:
     """For a value that only its container refers to, but which may be a view."""
     kind = type(value)
     if kind is np.ndarray:
@@ -54,12 +54,12 @@ def _own(value: Any, level: int) -> Any:
 
         return value if torch_private.has_own_memory(value) else capture(value)
     is_image = isinstance(value, getattr(sys.modules.get("PIL.Image"), "Image", ()))
-    if is_image and (not value.readonly or getattr(value, "filename", "")):
+    if is_image and (not value.readonly or bool(getattr(value, "filename", ""))):
         return value  # its pixels are its own, or still in a file
     return capture(value, is_data=True)
 
 
-def _has_own_memory(array: Any) -> bool:
+def _has_own_memory(array: Array) -> bool:
     if array.dtype.hasobject:
         return False
     if array.base is None or type(array.base) is bytes:

@@ -1,11 +1,10 @@
 """One column that a native stacker holds."""
 
 from dataclasses import dataclass
-from typing import Any
 
 from .. import _native
-from .._frameworks import load, numpy_adapter
-from .form import Column, Kind
+from .._frameworks import Array, load, numpy_adapter
+from .sample_spec import Column, Kind
 
 
 @dataclass(slots=True)
@@ -14,12 +13,12 @@ class Stacked:
     index: int
     column: Column
 
-    def whole(self, framework: str | None = None) -> Any:
+    def whole(self, framework: str | None = None) -> Array:
         """An array over its memory, of the samples' own framework unless another is named."""
         array = self._wrap(self.stacker.shape(self.index), framework)
         return numpy_adapter.standing_for(self.column.origin, array)
 
-    def rows(self) -> list[Any]:
+    def rows(self) -> list[Array]:
         """What was stacked so far, as the values that went in."""
         shape, kind = self.stacker.shape(self.index), self.column.kind
         if kind is Kind.OTHER or shape[0] == 0:
@@ -38,7 +37,7 @@ class Stacked:
             start += length
         return rows
 
-    def _wrap(self, shape: tuple[int, ...], framework: str | None) -> Any:
+    def _wrap(self, shape: tuple[int, ...], framework: str | None) -> Array:
         source = load(self.column.owner)
         target = load(framework) if framework else source
         dtype = target.dtype_named(source.dtype_name(self.column.dtype))

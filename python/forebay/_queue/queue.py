@@ -16,6 +16,7 @@ from .._transfer.placement import Placement
 from .._transfer.plan import Refused
 from .._transfer.splitting import cut, shares_of
 from .._tree.keep_on_host import KeepOnHost
+from .._tree.types import Nest
 from .._tree.walker import describe
 from .reservation import Lender
 from .schema import Objects, Schema
@@ -54,11 +55,11 @@ class Queue(Pipeline):
     def __init__(
         self,
         capacity: int | None,
-        device: Any = "auto",
+        device: object = "auto",
         *,
         framework: str | None = None,
         batch_size: int | None = None,
-        example: Any = None,
+        example: object = None,
         resident: bool = False,
         keep_on_host: Iterable[str | int] = (),
     ) -> None:
@@ -86,14 +87,14 @@ class Queue(Pipeline):
 
     # Producers
 
-    def put(self, sample: Any, timeout: float | None = None) -> None:
+    def put(self, sample: object, timeout: float | None = None) -> None:
         """Copies one sample in, waiting for room. Raises `TimeoutError` or `Closed`."""
         if timeout is not None:
             timeout = _seconds("Queue.put", timeout)
         if not self._rows.try_put(sample, timeout):
             self._put("Queue.put", sample, False, timeout, [])
 
-    def put_many(self, batch: Any, timeout: float | None = None) -> None:
+    def put_many(self, batch: object, timeout: float | None = None) -> None:
         """Copies in the samples along each leaf's first axis. They may exceed the capacity.
 
         If a timeout, a close or Ctrl-C ends it, the exception's `stored` attribute says how many
@@ -107,7 +108,7 @@ class Queue(Pipeline):
             raise
 
     def _put(
-        self, operation: str, nest: Any, batched: bool, timeout: float | None, stored: list[int]
+        self, operation: str, nest: object, batched: bool, timeout: float | None, stored: list[int]
     ) -> None:
         schema = self._schema
         if schema is None:
@@ -138,7 +139,7 @@ class Queue(Pipeline):
             n, _seconds(operation, timeout), Lender(self._defined, self._objects, n)
         )
 
-    def _define(self, operation: str, nest: Any, batched: bool) -> Schema:
+    def _define(self, operation: str, nest: object, batched: bool) -> Schema:
         len(self)  # raises in a forked child, where the lock may be held
         with self._defining:
             if self._schema is None:
@@ -146,7 +147,8 @@ class Queue(Pipeline):
                 events.announce(self._subject, self._describe())  # before the first upload
                 self._rows.define(operation, schema.fields())
                 self._schema = schema
-                self._rows.set_pattern(schema.pattern())  # last: puts then go past this class
+                if native := schema.for_native():  # last: puts then go past this class
+                    self._rows.recognise(*native)
             return self._schema
 
     def _defined(self) -> Schema:
@@ -193,7 +195,7 @@ class Queue(Pipeline):
 
     def _take(
         self, operation: str, n: int | None, least: int, takes_rest: bool, timeout: float | None
-    ) -> Any:
+    ) -> Nest:
         most = 1 if n is None else n
         try:
             claim = self._rows.claim(
@@ -205,7 +207,7 @@ class Queue(Pipeline):
             claim = None
         if claim is None:
             raise self._error  # type: ignore[misc]
-        objects: dict[int, tuple[Any, ...]] = {}
+        objects: dict[int, tuple[object, ...]] = {}
         try:
             batch = self._receive(operation, claim, () if n is None else (claim.rows,), objects)
             self._objects.discard(objects)
@@ -221,8 +223,8 @@ class Queue(Pipeline):
         operation: str,
         claim: _native.Claim,
         leading: tuple[int, ...],
-        objects: dict[int, Any],
-    ) -> Any:
+        objects: dict[int, tuple[object, ...]],
+    ) -> Nest:
         """Builds the batch, and notes in `objects` the entries that it used."""
         schema = self._defined()
         plan = schema.plan(leading)
@@ -275,7 +277,7 @@ class Queue(Pipeline):
     def __len__(self) -> int:
         return self._rows.size()
 
-    def __getstate__(self) -> Any:
+    def __getstate__(self) -> object:
         raise TypeError(
             "Queue: a queue is for the threads of one process, and cannot be pickled. To make "
             "samples in other processes, use Loader."
@@ -314,7 +316,7 @@ class _Batches:
             raise StopIteration from None
 
 
-def _count(operation: str, name: str, value: Any, least: int) -> int:
+def _count(operation: str, name: str, value: Nest, least: int) -> int:
     is_integer = type(value) is int or (isinstance(value, Integral) and not isinstance(value, bool))
     if is_integer and least <= value <= MAX_SAMPLES:
         return int(value)
@@ -323,7 +325,7 @@ def _count(operation: str, name: str, value: Any, least: int) -> int:
     )
 
 
-def _seconds(operation: str, timeout: Any) -> float | None:
+def _seconds(operation: str, timeout: object) -> float | None:
     if timeout is None or type(timeout) is float:
         return timeout
     if isinstance(timeout, Real):

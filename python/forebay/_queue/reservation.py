@@ -1,12 +1,12 @@
 """Room in a queue, lent to a producer as NumPy arrays."""
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
-from .._frameworks import Unsupported, load
+from .._frameworks import Buffer, Unsupported, load
 from .._tree.buffers import capture
+from .._tree.types import Nest
 from .._tree.walker import describe
 from .schema import Mismatch, Objects, Schema
 
@@ -18,12 +18,12 @@ class Lender:
 
     def __init__(self, schema: Callable[[], Schema], objects: Objects, rows: int) -> None:
         self._schema, self._objects, self._rows = schema, objects, rows
-        self._memories: list[Any] = []
-        self._leaves: list[Any] = []
-        self._nest: Any = None
+        self._memories: list[Buffer] = []
+        self._leaves: list[Nest] = []
+        self._nest: Nest = None
         self._keys = range(0)
 
-    def lend(self, memories: list[Any]) -> Any:
+    def lend(self, memories: list[Buffer]) -> Nest:
         schema = self._schema()
         self._memories = memories
         self._leaves = [None] * len(schema.paths)

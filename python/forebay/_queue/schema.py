@@ -1,15 +1,15 @@
 """The structure, shapes and dtypes of a queue's samples, and how a sample is held against them."""
 
+import functools
 import itertools
 import math
 from collections import UserDict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
-from .._frameworks import Unsupported, is_array, kind_of, load, owner_of
+from .._frameworks import Array, DType, Shape, Unsupported, is_array, kind_of, load, owner_of
 from .._frameworks.numbers import as_numbers, fit_numbers, plain_array
 from .._transfer.leaves import LeafSpec, plan_leaf
 from .._transfer.movable import CANNOT_SPLIT, is_movable, move
@@ -17,14 +17,19 @@ from .._transfer.placement import LeafPlacement, Placement, Target
 from .._transfer.plan import PlanCache, TransferPlan
 from .._tree import containers, tensordicts
 from .._tree.buffers import capture
+from .._tree.types import Nest
 from .._tree.walker import (
+    Node,
     TreeSpec,
     array_paths,
     containers_in,
     describe,
+    distribute,
     flatten,
     flatten_values,
+    for_native,
     is_only_in_nest,
+    nodes,
     unflatten,
 )
 
@@ -48,7 +53,7 @@ class Column:
     row_bytes: int
     narrows: bool  # its integers must fit a narrower type
 
-    def check_range(self, array: Any) -> None:
+    def check_range(self, array: Array) -> None:
         """Raises Unsupported now, so that one sample cannot make every get fail."""
         if self.narrows:
             self.place.framework.narrow(np.asarray(array), convert=False)
@@ -58,10 +63,10 @@ class Objects:
     """The leaves of stored samples that are no arrays, by a key that travels with each sample."""
 
     def __init__(self) -> None:
-        self.rows: dict[int, tuple[Any, ...]] = {}
+        self.rows: dict[int, tuple[object, ...]] = {}
         self._calls = itertools.count()
 
-    def add(self, rows: list[tuple[Any, ...]]) -> range:
+    def add(self, rows: list[tuple[object, ...]]) -> range:
         first = (next(self._calls) % 2**31) << 32 if rows else 0
         keys = range(first, first + len(rows))
         self.rows.update(zip(keys, rows, strict=True))
@@ -75,7 +80,7 @@ class Objects:
 class Schema:
     """Made from one sample or, if `batched`, one batch. Holds on to neither."""
 
-    def __init__(self, operation: str, nest: Any, batched: bool, placement: Placement) -> None:
+    def __init__(self, operation: str, nest: Nest, batched: bool, placement: Placement) -> None:
         values, tree = flatten_values(operation, nest, batched)
         if not values:
             raise Mismatch(f"{operation}: the sample is empty. Give at least one array or value.")
@@ -121,9 +126,9 @@ class Schema:
         _drop_encodings(tree)
         self._template = unflatten(tree, (np.empty(0) for _ in values))
         self._tree = flatten(operation, self._template)[1]
-        self._is_built_in = _is_built_in(self._tree)
+        self._is_built_in = all(n is None or (n[1] is None and n[3]) for _, n in nodes(self._tree))
 
-    def _moves(self, value: Any) -> bool:
+    def _moves(self, value: Nest) -> bool:
         items = value if type(value) in (list, tuple) else [value]
         if not (any(map(is_movable, items)) and self._placement.torch_device()):
             return False
@@ -131,13 +136,13 @@ class Schema:
             raise Unsupported(CANNOT_SPLIT)
         return True
 
-    def _move(self, value: Any) -> Any:
+    def _move(self, value: Nest) -> Nest:
         if type(value) is list:
             return list(map(self._move, value))
         device = self._placement.torch_device() if is_movable(value) else None
         return value if device is None else move(value, device)
 
-    def _check_lengths(self, operation: str, values: list[Any], shapes: list[Any]) -> None:
+    def _check_lengths(self, operation: str, values: list[Nest], shapes: list[Shape]) -> None:
         for column, shape in zip(self.columns, shapes, strict=True):
             if shape[0] != shapes[0][0]:
                 problem = (
@@ -165,17 +170,17 @@ class Schema:
             plan = self._plans.plan(specs, key=leading)
         return plan
 
-    def pattern(self) -> Any:
-        """The dtypes in their nest, if the native queue can recognise such samples by itself."""
+    def for_native(self) -> tuple[object, list[DType]] | None:
+        """The tree and the dtypes, if the native queue can recognise such samples by itself."""
         if self.object_leaves or not self._is_built_in or any(c.narrows for c in self.columns):
             return None
         try:
             dtypes = [load("numpy").dtype_named(column.dtype_name) for column in self.columns]
         except Unsupported:
             return None
-        return _with_tuples(unflatten(self._tree, iter(dtypes)))
+        return for_native(self._tree, lambda node: None if type(node[2]) is range else dict), dtypes
 
-    def build(self, leaves: list[Any]) -> Any:
+    def build(self, leaves: list[Nest]) -> Nest:
         if self._moving:
             leaves = [self._move(v) if i in self._moving else v for i, v in enumerate(leaves)]
         # Other containers are filled in place, so each batch needs its own copy.
@@ -183,8 +188,8 @@ class Schema:
         return unflatten(tree, iter(leaves))
 
     def split(
-        self, operation: str, nest: Any, batched: bool
-    ) -> tuple[list[tuple[Any, int]], list[tuple[Any, ...]]]:
+        self, operation: str, nest: Nest, batched: bool
+    ) -> tuple[list[tuple[Array, int]], list[tuple[object, ...]]]:
         """Returns the arrays for the native queue, and each sample's objects. Raises Mismatch."""
         values = self.leaves_of(operation, nest)
         arrays = []
@@ -202,14 +207,13 @@ class Schema:
             return arrays, self.rows_of(operation, objects)
         return arrays, [tuple(objects)] if objects else []
 
-    def leaves_of(self, operation: str, nest: Any) -> list[Any]:
-        values: list[Any] = []
-        self._collect(operation, self._tree, nest, "", values)
-        return values
+    def leaves_of(self, operation: str, nest: Nest) -> list[Nest]:
+        split = functools.partial(_match_children, operation)
+        return [leaf for leaf, _ in distribute(self._tree, (nest, ""), split)]
 
     def rows_of(
-        self, operation: str, lists: list[Any], count: int | None = None
-    ) -> list[tuple[Any, ...]]:
+        self, operation: str, lists: list[Nest], count: int | None = None
+    ) -> list[tuple[object, ...]]:
         """Turns a list for each object leaf into a tuple for each sample."""
         lists = [_rows_if_tensor(items) for items in lists]
         for leaf, items in zip(self.object_leaves, lists, strict=True):
@@ -223,53 +227,6 @@ class Schema:
                 raise self._mismatch(operation, self.paths[leaf], problem)
         return list(zip(*lists, strict=True))
 
-    def _collect(
-        self, operation: str, tree: TreeSpec, node: Any, path: str, values: list[Any]
-    ) -> None:
-        if tree is None:
-            values.append(node)
-            return
-        build, state, keys, trees = tree
-        children = None
-        if isinstance(node, tuple | list):
-            by_position = isinstance(keys, range) or containers.namedtuple_type(build, state)
-            names = getattr(node, "_fields", keys)
-            if by_position and len(node) == len(keys) and (type(keys) is range or names == keys):
-                children = list(node)
-        elif opener := containers.opener_for(type(node)):
-            if (structure := containers.pytree_structure(build, state)) is not None:
-                other = containers.pytree_structure(*opener(node)[:2])
-                if other is not None and other != structure:
-                    raise Mismatch(
-                        f"{operation}: the sample holds {other}, but this queue's samples have "
-                        f"{structure} there. Make what varies a leaf. Nothing was stored."
-                    )
-            given: Any = node
-            if not isinstance(node, Mapping) or opener is tensordicts.open_collection:
-                opened = opener(node)
-                if tensordicts.is_lazy_stack(*opened[:2]):
-                    raise _lazy_stack(operation)
-                given = dict(zip(*opened[2:], strict=True))
-            if not isinstance(keys, range) and set(given.keys()) == set(keys):
-                children = [given[key] for key in keys]
-        if children is None:
-            wanted = f"{len(keys)} items" if isinstance(keys, range) else f"the keys {list(keys)}"
-            where = f'"{path}"' if path else "the sample"
-            raise Mismatch(
-                f"{operation}: {where} is {_outline(node)}, but this queue's samples have {wanted} "
-                "there. Nothing was stored."
-            )
-        if state is not None and (name := containers.differing_attribute(build, state, node)):
-            raise Mismatch(
-                f'{operation}: the attribute "{name}" of a {type(node).__name__} in the sample '
-                "differs from the first sample's, and only items travel with each sample. Make "
-                "it an item. Nothing was stored."
-            )
-        for key, child_tree, child in zip(keys, trees, children, strict=True):
-            self._collect(
-                operation, child_tree, child, f"{path}.{key}" if path else str(key), values
-            )
-
     def refusal(self, operation: str, column: Column, problem: Unsupported) -> Exception:
         mismatch = self._mismatch(operation, column.path, problem)
         return mismatch if problem.kind is TypeError else problem.kind(*mismatch.args)
@@ -279,7 +236,51 @@ class Schema:
         return Mismatch(f"{operation}: {describe(path)} {problem} Nothing was stored.")
 
 
-def _expose(value: Any, column: Column, batched: bool) -> tuple[Any, int]:
+def _match_children(
+    operation: str, expected: Node, part: tuple[Nest, str]
+) -> list[tuple[Nest, str]]:
+    """The children of a part of a sample, with their paths. Raises Mismatch."""
+    (build, state, keys, _), (node, path) = expected, part
+    children = None
+    if isinstance(node, tuple | list):
+        by_position = isinstance(keys, range) or containers.namedtuple_type(build, state)
+        names = getattr(node, "_fields", keys)
+        if by_position and len(node) == len(keys) and (type(keys) is range or names == keys):
+            children = list(node)
+    elif opener := containers.opener_for(type(node)):
+        if (structure := containers.pytree_structure(build, state)) is not None:
+            other = containers.pytree_structure(*opener(node)[:2])
+            if other is not None and other != structure:
+                raise Mismatch(
+                    f"{operation}: the sample holds {other}, but this queue's samples have "
+                    f"{structure} there. Make what varies a leaf. Nothing was stored."
+                )
+        given: Nest = node
+        if not isinstance(node, Mapping) or opener is tensordicts.open_collection:
+            opened = opener(node)
+            if tensordicts.is_lazy_stack(*opened[:2]):
+                raise _lazy_stack(operation)
+            given = dict(zip(*opened[2:], strict=True))
+        if not isinstance(keys, range) and set(given.keys()) == set(keys):
+            children = [given[key] for key in keys]
+    if children is None:
+        wanted = f"{len(keys)} items" if isinstance(keys, range) else f"the keys {list(keys)}"
+        where = f'"{path}"' if path else "the sample"
+        raise Mismatch(
+            f"{operation}: {where} is {_outline(node)}, but this queue's samples have {wanted} "
+            "there. Nothing was stored."
+        )
+    if state is not None and (name := containers.differing_attribute(build, state, node)):
+        raise Mismatch(
+            f'{operation}: the attribute "{name}" of a {type(node).__name__} in the sample '
+            "differs from the first sample's, and only items travel with each sample. Make "
+            "it an item. Nothing was stored."
+        )
+    pairs = zip(keys, children, strict=True)
+    return [(child, f"{path}.{key}" if path else str(key)) for key, child in pairs]
+
+
+def _expose(value: Nest, column: Column, batched: bool) -> tuple[Array, int]:
     if is_array(type(value)):
         array = plain_array(value)
         name = getattr(value, "dtype", "unknown")
@@ -299,7 +300,7 @@ def _expose(value: Any, column: Column, batched: bool) -> tuple[Any, int]:
     return array.reshape(0, *column.shape) if batched and array.shape == (0,) else array, 0
 
 
-def _rows_if_tensor(items: Any) -> Any:
+def _rows_if_tensor(items: Nest) -> Nest:
     """TensorFlow's strings, JAX's random keys and a TensorDict's objects have rows too."""
     kind = type(items)
     is_foreign = kind_of(kind) in ("jax", "tensorflow") or tensordicts.is_non_tensor(kind)
@@ -315,26 +316,14 @@ def _lazy_stack(operation: str) -> Mismatch:
 
 def _drop_encodings(tree: TreeSpec) -> None:
     """A BatchEncoding's tokens describe one sample, and must not come back with every other."""
-    if tree is not None:
-        if isinstance(tree[1], UserDict) and "_encodings" in vars(tree[1]):
-            vars(tree[1])["_encodings"] = None
-        for child in tree[3]:
-            _drop_encodings(child)
+    for _, state in containers_in(tree):
+        if isinstance(state, UserDict) and "_encodings" in vars(state):
+            vars(state)["_encodings"] = None
 
 
-def _outline(node: Any) -> str:
+def _outline(node: Nest) -> str:
     kind = type(node).__name__
     if isinstance(node, Mapping) or hasattr(node, "_fields"):
         keys = node.keys() if isinstance(node, Mapping) else node._fields
         return f"a {kind} with the keys {list(keys)[:20]}"
     return f"a {kind} of {len(node)} items" if isinstance(node, tuple | list) else f"a {kind}"
-
-
-def _is_built_in(tree: TreeSpec) -> bool:
-    return tree is None or (tree[1] is None and bool(tree[3]) and all(map(_is_built_in, tree[3])))
-
-
-def _with_tuples(nest: Any) -> Any:
-    if isinstance(nest, dict):
-        return {key: _with_tuples(child) for key, child in nest.items()}
-    return tuple(map(_with_tuples, nest)) if isinstance(nest, tuple | list) else nest

@@ -49,16 +49,9 @@ def _find_reader(kind: type) -> Framework | None:
 _reader_of: Callable[[type], Framework | None] = functools.lru_cache(maxsize=1024)(_find_reader)
 
 
-class _Walk(walker._Walk):
+def _open(node: object) -> walker.Unvisited | None:
     """Also takes out the arrays that have no DLPack, such as variables and keys."""
-
-    __slots__ = ()
-
-    def visit(self, node: object) -> walker.TreeSpec:
-        if _reader_of(type(node)) is None:
-            return super().visit(node)
-        self.arrays.append(node)
-        return None
+    return walker.open_node(node) if _reader_of(type(node)) is None else None
 
 
 class _Stream:
@@ -118,8 +111,7 @@ class Snapshot:
         if _reader_of(type(tree)) is not None:
             self._arrays, self._tree = [tree], None
         else:
-            walk = _Walk("readback")
-            self._arrays, self._tree = walk.arrays, walk.visit(tree)
+            self._arrays, self._tree = walker.flatten_with("readback", tree, _open)
         try:
             for array in self._arrays:
                 self._arrivals.append(self.take(array))

@@ -8,6 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from .._frameworks import Array
+from .._tree.types import Nest
 from .._tree.walker import TreeSpec, array_paths, describe, flatten, unflatten
 from .leaves import Mode
 from .movable import Movable, move
@@ -17,7 +19,8 @@ from .splitting import scatter
 MAX_SKIP_WARNINGS = 20
 
 BatchWarning = tuple[str, str]  # "warning" or "skip", and the text, for the consumer to pass on
-Packed = tuple[Any, list[Mode], Any]  # what to put, its modes, and the batch's spec
+# What to put, its modes, and the BatchSpec, which in a worker process is a message
+Packed = tuple[Any, list[Mode], Any]
 
 
 @dataclass(slots=True)
@@ -31,23 +34,23 @@ class BatchSpec:
     moves: bool = False  # whether a Movable is among the arrays
     tables: Sequence[object] = ()  # which a GPU may read until the batch is delivered
 
-    def build(self, arrays: list[Any] | Sent) -> Any:
+    def build(self, arrays: list[Array] | Sent) -> Nest:
         """The batch, of what the plan received or sent. A failure would come again."""
         plan = self.plan
-        if plan.sends:
+        if plan.sends or callable(arrays):
             try:
                 arrays = (arrays if callable(arrays) else plan.send(arrays))()
             except Refused as refusal:
                 raise self.explain(refusal) from None
         if self.moves:
-            arrays = [move(a.value, a.device) if type(a) is Movable else a for a in arrays]  # type: ignore[union-attr]
+            arrays = [move(a.value, a.device) if type(a) is Movable else a for a in arrays]
         if plan.placement.shares:
-            return scatter(self._fill, arrays, plan.placement)  # type: ignore[arg-type]
+            return scatter(self._fill, arrays, plan.placement)
         if self.tree is None and self.skeleton is None:
-            return arrays[0]  # type: ignore[index]
+            return arrays[0]
         return self._fill(arrays)
 
-    def _fill(self, arrays: Any) -> Any:
+    def _fill(self, arrays: list[Array]) -> Nest:
         if self.skeleton is None:
             return unflatten(self.tree, iter(arrays))
         return pickle.loads(self.skeleton, buffers=arrays)

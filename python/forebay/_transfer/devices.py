@@ -2,11 +2,12 @@
 
 import re
 from numbers import Integral
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from .._frameworks import SUPPORTED, imported
 from .._tree.containers import opener_for
-from .._tree.walker import MAX_LEVELS
+from .._tree.types import Opened
+from .._tree.walker import array_paths, flatten_with
 
 _NAME = re.compile(r"([a-z]+)(?::([0-9]{1,6}))?")
 
@@ -15,20 +16,20 @@ class Device(NamedTuple):
     kind: str  # "auto", "cpu", "cuda", "sharding", or another accelerator's name
     number: int | None = None
     owner: str | None = None  # the framework whose own object or name it was
-    given: Any = None
+    given: object = None
 
 
 class Devices(NamedTuple):
     each: tuple[Device, ...]
     is_list: bool = False
-    shardings: dict[str, Any] | None = None  # of a nest, by the path that each covers
+    shardings: dict[str, object] | None = None  # of a nest, by the path that each covers
 
     @property
     def owner(self) -> str | None:
         return next((one.owner for one in self.each if one.owner), None)
 
 
-def read_devices(operation: str, device: Any, framework: str | None) -> Devices:
+def read_devices(operation: str, device: object, framework: str | None) -> Devices:
     if one := _read_one(device, framework):
         return Devices((one,))
     if shardings := _read_shardings(device):
@@ -45,7 +46,7 @@ def read_devices(operation: str, device: Any, framework: str | None) -> Devices:
     return Devices(each, True)
 
 
-def _read_one(device: Any, framework: str | None) -> Device | None:
+def _read_one(device: object, framework: str | None) -> Device | None:
     if isinstance(device, Integral) and not isinstance(device, bool):
         return Device("cuda", int(device)) if 0 <= int(device) < 10**6 else None
     if isinstance(device, str) and (match := _NAME.fullmatch(device)):
@@ -67,26 +68,31 @@ def _read_one(device: Any, framework: str | None) -> Device | None:
     return None
 
 
-def _read_shardings(nest: Any) -> dict[str, Any] | None:
+def _read_shardings(nest: object) -> dict[str, object] | None:
     """None unless it is one of JAX's shardings, or a nest that holds one.
 
-    Anything else in a nest, such as a pytree's static field, covers no leaf.
+    objectthing else in a nest, such as a pytree's static field, covers no leaf.
     """
-    jax, found = imported("jax"), {}
-    waiting = [((), nest)] if jax else []
-    while waiting:
-        path, node = waiting.pop()
-        if node is None or jax.is_sharding(node) or jax.own_device(node):
-            found[".".join(path)] = node
-        elif (opener := opener_for(type(node))) and len(path) < MAX_LEVELS:
-            _, _, keys, children = opener(node)
-            waiting += [((*path, str(k)), each) for k, each in zip(keys, children, strict=True)]  # type: ignore[misc]
-        elif len(path) >= MAX_LEVELS:
-            return None
-    return found if any(jax.is_sharding(each) for each in found.values()) else None
+    jax = imported("jax")
+    if jax is None:
+        return None
+
+    def is_place(node: object) -> bool:
+        return node is None or jax.is_sharding(node) or jax.own_device(node) is not None
+
+    def open_others(node: object) -> Opened | None:
+        opener = None if is_place(node) else opener_for(type(node))
+        return opener(node) if opener else None
+
+    try:
+        leaves, tree = flatten_with("", nest, open_others)
+    except ValueError:  # cyclic
+        return None
+    found = {p: each for p, each in zip(array_paths(tree), leaves, strict=True) if is_place(each)}
+    return found if any(map(jax.is_sharding, found.values())) else None
 
 
-def _unknown(operation: str, device: Any) -> Exception:
+def _unknown(operation: str, device: object) -> Exception:
     is_name = isinstance(device, str | Integral) or type(device).__name__ == "device"
     shown = str(device) if type(device).__name__ == "device" else device
     return (ValueError if is_name and not isinstance(device, bool) else TypeError)(
@@ -95,5 +101,5 @@ def _unknown(operation: str, device: Any) -> Exception:
     )
 
 
-def _refuse(operation: str, device: Any) -> Device:
+def _refuse(operation: str, device: object) -> Device:
     raise _unknown(operation, device)

@@ -2,10 +2,9 @@
 
 import os
 from collections.abc import Sequence
-from typing import Any
 
 from .. import _native
-from .._frameworks import imported
+from .._frameworks import Framework, imported
 from .._tools import gpus
 from .devices import Device
 
@@ -28,7 +27,7 @@ def for_carriers(
         return ()
     users = [imported(each) for each in ([framework] if framework else ["torch", "cupy"])]
     user = next((each for each in users if each and each.gpu_count()), None)
-    torch = users[0] if framework != "cupy" else None
+    torch = imported("torch") if framework in (None, "torch") else None
     if user is None and torch and torch.other_accelerator(kind):
         return ()
     if kind == "auto" and framework != "cupy" and user is None:
@@ -62,10 +61,10 @@ def _rank_gpu(operation: str) -> int:
     return rank % len(gpus.visible())
 
 
-def for_slots(operation: str, sender: Any, devices: Sequence[Any]) -> tuple[int, ...]:
+def for_slots(operation: str, sender: Framework, devices: Sequence[object]) -> tuple[int, ...]:
     """For JAX or TensorFlow, if all these devices of theirs are the driver's GPUs."""
-    gpus = list(map(sender.cuda_index, devices))
-    return () if None in gpus else _require(operation, gpus)
+    found = [gpu for gpu in map(sender.cuda_index, devices) if gpu is not None]
+    return _require(operation, found) if len(found) == len(devices) else ()
 
 
 def sees_gpu(operation: str) -> bool:

@@ -1,8 +1,8 @@
 """`LeafSpec`: how one array of a batch travels through a lane."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from .._frameworks import load, owner_of
+from .._frameworks import Array, load, owner_of
 from .._frameworks.deferred_rows import DeferredRows
 from .placement import Placement, Target
 
@@ -28,7 +28,7 @@ class LeafSpec(NamedTuple):
 
 
 def plan_leaf(
-    placement: Placement | None, array: Any, target: Target
+    placement: Placement | None, array: Array, target: Target
 ) -> tuple[LeafSpec, object, Mode]:
     """The spec of a plain array or of deferred rows, what the lane is to copy, and how.
 

@@ -4,11 +4,11 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable, Iterable
-from typing import Any
 
 from .._frameworks import kind_of
 from .._tree import tensordicts
 from .._tree.buffers import Capture, shallow_copy
+from .._tree.types import Nest
 from .._tree.walker import Extracted
 
 CANNOT_SPLIT = (
@@ -22,10 +22,10 @@ class Movable(Extracted):
 
     __slots__ = ("device", "value")
 
-    def __init__(self, value: Any, device: str) -> None:
+    def __init__(self, value: Nest, device: str) -> None:
         self.value, self.device = value, device
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return move, (self.value, self.device)
 
 
@@ -34,7 +34,7 @@ def kinds_of(arrays: Iterable[object]) -> list[str]:
     return ["torch" if type(each) is Movable else kind_of(type(each)) for each in arrays]
 
 
-def is_movable(value: Any) -> bool:
+def is_movable(value: Nest) -> bool:
     """Its `to` takes a device, or it holds tensors. A model is not moved, nor is a quantity."""
     takes_device = _takes_device(type(value))  # type: ignore[arg-type]
     if takes_device is None or takes_device:
@@ -62,7 +62,7 @@ def _takes_device(kind: type) -> bool | None:
     return None if hasattr(kind, "units") or hasattr(kind, "unit") else False
 
 
-def move(value: Any, device: str) -> Any:
+def move(value: Nest, device: str) -> Nest:
     """On the consumer's thread and stream. May be repeated, since `value` stays as it is."""
     torch = sys.modules["torch"]
     place = torch.device(device)
@@ -78,7 +78,7 @@ def move(value: Any, device: str) -> Any:
     return own if moved is None else moved
 
 
-def _needs_device(method: Callable[..., Any]) -> bool:
+def _needs_device(method: Callable[..., object]) -> bool:
     try:
         inspect.signature(method).bind()
     except TypeError:

@@ -3,11 +3,11 @@
 import copy
 import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from .._frameworks import Unsupported, foreign, kind_of, load, owner_of
+from .._frameworks import DType, Shape, Array, Unsupported, foreign, kind_of, load, owner_of
 from .._frameworks.deferred_rows import DeferredRows, gathered
 from .._tree.buffers import capture, capture_items
 from .._tree.walker import TreeSpec, flatten
@@ -18,9 +18,15 @@ from .placement import LeafPlacement, Placement, Target
 from .plan import HeldLeaf, PlanCache, Refused, TransferPlan
 
 
+_Signature = list[tuple[Shape, str, DType]]  # each array's shape, framework and dtype
+
+
 class _Latest(NamedTuple):
-    signature: list[object]
+    """The latest batch, if it had only usual arrays."""
+
+    signature: _Signature
     kept: list[bool] | None  # None if the nest cannot matter
+    specs: list[LeafSpec]
     modes: list[Mode]
     plan: TransferPlan
 
@@ -39,28 +45,33 @@ class Packer:
     def pack(self, batch: object, warnings: Sequence[BatchWarning] = ()) -> Packed:
         arrays, tree = flatten(self._operation, batch, self._replace)
         # Making leaf specs is most of the cost of a small batch, and the next is usually alike.
-        signature: list[object] = []
+        signature: _Signature = []
         exposed = []
         for array in arrays:
             if type(array) is np.ndarray:
-                signature.append((array.shape, array.dtype))
+                signature.append((array.shape, "numpy", array.dtype))
                 exposed.append(array)
             elif owner_of(type(array)) == "torch" and (view := _expose_usual(array)):
-                signature.append(("torch", view[2], array.dtype))
+                signature.append((view[2], "torch", array.dtype))
                 exposed.append(view)
             else:
                 return self._plan(arrays, tree, None, warnings)
-        if self._latest is not None and self._latest[0] == signature:
-            _, kept, modes, plan = self._latest
-            if kept is None or kept == self.keep.select(tree):
-                return exposed, modes, BatchSpec(plan, tree, tuple(warnings))
-        return self._plan(arrays, tree, signature, warnings)
+        latest = self._latest
+        if latest is None or not (latest.kept is None or latest.kept == self.keep.select(tree)):
+            return self._plan(arrays, tree, signature, warnings)
+        if latest.signature == signature:
+            return exposed, latest.modes, BatchSpec(latest.plan, tree, tuple(warnings))
+        if [each[1:] for each in latest.signature] != [each[1:] for each in signature]:
+            return self._plan(arrays, tree, signature, warnings)
+        pairs = zip(signature, latest.specs, strict=True)
+        specs = [LeafSpec(tuple(each[0]), *spec[1:]) for each, spec in pairs]
+        return exposed, latest.modes, BatchSpec(self._plans.plan(specs), tree, tuple(warnings))
 
     def _plan(
         self,
-        arrays: list[Any],
+        arrays: list[Array],
         tree: TreeSpec,
-        signature: list[object] | None,
+        signature: _Signature | None,
         warnings: Sequence[BatchWarning],
     ) -> Packed:
         placement, self._latest = self._placement, None
@@ -88,10 +99,10 @@ class Packer:
         elif not (holds_some or self.borrow or placement.by_path):
             may_keep = self.keep.paths or any(placement.leaves_host(t.framework) for t in targets)
             kept = [target.kept for target in targets] if may_keep else None
-            self._latest = _Latest(signature, kept, modes, plan)
+            self._latest = _Latest(signature, kept, specs, modes, plan)
         return staged, modes, spec
 
-    def _make_plain(self, array: Any, target: Target) -> Any:
+    def _make_plain(self, array: Array, target: Target) -> Array | HeldLeaf:
         """What `plan_leaf` takes, or else a HeldLeaf. Raises Unsupported."""
         placement, borrow = self._placement, self.borrow
         if type(array) is Movable:
@@ -106,7 +117,7 @@ class Packer:
             if isinstance(array := self._import(array, target), HeldLeaf):
                 return array
             owner = owner_of(type(array))
-        source: Any = load(owner)
+        source = load(owner)
         if not source.is_plain(array):
             if owner == "numpy":  # strings, objects, dates, records and masked arrays
                 held = array if borrow else array.copy()
@@ -124,13 +135,12 @@ class Packer:
                 return _hold(same, place, array.nbytes)
         return array
 
-    def _import(self, array: Any, target: Target) -> Any:
+    def _import(self, array: Array, target: Target) -> Array | HeldLeaf:
         """Makes NumPy's or torch's of it, or else a HeldLeaf."""
         if isinstance(array, DeferredRows):
             return array.gather()
         placement, kind, kept = self._placement, kind_of(type(array)), target.kept
-        source: Any = None if kind == "dlpack" else load(kind)
-        if source and not source.holds_numbers(array):
+        if not load(kind).holds_numbers(array):
             return _hold(array)
         usual = placement.place(target) if kept else placement.usual_place(target.framework)
         if kind == usual.framework_name and not kept:
@@ -145,7 +155,7 @@ class Packer:
             return _hold(array)
         return self._carry(view, usual) if kind_of(type(view)) == "cupy" else view
 
-    def _carry(self, array: Any, place: LeafPlacement) -> HeldLeaf:
+    def _carry(self, array: Array, place: LeafPlacement) -> HeldLeaf:
         """For an array that its own framework moves."""
         if place.devices:
             return _hold(place.framework.capture(array, self.borrow), place)
@@ -163,9 +173,9 @@ def _take_object(placement: Placement, borrow: bool, value: object, is_data: boo
     return value if device is None else Movable(value, device)
 
 
-def _expose_usual(tensor: Any) -> Any:
+def _expose_usual(tensor: Array) -> Array | None:
     """None unless its shape and dtype alone decide its spec."""
-    torch: Any = load("torch")
+    torch = load("torch")
     if not (torch.is_plain(tensor) and tensor.is_contiguous()):
         return None
     return torch.expose(tensor, False)[0]

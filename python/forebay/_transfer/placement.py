@@ -4,10 +4,10 @@ import contextlib
 import copy
 import sys
 from collections.abc import Collection, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from .._base.warning import warn
-from .._frameworks import SUPPORTED, Unavailable, Unsupported, imported, load
+from .._frameworks import SUPPORTED, Device, Framework, Unavailable, Unsupported, imported, load
 from .._frameworks.slots_adapter import DLPACK_DTYPES, uses_slots
 from .._frameworks.transfer_thread import TransferThread
 from .._tree.keep_on_host import KeepOnHost
@@ -38,14 +38,14 @@ class LeafPlacement(NamedTuple):
     framework_name: str
     carrier_name: str  # whose array the lane delivers
     gpus: tuple[int, ...] = ()  # where the lane takes it, if anywhere
-    devices: tuple[object, ...] = ()  # where the framework takes it from there, if anywhere
+    devices: tuple[Device, ...] = ()  # where the framework takes it from there, if anywhere
 
     @property
-    def framework(self) -> Any:
+    def framework(self) -> Framework:
         return load(self.framework_name)
 
     @property
-    def carrier(self) -> Any:
+    def carrier(self) -> Framework:
         return load(self.carrier_name)
 
 
@@ -99,7 +99,7 @@ class Placement:
             self.choose(())
 
     @property
-    def device(self) -> Any:
+    def device(self) -> Device:
         """Where the latest batch arrived. Before the first, where tensors would."""
         name = self.framework or ("torch" if imported("torch") else None)
         place = self._places.get(name or "")
@@ -112,7 +112,7 @@ class Placement:
             names = [f"cuda:{gpu}" for gpu in gpus] or ["cpu"] * len(self._devices)
         return names if self.shares else names[0]
 
-    def pinned_down(self) -> Any:
+    def pinned_down(self) -> Device:
         """A `device=` for the same place, whatever is current later."""
         return self.device if self.gpus and self.requested not in _SENDERS else self.given
 
@@ -253,10 +253,8 @@ class Placement:
         """Raises Unsupported."""
         name = target.framework
         if target.kept and name == "tensorflow":
-            host = load(name)
-            return LeafPlacement(
-                name, "numpy", (), (host.find_device("cpu", 0),) * len(self._devices)
-            )
+            host = load(name).find_device("cpu", 0)
+            return LeafPlacement(name, "numpy", (), (host,) * len(self._devices))
         if target.kept:
             return LeafPlacement(name, name) if name == "torch" else _NUMPY
         place = self.usual_place(name)
@@ -264,7 +262,7 @@ class Placement:
             return LeafPlacement(name, "numpy", (), place.devices)
         return place._replace(devices=(self._sharding_for(target.path),)) if self.by_path else place
 
-    def _sharding_for(self, path: str) -> Any:
+    def _sharding_for(self, path: str) -> Device:
         shardings = self._shardings or {}
         while path and path not in shardings:
             path = path.rpartition(".")[0]
@@ -283,13 +281,16 @@ class Placement:
         return self._places[framework]
 
     def _find_place(self, name: str) -> LeafPlacement:
-        adapter: Any = load(name)
         if name in _SENDERS:
             gpus = self.gpus if self.requested else ()
             return LeafPlacement(name, "slots" if gpus else "numpy", gpus, self._find_devices(name))
-        if name == "torch" and not self.gpus and (kind := adapter.other_accelerator(self._kind)):
+        if (
+            name == "torch"
+            and not self.gpus
+            and (kind := load("torch").other_accelerator(self._kind))
+        ):
             if self._kind == "auto" and (rank := lane_gpus.local_rank()):
-                device = adapter.find_device(kind, adapter.device_of_rank(kind, rank))
+                device = load(name).find_device(kind, load("torch").device_of_rank(kind, rank))
                 return LeafPlacement(name, name, (), (device,))
             return LeafPlacement(name, name, (), self._find_devices(name, kind))
         if name == "torch" and self._kind not in ("auto", "cpu", "cuda"):
@@ -297,7 +298,7 @@ class Placement:
                 f"{self.operation}: this build of torch cannot use {self._wanted()}. Install one "
                 'that can, or pass device="cpu".'
             )
-        usable = name != "numpy" and self.gpus and max(self.gpus) < adapter.gpu_count()
+        usable = name != "numpy" and self.gpus and max(self.gpus) < load(name).gpu_count()
         if not usable and name != "numpy" and (self._kind == "cuda" or self.requested == "cupy"):
             raise RuntimeError(
                 f"{self.operation}: this build of {name} cannot use {self._wanted()}. Install one "
@@ -307,10 +308,10 @@ class Placement:
             return LeafPlacement(name, name) if name == "torch" else _NUMPY
         return LeafPlacement(name, name, self.gpus)
 
-    def _find_devices(self, name: str, kind: str | None = None) -> tuple[Any, ...]:
+    def _find_devices(self, name: str, kind: str | None = None) -> tuple[Device, ...]:
         if self._shardings is not None:
             return (self._shardings.get(""),)
-        sender: Any = load(name)
+        sender = load(name)
         try:
             return tuple(
                 each.given

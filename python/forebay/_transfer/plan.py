@@ -2,10 +2,19 @@
 
 import math
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 from .. import _native
-from .._frameworks import Unsupported, slots_adapter
+from .._frameworks import (
+    Array,
+    Device,
+    DType,
+    Framework,
+    Pending,
+    Shape,
+    Unsupported,
+    slots_adapter,
+)
 from .leaves import LeafSpec
 from .placement import LeafPlacement, Placement
 from .splitting import Shares, bounds, cut
@@ -13,15 +22,16 @@ from .splitting import Shares, bounds, cut
 _MAX_PLANS = 256
 
 # A leaf in the lane: shape, dtype, GPU, channels last?, delivered in its own block?, carrier
-_Staged = tuple[Any, Any, int | None, bool, bool, Any]
-Sent = Callable[[], list[Any]]
+_Staged = tuple[Shape, DType, int | None, bool, bool, Framework]
+_Part = tuple[int, int, Array, Device]  # a leaf's number, its shard, its array there, and where to
+Sent = Callable[[], list[Array]]
 
 
 class Holder(Protocol):
     """A lane with the batch at its front, or a queue's claim on it."""
 
     def share(self, index: int, /) -> _native.Memory: ...
-    def hand_over(self, targets: list[Any], stream: int, /) -> None: ...
+    def hand_over(self, targets: list[object], stream: int, /) -> None: ...
     def hand_over_shares(
         self, shard: int, shares: list[tuple[int, int, int]], stream: int, /
     ) -> None: ...
@@ -37,7 +47,7 @@ class Refused(Exception):  # noqa: N818
 class HeldLeaf(NamedTuple):
     """An array that needs nothing of the lane."""
 
-    deliver: Callable[[], Any]  # called on the consumer's thread
+    deliver: Pending  # called on the consumer's thread
     place: LeafPlacement | None = None  # if its framework may take it further
     follows_stream: bool = False
     bytes: int = 0  # to count as delivered
@@ -63,10 +73,12 @@ class TransferPlan:
         self, placement: Placement, leaves: Iterable[LeafSpec | HeldLeaf] = (), other_bytes: int = 0
     ) -> None:
         self.placement = placement
-        self.leaves: list[_Staged | Callable[[], Any]] = []
+        self.leaves: list[_Staged | Pending] = []
         self.sends: dict[int, LeafPlacement] = {}  # the arrays that their framework takes further
         self.bytes, self.unstaged_bytes = other_bytes, 0
-        self._streams: list[tuple[Any, int]] = []  # each carrier and GPU that the lane writes for
+        self._streams: list[
+            tuple[Framework, int]
+        ] = []  # each carrier and GPU that the lane writes for
         self._follows_stream = False
         for index, leaf in enumerate(leaves):
             try:
@@ -103,10 +115,10 @@ class TransferPlan:
         self.leaves.append((leaf.shape, dtype, gpu, leaf.channels_last, in_place, carrier))
         return place
 
-    def receive(self, holder: Holder) -> list[Any]:
+    def receive(self, holder: Holder) -> list[Array]:
         """The carriers' arrays. Raises Refused. May be repeated after any failure."""
-        arrays: list[Any] = []
-        destinations: list[Any] = []
+        arrays: list[Array] = []
+        destinations: list[object] = []
         streams = self._streams
         apart: list[tuple[int, int, _Staged]] = []
         if self.sends:
@@ -148,7 +160,11 @@ class TransferPlan:
                 return
 
     def _receive_apart(
-        self, holder: Holder, apart: list[tuple[int, int, _Staged]], arrays: list[Any], leaves: int
+        self,
+        holder: Holder,
+        apart: list[tuple[int, int, _Staged]],
+        arrays: list[Array],
+        leaves: int,
     ) -> None:
         """Device leaves that need several streams: one for each GPU, and each framework."""
         gpus = self.placement.gpus
@@ -171,10 +187,10 @@ class TransferPlan:
         for index, _, _ in apart if len(gpus) == 1 else ():
             arrays[index] = arrays[index][0]
 
-    def send(self, arrays: list[Any]) -> Sent:
+    def send(self, arrays: list[Array]) -> Sent:
         """Starts the frameworks' own transfers of what was received. Raises Refused."""
         arrays, count = list(arrays), self.placement.shares or 1
-        groups: dict[Any, list[tuple[int, int, Any, Any]]] = {}
+        groups: dict[tuple[Framework, int | None], list[_Part]] = {}
         for index, place in self.sends.items():
             array = arrays[index]
             parts = array if type(array) is Shares else [array] if count == 1 else cut(array, count)
@@ -190,7 +206,7 @@ class TransferPlan:
         started = [self._start(sender, slot, group) for (sender, slot), group in groups.items()]
         places = [[each[:2] for each in group] for group in groups.values()]
 
-        def finish() -> list[Any]:
+        def finish() -> list[Array]:
             for group, result in zip(places, started, strict=True):
                 for (index, shard), array in zip(group, result(), strict=True):
                     arrays[index][shard] = array
@@ -199,12 +215,12 @@ class TransferPlan:
         return finish
 
     def _start(
-        self, sender: Any, slot_shard: int | None, group: list[tuple[int, int, Any, Any]]
-    ) -> Callable[[], Sequence[Any]]:
+        self, sender: Framework, slot_shard: int | None, group: list[_Part]
+    ) -> Callable[[], Sequence[Array]]:
         _, _, parts, devices = zip(*group, strict=True)
         if slot_shard is not None:
             return slots_adapter.send(sender, parts, devices[0], self.placement.transfers)
-        return sender.send(parts, devices, self.placement.transfers)  # type: ignore[no-any-return]
+        return sender.send(parts, devices, self.placement.transfers)
 
     def largest(self) -> tuple[int, tuple[int, ...]]:
         """The number and the shape of the largest array in the lane."""

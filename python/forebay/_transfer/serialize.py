@@ -8,18 +8,18 @@ import functools
 import io
 import pickle
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from multiprocessing.reduction import ForkingPickler
-from typing import Any
 
 import numpy as np
 
 from .. import _native
 from .._base import errors
-from .._frameworks import Unsupported, foreign, kind_of, load, owner_of
+from .._frameworks import Array, Unsupported, foreign, kind_of, load, owner_of
 from .._frameworks.deferred_rows import DeferredRows
 from .._tree import tensordicts
 from .._tree.keep_on_host import KeepOnHost
+from .._tree.types import Nest
 from .._tree.walker import (
     TreeSpec,
     array_paths,
@@ -111,7 +111,7 @@ class Serializer:
             batch = unflatten(tree, iter(moved))
         return batch, tuple(dict.fromkeys(kinds)), targets
 
-    def _blame(self, batch: Any) -> str | None:
+    def _blame(self, batch: object) -> str | None:
         with contextlib.suppress(ValueError):
             arrays, tree = flatten(self._operation, batch)
             leaves = [*other_leaves(tree), *zip(array_paths(tree), arrays, strict=True)]
@@ -119,7 +119,7 @@ class Serializer:
         return None
 
 
-def pickles(value: Any) -> bool:
+def pickles(value: object) -> bool:
     try:
         _Pickler(io.BytesIO(), {}, None).dump(value)
     except Exception:
@@ -134,7 +134,7 @@ def error_message(kind: type[BaseException], message: str, cause: BaseException 
     return pickle.dumps(("error", errors.ship(kind, message, cause)))
 
 
-def _mark_movable(device: str, value: Any, _is_data: bool) -> Any:
+def _mark_movable(device: str, value: Nest, _is_data: bool) -> object:
     return Movable(value, device) if is_movable(value) else value
 
 
@@ -142,7 +142,7 @@ def _has_tensordict(tree: TreeSpec) -> bool:
     return any(build.__module__ == tensordicts.__name__ for build, _ in containers_in(tree))
 
 
-def _convert(array: Any, requested: str | None, target: str) -> Any:
+def _convert(array: Array, requested: str | None, target: str) -> Array:
     if isinstance(array, DeferredRows):
         # An object of its own for each place that it stands in
         return array.as_kind(target) if array.source.is_known_to_parent() else array.gather()
@@ -152,7 +152,7 @@ def _convert(array: Any, requested: str | None, target: str) -> Any:
         array = array if view is None else view
     if owner_of(type(array)) != "torch":
         return array
-    torch: Any = load("torch")
+    torch = load("torch")
     if target != "torch" and not torch.is_plain(array):
         return torch.to_plain(array)
     return array.detach() if array.requires_grad else array
@@ -169,24 +169,24 @@ class _Pickler(pickle.Pickler):
             file, 5, buffer_callback=lambda buffer: not (gaps and gaps[-1] is buffer and gaps.pop())
         )
         self._gaps, self._targets, self._placement = gaps, targets, placement
-        self.staged: list[Any] = []
+        self.staged: list[object] = []
         self.modes: list[Mode] = []
         self.leaves: list[tuple[object, ...]] = []  # the specs, which pickle faster so
         self.moves = False  # whether it has met a Movable
 
-    def reducer_override(self, value: Any) -> Any:
+    def reducer_override(self, value: Nest) -> Nest:
         owner = owner_of(type(value))
         if owner == "dlpack":
             return self._reduce_other(value)
-        source: Any = load(owner)
+        source = load(owner)
         target = self._targets.get(id(value))
         if not source.is_plain(value) or (target is None and _means_more(value)):
             placement = self._placement if target and not target.kept else None
             device = placement.torch_device() if placement else None
-            return NotImplemented if owner == "numpy" else source.reduce(value, device)
+            return NotImplemented if owner == "numpy" else load("torch").reduce(value, device)
         return self._leave_gap(value, target or Target(owner, True))
 
-    def _reduce_other(self, value: Any) -> Any:
+    def _reduce_other(self, value: Nest) -> object:
         if isinstance(value, DeferredRows):
             return self._reduce_rows(value)
         self.moves |= type(value) is Movable
@@ -197,13 +197,13 @@ class _Pickler(pickle.Pickler):
         registered = _registered_reducer(type(value))
         return registered(value) if registered else NotImplemented
 
-    def _reduce_rows(self, rows: DeferredRows) -> Any:
+    def _reduce_rows(self, rows: DeferredRows) -> object:
         """The ids travel, and the parent gathers."""
         if rows.source.dtype_name is None or not rows.source.is_known_to_parent():
             return _itself, (rows.gather(),)
         return self._leave_gap(rows, self._targets.get(id(rows)) or Target(rows.forebay_kind, True))
 
-    def _leave_gap(self, array: Any, target: Target) -> Any:
+    def _leave_gap(self, array: Array, target: Target) -> object:
         spec, staged, mode = plan_leaf(self._placement, array, target)
         self.staged.append(staged)
         self.modes.append(mode)
@@ -212,7 +212,7 @@ class _Pickler(pickle.Pickler):
         return _itself, (self._gaps[-1],)
 
 
-def _registered_reducer(kind: type) -> Any:
+def _registered_reducer(kind: type) -> Callable[[object], object] | None:
     """What the program gave `ForkingPickler.register`. That table is private to multiprocessing.
 
     Those of torch and tensordict are left out: they would move arrays into /dev/shm.
@@ -222,11 +222,11 @@ def _registered_reducer(kind: type) -> Any:
     return None if library in ("torch", "tensordict") else reducer
 
 
-def _means_more(array: Any) -> bool:
+def _means_more(array: Array) -> bool:
     return type(array) is np.matrix or getattr(array, "requires_grad", False)
 
 
-def _itself(array: Any) -> Any:
+def _itself(array: Array) -> Array:
     return array
 
 

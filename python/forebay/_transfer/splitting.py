@@ -3,17 +3,27 @@
 import copy
 import functools
 import sys
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable
+from types import EllipsisType
+from typing import NamedTuple
 
-from .._frameworks import kind_of
+from .._frameworks import Array, kind_of
 from .._tree import tensordicts
-from .._tree.containers import is_graph
-from .._tree.walker import TreeSpec, array_paths, describe, flatten
+from .._tree.containers import is_a, is_graph
+from .._tree.types import Nest
+from .._tree.walker import (
+    Unvisited,
+    array_paths,
+    describe,
+    flatten,
+    flatten_with,
+    open_node,
+    unflatten,
+)
 from .placement import Placement
 
 
-class Shares(list[Any]):
+class Shares(list[Array]):
     """One leaf that is split already: its part on each device."""
 
 
@@ -24,24 +34,24 @@ def bounds(rows: int, count: int) -> tuple[range, ...]:
     return tuple(map(range, starts, starts[1:]))
 
 
-def _length(array: Any) -> int | None:
+def _length(array: Array) -> int | None:
     shape = array.shape if hasattr(array, "shape") else (len(array),)
     return int(shape[0]) if len(shape) else None
 
 
-def _slices(array: Any, count: int) -> list[Any]:
+def _slices(array: Array, count: int) -> list[slice | EllipsisType]:
     rows = _length(array)
     return [...] * count if rows is None else [slice(r.start, r.stop) for r in bounds(rows, count)]
 
 
-def cut(array: Any, count: int) -> Shares:
+def cut(array: Array, count: int) -> Shares:
     """Slices of an array or a list. What has no axes goes to every device."""
     return Shares(
         copy.copy(array) if rows is ... else array[rows] for rows in _slices(array, count)
     )
 
 
-def shares_of(array: Any, placement: Placement) -> Shares:
+def shares_of(array: Array, placement: Placement) -> Shares:
     """For a leaf that may be whole still: on the host, or on the first device."""
     count, kind = placement.shares or 1, kind_of(type(array))
     if type(array) is Shares or count == 1:
@@ -53,7 +63,9 @@ def shares_of(array: Any, placement: Placement) -> Shares:
     return Shares(map(place.framework.share, [array] * count, _slices(array, count), places))
 
 
-def scatter(fill: Callable[[list[Any]], Any], arrays: list[Any], placement: Placement) -> list[Any]:
+def scatter(
+    fill: Callable[[list[Array]], Nest], arrays: list[Array], placement: Placement
+) -> list[Nest]:
     """`fill` builds the batch of some arrays, and can be called only once."""
     operation, count = placement.operation, placement.shares or 1
     split = {id(array[0]): array for array in arrays if type(array) is Shares}
@@ -75,63 +87,58 @@ def scatter(fill: Callable[[list[Any]], Any], arrays: list[Any], placement: Plac
                 f"{operation}: {describe(array_paths(tree)[len(columns)])} cannot be split among "
                 f"devices ({error}). Make it a dense array."
             ) from error
-    lengths = {sum(map(_length, parts)) for parts in columns if _length(parts[0]) is not None}  # type: ignore[arg-type]
+    with_rows = (parts for parts in columns if _length(parts[0]) is not None)
+    lengths = {sum(_length(part) or 0 for part in parts) for parts in with_rows}
     rows = lengths.pop() if len(lengths) == 1 else -1
-    return [
-        # Containers are filled in place, so each device needs its own.
-        _Rebuild(operation, iter([parts[shard] for parts in columns]), rows, shard, count).visit(
-            flatten(operation, first)[1]
-        )
-        for shard in range(count)
+    # Containers are filled in place, so each device needs its own.
+    trees = [
+        flatten_with(operation, first, _Shard(operation, rows, i, count).open)[1]
+        for i in range(count)
     ]
+    return [unflatten(tree, (parts[i] for parts in columns)) for i, tree in enumerate(trees)]
 
 
-class _Rebuild:
-    """Besides arrays, it splits what holds a value for each row, as collated strings do."""
+class _Shard(NamedTuple):
+    """Takes one device's part of the other things that have rows, such as collated strings."""
 
-    def __init__(
-        self, operation: str, arrays: Iterator[Any], rows: int, shard: int, count: int
-    ) -> None:
-        self._operation, self._arrays, self._rows = operation, arrays, rows
-        self._shard, self._count = shard, count
+    operation: str
+    rows: int
+    number: int
+    devices: int
 
-    def visit(self, tree: TreeSpec) -> Any:
-        if tree is None:
-            return next(self._arrays)
-        build, state, keys, children = tree
+    def open(self, node: Nest) -> Unvisited | None:
+        if (opened := open_node(node)) is None:
+            return None
+        build, state, keys, children = opened
+        if build is None:
+            return None, self._take(state), (), ()
         if is_graph(build):
             raise TypeError(
-                f"{self._operation}: a graph cannot be split among devices along axis 0. Use one "
+                f"{self.operation}: a graph cannot be split among devices along axis 0. Use one "
                 "loader for each device."
             )
         if tensordicts.is_lazy_stack(build, state):
             raise TypeError(
-                f"{self._operation}: a lazy stack of TensorDicts cannot be split among devices. "
+                f"{self.operation}: a lazy stack of TensorDicts cannot be split among devices. "
                 "Call contiguous() on it."
             )
-        node = state if build is None else build(state, keys, list(map(self.visit, children)))
-        if _is_a(node, "tensorflow", "SparseTensor"):
-            raise TypeError(
-                f"{self._operation}: a sparse tensor cannot be split among devices. Make it dense "
-                "or ragged."
-            )
-        if _is_a(node, "tensorflow", "RaggedTensor") or _is_a(node, "jax", "Array"):  # of keys
-            return self._share(node)
-        if tensordicts.is_non_tensor(type(node)):
-            return self._share(node)
-        if type(node) not in (list, tuple) or len(node) != self._rows or _has_arrays(tree):
-            return node
-        is_per_row = type(node) is list or all(isinstance(item, str | bytes) for item in node)
-        return self._share(node) if is_per_row else node
+        return lambda *parts: self._take(build(*parts)), state, keys, children
 
-    def _share(self, node: Any) -> Any:
-        rows = _slices(node, self._count)[self._shard]
+    def _take(self, node: Nest) -> Nest:
+        rows = _slices(node, self.devices)[self.number] if self._has_rows(node) else ...
         return node if rows is ... else node[rows]
 
-
-def _is_a(node: Any, module: str, name: str) -> bool:
-    return isinstance(node, getattr(sys.modules.get(module), name, ()))
-
-
-def _has_arrays(tree: TreeSpec) -> bool:
-    return tree is None or any(map(_has_arrays, tree[3]))
+    def _has_rows(self, node: Nest) -> bool:
+        kind = type(node)
+        if is_a(kind, "tensorflow", "SparseTensor"):
+            raise TypeError(
+                f"{self.operation}: a sparse tensor cannot be split among devices. Make it dense "
+                "or ragged."
+            )
+        if is_a(kind, "tensorflow", "RaggedTensor") or tensordicts.is_non_tensor(kind):
+            return True
+        if kind not in (list, tuple):
+            return isinstance(node, getattr(sys.modules.get("jax"), "Array", ()))  # of keys
+        if len(node) != self.rows or flatten(self.operation, node)[0]:
+            return False
+        return kind is list or all(isinstance(item, str | bytes) for item in node)

@@ -1,9 +1,9 @@
 """Takes batches out of a lane."""
 
 from collections.abc import Callable
-from typing import Any
 
 from .. import _native
+from .._frameworks import Array
 from .batch import BatchSpec
 from .plan import Refused, Sent
 
@@ -18,7 +18,7 @@ class Unpacker:
         self._early: tuple[int, Sent] | None = None
         self.looks_ahead = False
 
-    def receive(self, ticket: int, spec: BatchSpec) -> list[Any] | Sent:
+    def receive(self, ticket: int, spec: BatchSpec) -> list[Array] | Sent:
         """For `spec.build`. May be repeated after a failure."""
         plan = spec.plan
         try:

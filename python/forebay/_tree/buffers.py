@@ -14,16 +14,17 @@ import io
 import mmap
 import sys
 import types
-from collections.abc import Callable, MutableSequence, MutableSet
-from typing import Any
+from collections.abc import Callable, Collection, MutableSequence, MutableSet
 
 import numpy as np
 
-from .._frameworks import kind_of, load
+from .._frameworks import Array, kind_of, load
 from . import containers, tensordicts
+from .containers import is_a
+from .types import Nest, Opener
 from .walker import ATOMS, MAX_LEVELS
 
-Copier = Callable[[Any], Any]
+Copier = Callable[[Nest], Nest]
 
 _CTYPES = ctypes.Array, ctypes.Structure, ctypes.Union, ctypes._SimpleCData
 # Those whose copy() copies their data
@@ -39,7 +40,7 @@ _NOT_OF_DATA = ("__call__", "__next__", "__enter__", "__del__")
 _OF_DATA = ("to", "cuda", "pin_memory", "__attrs_attrs__", "__pydantic_fields__")
 
 
-def capture(value: Any, is_data: bool = False) -> Any:
+def capture(value: Nest, is_data: bool = False) -> Nest:
     """A copy that shares no buffer with `value`.
 
     With `is_data`, its outermost objects are known to be data, whatever methods they have.
@@ -56,9 +57,9 @@ class Capture:
         self._buffers = 0  # how many have been met
         self._levels = self._owners = 0  # above the value in hand: all, and plain objects
         # By id: the value, which keeps its id from being reused; its copy; its number of buffers
-        self._seen: dict[int, tuple[Any, Any, int]] = {}
+        self._seen: dict[int, tuple[object, Nest, int]] = {}
 
-    def visit(self, value: Any) -> Any:
+    def visit(self, value: Nest) -> Nest:
         if _is_constant(type(value)) or self._levels > MAX_LEVELS:  # type: ignore[arg-type]
             return value
         if seen := self._seen.get(id(value)):
@@ -72,8 +73,8 @@ class Capture:
         self._seen[id(value)] = value, result, int(self._buffers > before)
         return result
 
-    def _copy(self, value: Any) -> Any:
-        kind: Any = type(value)
+    def _copy(self, value: Nest) -> Nest:
+        kind: type = type(value)
         if copier := _copier_for(kind):
             self._buffers += 1
             self.found_tensor |= copier is _copy_tensor
@@ -89,10 +90,10 @@ class Capture:
             return build(state, keys, self._visit_all(children))
         return self._copy_object(value)
 
-    def _visit_all(self, values: Any) -> list[Any]:
+    def _visit_all(self, values: Collection[Nest]) -> list[Nest]:
         return list(values if ATOMS.issuperset(map(type, values)) else map(self.visit, values))
 
-    def _copy_object(self, value: Any) -> Any:
+    def _copy_object(self, value: Nest) -> Nest:
         is_collection = isinstance(value, MutableSequence | MutableSet)
         is_known = is_collection or (self._is_data and not self._owners)
         if not (is_known or _looks_like_data(type(value))):  # type: ignore[arg-type]
@@ -108,7 +109,7 @@ class Capture:
         return shell if is_collection or self._buffers > before else value
 
 
-def shallow_copy(value: Any) -> Any:
+def shallow_copy(value: Nest) -> Nest:
     """Runs none of the class's code. An object with state outside its attributes is not copied."""
     try:
         shell = object.__new__(type(value))
@@ -118,8 +119,8 @@ def shallow_copy(value: Any) -> Any:
     return shell
 
 
-def _copy_attributes(value: Any, shell: Any, change: Copier) -> None:
-    kind: Any = type(value)
+def _copy_attributes(value: Nest, shell: object, change: Copier) -> None:
+    kind: type = type(value)
     if kind.__dictoffset__:
         vars(shell).update({name: change(each) for name, each in list(vars(value).items())})
     for slot in _slots_of(kind):
@@ -137,7 +138,7 @@ def _slots_of(kind: type) -> list[types.MemberDescriptorType]:
 
 
 @functools.lru_cache(maxsize=1024)
-def _opener_for(kind: type) -> containers.Opener | None:
+def _opener_for(kind: type) -> Opener | None:
     """Not for a mapping that may be a view of a file, which opening would read."""
     opener = containers.opener_for(kind)
     return None if opener is containers.open_mapping else opener
@@ -154,7 +155,7 @@ def _is_constant(kind: type) -> bool:
         or kind_of(kind) != "dlpack"  # JAX's and TensorFlow's arrays never change
         or not (kind.__dictoffset__ or _slots_of(kind))  # type: ignore[arg-type]
         or issubclass(kind, enum.Enum | types.ModuleType | BaseException)
-        or _is_a(kind, "torch.utils.data", "Dataset")
+        or is_a(kind, "torch.utils.data", "Dataset")
         or any(name in vars(base) for base in kind.__mro__ for name in _NOT_OF_DATA)
     )
 
@@ -172,16 +173,12 @@ def _looks_like_data(kind: type) -> bool:
     )
 
 
-def _is_a(kind: type, module: str, name: str) -> bool:
-    return issubclass(kind, getattr(sys.modules.get(module), name, ()))
-
-
 @functools.lru_cache(maxsize=1024)
 def _copier_for(kind: type) -> Copier | None:
     """None for a type that is no buffer."""
     if issubclass(kind, np.ndarray):
         return _copy_array
-    if _is_a(kind, "torch", "Tensor"):
+    if is_a(kind, "torch", "Tensor"):
         return _copy_tensor
     if issubclass(kind, bytearray | array.array | io.BytesIO | io.StringIO):
         return copy.copy
@@ -191,17 +188,17 @@ def _copier_for(kind: type) -> Copier | None:
         return _copy_view
     if issubclass(kind, mmap.mmap):
         return _copy_map
-    if _is_a(kind, "PIL.Image", "Image"):
+    if is_a(kind, "PIL.Image", "Image"):
         return _copy_image
-    if _is_a(kind, "pandas", "DataFrame") or _is_a(kind, "pandas", "Series"):
+    if is_a(kind, "pandas", "DataFrame") or is_a(kind, "pandas", "Series"):
         return _copy_frame
     if tensordicts.is_non_tensor(kind):
         return lambda entry: entry.clone()
-    known = (_is_a(kind, module, name) for module, names in _OF_LIBRARIES.items() for name in names)
+    known = (is_a(kind, module, name) for module, names in _OF_LIBRARIES.items() for name in names)
     return (lambda value: value.copy()) if issubclass(kind, np.void) or any(known) else None
 
 
-def _copy_array(values: Any) -> Any:
+def _copy_array(values: Array) -> Array:
     if isinstance(values, np.memmap) and values.mode == "r":  # it may be a whole dataset
         return values
     result = values.copy("K")
@@ -210,7 +207,7 @@ def _copy_array(values: Any) -> Any:
     return result
 
 
-def capture_items(values: Any) -> None:
+def capture_items(values: Array) -> None:
     """Replaces the objects in an array, or in its records' fields, with their captures."""
     values = np.asarray(values)
     for name in values.dtype.names or ():
@@ -220,9 +217,9 @@ def capture_items(values: Any) -> None:
             values[index] = capture(item)
 
 
-def _copy_tensor(tensor: Any) -> Any:
-    adapter: Any = load("torch")
-    return tensor if tensor.requires_grad else adapter.capture(tensor)  # a parameter is not data
+def _copy_tensor(tensor: Array) -> Array:
+    """A parameter is not data."""
+    return tensor if tensor.requires_grad else load("torch").capture(tensor)
 
 
 def _copy_view(view: memoryview) -> memoryview:
@@ -244,7 +241,7 @@ def _copy_map(mapped: mmap.mmap) -> mmap.mmap:
     return result
 
 
-def _copy_frame(frame: Any) -> Any:
+def _copy_frame(frame: Nest) -> Nest:
     """pandas' own copy shares the objects in the cells."""
     result, series = frame.copy(), sys.modules["pandas"].Series
     if frame.ndim == 1:
@@ -257,7 +254,7 @@ def _copy_frame(frame: Any) -> Any:
     return result
 
 
-def _copy_image(image: Any) -> Any:
+def _copy_image(image: Nest) -> Nest:
     if getattr(image, "is_animated", False) and image.tell() == 0 and image.tile:
         file = copy.copy(image.fp) if type(image.fp) is io.BytesIO else image.filename
         if file:  # a copy would have only this frame

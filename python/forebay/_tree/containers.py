@@ -8,26 +8,27 @@ import copy
 import dataclasses
 import sys
 from collections import UserDict
-from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from collections.abc import Mapping, MutableMapping, Sequence
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
-from .._frameworks import imported
+from .._frameworks import imported, load
 from . import tensordicts
+from .types import Build, Keys, Nest, Opened, Opener, State
 
-Build = Callable[[Any, Sequence[Any], list[Any]], Any]  # (state, keys, children) -> container
-Opened = tuple[Build, Any, Sequence[Any], Sequence[Any]]  # build, state, keys, children
-Opener = Callable[[Any], Opened]
+
+def is_a(kind: type, module: str, name: str) -> bool:
+    """Whether it derives from a class of a module that the program may not have imported."""
+    return issubclass(kind, getattr(sys.modules.get(module), name, ()))
 
 
 def opener_for(kind: type) -> Opener | None:
     """Returns None for a type that is no container."""
-    if kind in _BUILT_IN:
-        return _BUILT_IN[kind]
-    graphs = sys.modules.get("torch_geometric.data.data")
-    if graphs is not None and issubclass(kind, graphs.BaseData):
+    if kind in BUILT_IN:
+        return BUILT_IN[kind]
+    if is_a(kind, "torch_geometric.data.data", "BaseData"):
         return _open_graph
     if tensordicts.is_collection(kind):
         return None if tensordicts.is_non_tensor(kind) else tensordicts.open_collection
@@ -45,19 +46,19 @@ def opener_for(kind: type) -> Opener | None:
     return _open_record if dataclasses.is_dataclass(kind) else None
 
 
-def _build_tuple(_state: None, _keys: Sequence[Any], children: list[Any]) -> Any:
+def _build_tuple(_state: None, _keys: Keys, children: list[Nest]) -> Nest:
     return tuple(children)
 
 
-def _build_list(_state: None, _keys: Sequence[Any], children: list[Any]) -> Any:
+def _build_list(_state: None, _keys: Keys, children: list[Nest]) -> Nest:
     return children
 
 
-def _build_dict(_state: None, keys: Sequence[Any], children: list[Any]) -> Any:
+def _build_dict(_state: None, keys: Keys, children: list[Nest]) -> Nest:
     return dict(zip(keys, children))  # noqa: B905 (strict= doubles the cost)
 
 
-_BUILT_IN: dict[type, Opener] = {
+BUILT_IN: dict[type, Opener] = {
     tuple: lambda items: (_build_tuple, None, range(len(items)), items),
     list: lambda items: (_build_list, None, range(len(items)), items),
     dict: lambda items: (_build_dict, None, tuple(items), tuple(items.values())),
@@ -65,12 +66,12 @@ _BUILT_IN: dict[type, Opener] = {
 }
 
 
-def _open_tuple_subclass(items: Any) -> Opened:
+def _open_tuple_subclass(items: Nest) -> Opened:
     state = type(items), dict(getattr(items, "__dict__", ()))
     return _build_tuple_subclass, state, getattr(items, "_fields", range(len(items))), items
 
 
-def _build_tuple_subclass(state: Any, _keys: Sequence[Any], children: list[Any]) -> Any:
+def _build_tuple_subclass(state: State, _keys: Keys, children: list[Nest]) -> Nest:
     kind, attributes = state
     try:
         result = tuple.__new__(kind, children)  # past a constructor with arguments of its own
@@ -81,12 +82,12 @@ def _build_tuple_subclass(state: Any, _keys: Sequence[Any], children: list[Any])
     return result
 
 
-def namedtuple_type(build: Build | None, state: Any) -> type | None:
+def namedtuple_type(build: Build | None, state: State) -> type | None:
     """The class of an opened container, if it is a namedtuple."""
     return state[0] if build is _build_tuple_subclass and hasattr(state[0], "_fields") else None
 
 
-def differing_attribute(build: Build | None, state: Any, other: Any) -> str | None:
+def differing_attribute(build: Build | None, state: State, other: Nest) -> str | None:
     """The name of a public attribute, not an item, that is unlike in an opened container."""
     if build is _build_tuple_subclass:
         own = state[1]
@@ -106,14 +107,14 @@ def differing_attribute(build: Build | None, state: Any, other: Any) -> str | No
     return None
 
 
-def _equal(one: Any, other: Any) -> bool:
+def _equal(one: Nest, other: Nest) -> bool:
     try:
         return bool(one == other)
     except (RuntimeError, ValueError):  # arrays
         return np.array_equal(one, other)
 
 
-def _open_record(record: Any) -> Opened:
+def _open_record(record: Nest) -> Opened:
     names = list(getattr(record, "__dict__", ()))
     if dataclasses.is_dataclass(record):
         fields = (field.name for field in dataclasses.fields(record))
@@ -121,19 +122,19 @@ def _open_record(record: Any) -> Opened:
     return _fill_record, copy.copy(record), names, [getattr(record, name) for name in names]
 
 
-def _fill_record(shell: Any, names: Sequence[Any], children: list[Any]) -> Any:
+def _fill_record(shell: Nest, names: Keys, children: list[Nest]) -> Nest:
     for name, child in zip(names, children, strict=True):
         if getattr(shell, name) is not child:
             object.__setattr__(shell, name, child)  # frozen ones too
     return shell
 
 
-def keys_of(mapping: Mapping[Any, Any]) -> list[Any]:
+def keys_of(mapping: Mapping[Any, Nest]) -> Keys:
     """Some mappings iterate over their rows or their values."""
     return list(mapping.keys())
 
 
-def _open_mutable(mapping: Any) -> Opened:
+def _open_mutable(mapping: Nest) -> Opened:
     keys = keys_of(mapping)
     children = [mapping[key] for key in keys]
     try:
@@ -145,20 +146,20 @@ def _open_mutable(mapping: Any) -> Opened:
     return _fill_mapping, shell, keys, children
 
 
-def _fill_items(shell: Any, keys: Sequence[Any], children: list[Any]) -> Any:
+def _fill_items(shell: Nest, keys: Keys, children: list[Nest]) -> Nest:
     for key, child in zip(keys, children, strict=True):
         shell[key] = child
     return shell
 
 
-def _fill_mapping(shell: Any, keys: Sequence[Any], children: list[Any]) -> Any:
+def _fill_mapping(shell: Nest, keys: Keys, children: list[Nest]) -> Nest:
     try:
         return _fill_items(shell, keys, children)
     except TypeError:  # a frozen dict
         return _construct_mapping(type(shell), keys, children)
 
 
-def _construct_mapping(kind: Any, keys: Sequence[Any], children: list[Any]) -> Any:
+def _construct_mapping(kind: Any, keys: Keys, children: list[Nest]) -> Nest:
     plain = _build_dict(None, keys, children)
     try:
         return kind(plain)
@@ -166,7 +167,7 @@ def _construct_mapping(kind: Any, keys: Sequence[Any], children: list[Any]) -> A
         return plain
 
 
-def open_mapping(mapping: Any) -> Opened:
+def open_mapping(mapping: Nest) -> Opened:
     """Any other mapping is deep-copied down to its values.
 
     A shallow copy would share its storage with the source's, and assigning could write to a file.
@@ -183,11 +184,11 @@ def open_mapping(mapping: Any) -> Opened:
     return _construct_mapping, type(mapping), keys, children
 
 
-def _holds(mapping: Any, keys: Sequence[Any], children: Sequence[Any]) -> bool:
+def _holds(mapping: Nest, keys: Keys, children: Sequence[Nest]) -> bool:
     return all(mapping[key] is child for key, child in zip(keys, children, strict=True))
 
 
-def _substitute(state: Any, keys: Sequence[Any], children: list[Any]) -> Any:
+def _substitute(state: State, keys: Keys, children: list[Nest]) -> Nest:
     shell, before = state
     result = copy.deepcopy(shell, {id(old): new for old, new in zip(before, children, strict=True)})
     with contextlib.suppress(Exception):
@@ -196,19 +197,19 @@ def _substitute(state: Any, keys: Sequence[Any], children: list[Any]) -> Any:
     return _construct_mapping(type(shell), keys, children)  # one object stood in several places
 
 
-def _open_pytree(node: Any) -> Opened:
-    structure, keys, children = imported("jax").open_pytree(node)
+def _open_pytree(node: Nest) -> Opened:
+    structure, keys, children = load("jax").open_pytree(node)
     return _build_pytree, structure, keys, children
 
 
-def _build_pytree(structure: Any, _keys: Sequence[Any], children: list[Any]) -> Any:
+def _build_pytree(structure: State, _keys: Keys, children: list[Nest]) -> Nest:
     return structure.unflatten(children)
 
 
-def _open_registered_record(record: Any) -> Opened:
+def _open_registered_record(record: Nest) -> Opened:
     """Its static fields are no children. It is still rebuilt without its constructor."""
     _, shell, names, children = opened = _open_record(record)
-    structure, keys, _ = imported("jax").open_pytree(record)
+    structure, keys, _ = load("jax").open_pytree(record)
     if not set(keys).issubset(names):  # it does not say which fields they are
         return opened
     static = {field.name for field in dataclasses.fields(record) if field.init}.difference(keys)
@@ -216,11 +217,11 @@ def _open_registered_record(record: Any) -> Opened:
     return _fill_registered_record, (shell, structure), list(parts), list(parts.values())
 
 
-def _fill_registered_record(state: Any, names: Sequence[Any], children: list[Any]) -> Any:
+def _fill_registered_record(state: State, names: Keys, children: list[Nest]) -> Nest:
     return _fill_record(state[0], names, children)
 
 
-def pytree_structure(build: Build | None, state: Any) -> Any:
+def pytree_structure(build: Build | None, state: State) -> Nest:
     """That of an opened container, with its static part, if it is one of JAX's pytrees."""
     return (
         state if build is _build_pytree else state[1] if build is _fill_registered_record else None
@@ -231,7 +232,7 @@ def is_graph(build: Build | None) -> bool:
     return build is _fill_graph
 
 
-def _open_graph(graph: Any) -> Opened:
+def _open_graph(graph: Nest) -> Opened:
     """PyG's own bookkeeping, such as a Batch's slices, stays on the host, as with its `to()`."""
     shell = copy.copy(graph)
     places, paths, children = [], [], []
@@ -247,7 +248,7 @@ def _open_graph(graph: Any) -> Opened:
     return _fill_graph, (shell, places), paths, children
 
 
-def _fill_graph(state: Any, _paths: Sequence[Any], children: list[Any]) -> Any:
+def _fill_graph(state: State, _paths: Keys, children: list[Nest]) -> Nest:
     shell, places = state
     for (store, name), child in zip(places, children, strict=True):
         store[name] = child

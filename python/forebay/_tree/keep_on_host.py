@@ -1,16 +1,18 @@
 """Decides which of a batch's arrays stay on the host."""
 
 from collections.abc import Iterable
-from typing import Any
 
 from .containers import namedtuple_type
-from .walker import TreeSpec, all_paths
+from .walker import Node, TreeSpec, distribute, nodes
+
+# A node's own paths, each with its dot, as far as any is wanted; and whether it is kept
+_Above = tuple[list[str], bool]
 
 
 class KeepOnHost:
     """A path keeps everything beneath it. A namedtuple's fields go by name or by position."""
 
-    def __init__(self, operation: str, paths: Any) -> None:
+    def __init__(self, operation: str, paths: object) -> None:
         listed = [paths] if isinstance(paths, str | int) else () if paths is None else paths
         listed = list(listed) if isinstance(listed, Iterable) else [listed]
         if not all(isinstance(path, str | int) for path in listed):
@@ -26,10 +28,12 @@ class KeepOnHost:
 
     def select(self, tree: TreeSpec) -> list[bool]:
         """One flag for each array. Raises ValueError for a path that has never matched."""
-        flags: list[bool] = []
-        self._visit(tree, [""] if self.paths else [], False, flags)
+        if not self.paths and tree and tree[1] is None and not any(tree[3]):
+            return [False] * len(tree[3])  # one built-in container of arrays, as most batches are
+        root: _Above = [""] if self.paths else [], False
+        flags = [kept for _, kept in distribute(tree, root, self._split)]
         if self._unmatched and self.insists:
-            known = all_paths(tree)
+            known = [".".join(path) for path, _ in nodes(tree) if path]
             listing = ", ".join(f'"{path}"' for path in known[:20]) + ", ..." * (len(known) > 20)
             raise ValueError(
                 f'{self._operation}: keep_on_host names "{min(self._unmatched)}", but the batch '
@@ -41,18 +45,14 @@ class KeepOnHost:
         """A batch has matched every path, in another process."""
         self._unmatched.clear()
 
-    def _visit(self, tree: TreeSpec, stems: list[str], kept: bool, flags: list[bool]) -> None:
-        """`stems` are this node's own paths, each with its dot, as far as any is wanted."""
-        if tree is None:
-            flags.append(kept)
-            return
-        build, state, keys, children = tree
+    def _split(self, node: Node, above: _Above) -> Iterable[_Above]:
+        build, state, keys, _ = node
+        stems, kept = above
         named = namedtuple_type(build, state)
         if not (stems or named):  # as for most batches that go to a GPU
-            for child in children:
-                self._visit(child, stems, kept, flags)
-            return
-        for index, (key, child) in enumerate(zip(keys, children, strict=True)):
+            return [above] * len(keys)
+        parts = []
+        for index, key in enumerate(keys):
             # torch's recurrent layers need this one on the CPU.
             keep = kept or (named and key == "batch_sizes" and named.__name__ == "PackedSequence")
             below = []
@@ -63,4 +63,5 @@ class KeepOnHost:
                         keep = True
                     if f"{path}." in self._stems:
                         below.append(f"{path}.")
-            self._visit(child, below, bool(keep), flags)
+            parts.append((below, bool(keep)))
+        return parts

@@ -6,23 +6,22 @@ right after an upload, a split among devices, and a queue's stacking.
 
 import itertools
 import sys
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import NamedTuple
 
-if TYPE_CHECKING:
-    from .containers import Build, Opened
+from .._frameworks import Device
+from .types import Build, Keys, Nest, Opened, State
 
 
-class Entries(dict[str, Any]):
+class Entries(dict[str, Nest]):
     """Stands for a TensorDict whose entries are not torch's, or do not share a batch size."""
 
     __slots__ = ("build", "state")
-    build: "Build"
-    state: Any
+    build: Build
+    state: State
 
 
 class _Layout(NamedTuple):
-    kind: type[Any]
+    kind: type
     batch_size: tuple[int, ...]
     names: list[str | None]
     has_device: bool
@@ -47,16 +46,16 @@ def is_container(kind: type) -> bool:
     return is_collection(kind) and not is_non_tensor(kind)
 
 
-def is_lazy_stack(build: "Build | None", state: Any) -> bool:
+def is_lazy_stack(build: Build | None, state: State) -> bool:
     """For an opened container."""
     return build is _build_stack or (build is _build_tensorclass and state[2] is _build_stack)
 
 
-def open_entries(entries: Entries) -> "Opened":
+def open_entries(entries: Entries) -> Opened:
     return entries.build, entries.state, tuple(entries), tuple(entries.values())
 
 
-def open_collection(node: Any) -> "Opened":
+def open_collection(node: Nest) -> Opened:
     library = sys.modules["tensordict"]
     if library.is_tensorclass(node):
         attributes = dict(vars(node))
@@ -77,14 +76,14 @@ def open_collection(node: Any) -> "Opened":
     return _build_tensordict, layout, tuple(entries), tuple(entries.values())
 
 
-def _shows(entry: Any, size: tuple[int, ...]) -> bool:
+def _shows(entry: Nest, size: tuple[int, ...]) -> bool:
     """Whether the batch size can be read from the entry, also after it has been rebuilt."""
     if is_collection(type(entry)):
         return is_non_tensor(type(entry)) or not entry.is_empty()
     return not entry.is_nested and tuple(entry.shape[: len(size)]) == size
 
 
-def _build_tensordict(layout: _Layout, keys: Sequence[Any], children: list[Any]) -> Any:
+def _build_tensordict(layout: _Layout, keys: Keys, children: list[Nest]) -> Nest:
     library, torch = sys.modules["tensordict"], sys.modules["torch"]
     entries = dict(zip(keys, children, strict=True))
     if not all(isinstance(c, torch.Tensor | list) or is_collection(type(c)) for c in children):
@@ -116,7 +115,7 @@ def _build_tensordict(layout: _Layout, keys: Sequence[Any], children: list[Any])
     return result.lock_() if layout.is_locked else result
 
 
-def _resize_empty(node: Any, axes: int, size: tuple[int, ...]) -> Any:
+def _resize_empty(node: Nest, axes: int, size: tuple[int, ...]) -> Nest:
     """With `size` in place of its first axes. It has no entry to take that from."""
     if tuple(node.batch_size[:axes]) == size:
         return node
@@ -124,7 +123,7 @@ def _resize_empty(node: Any, axes: int, size: tuple[int, ...]) -> Any:
     return sys.modules["tensordict"].TensorDict(entries, (*size, *node.batch_size[axes:]))
 
 
-def _devices_of(entry: Any) -> set[Any]:
+def _devices_of(entry: Nest) -> set[Device]:
     if not is_collection(type(entry)):
         return {entry.device}
     if is_non_tensor(type(entry)):
@@ -132,7 +131,7 @@ def _devices_of(entry: Any) -> set[Any]:
     return set().union(*map(_devices_of, open_collection(entry)[3]))
 
 
-def _build_stack(state: Any, keys: Sequence[Any], children: list[Any]) -> Any:
+def _build_stack(state: State, keys: Keys, children: list[Nest]) -> Nest:
     opened, axis, names, is_locked = state
     rest = iter(children)
     members = [
@@ -146,7 +145,7 @@ def _build_stack(state: Any, keys: Sequence[Any], children: list[Any]) -> Any:
     return stack.lock_() if is_locked else stack
 
 
-def _build_tensorclass(state: Any, keys: Sequence[Any], children: list[Any]) -> Any:
+def _build_tensorclass(state: State, keys: Keys, children: list[Nest]) -> Nest:
     kind, attributes, build, inner_state = state
     inner = build(inner_state, keys, children)
     if type(inner) is Entries:
@@ -159,7 +158,7 @@ def _build_tensorclass(state: Any, keys: Sequence[Any], children: list[Any]) -> 
     return result
 
 
-def _stand_in(build: "Build", state: Any, keys: Sequence[Any], children: list[Any]) -> Entries:
+def _stand_in(build: Build, state: State, keys: Keys, children: list[Nest]) -> Entries:
     entries = Entries(zip(keys, children, strict=True))
     entries.build, entries.state = build, state
     return entries

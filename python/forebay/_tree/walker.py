@@ -3,26 +3,31 @@
 import functools
 import itertools
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from typing import TypeVar
 
 import numpy as np
 
-from .._frameworks import is_array
-from .containers import Build, Opener, opener_for
+from .._frameworks import Array, is_array
+from .containers import BUILT_IN, opener_for
+from .types import Build, Keys, Nest, State
 
 MAX_LEVELS = 100
 MAX_NODES = 1_000_000
 
-# The shape of a nest. None is an array; a node with no builder is a value that passes through.
-TreeSpec = tuple[Build | None, Any, Sequence[Any], list[Any]] | None
+# A container's builder, state, keys and children. With no builder, the state passes through.
+Node = tuple[Build | None, State, Keys, list["TreeSpec"]]
+# The structure of a nest. None is a leaf that was taken out. Plain tuples are the fastest to make.
+TreeSpec = Node | None
+Unvisited = tuple[Build | None, State, Keys, Sequence[Nest]]  # a node with its own children
+# Gives None for a leaf to take out
+Open = Callable[[Nest], Unvisited | None]
 # Given a leaf, and whether it must be data: the nest has no arrays, or nothing else refers to it
-Replace = Callable[[Any, bool], Any]
-Path = tuple[str, ...]
+Replace = Callable[[Nest, bool], Nest]
+_Value = TypeVar("_Value")
 
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
 (ONE_REFERENCE,) = map(sys.getrefcount, [object()])  # the count of an item that one list holds
-_ARRAY: Any = object()
 _MAX_TYPES = 1024
 _array_types: set[type] = set()  # some of those that have been seen
 
@@ -33,104 +38,156 @@ class Extracted:
     __slots__ = ()
 
 
+def _take_out(_array: Array) -> None:
+    return None
+
+
+def _pass_through(value: Nest) -> Node:
+    # A row of a structured array is a view of it.
+    return None, value.copy() if type(value) is np.void else value, (), []
+
+
 @functools.lru_cache(maxsize=_MAX_TYPES)
-def _handler_for(kind: type) -> Opener | None:
+def _find_opener(kind: type) -> Open:
     if not is_array(kind):
-        return opener_for(kind)
+        return opener_for(kind) or _pass_through
     if len(_array_types) < _MAX_TYPES:
         _array_types.add(kind)
-    return _ARRAY  # type: ignore[no-any-return]
+    return _take_out
+
+
+_opener_for: Callable[[type], Open] = _find_opener
+
+
+def open_node(node: Nest) -> Unvisited | None:
+    """The `Open` of `flatten`, which takes out the arrays."""
+    kind = type(node)
+    if kind in ATOMS:
+        return None, node, (), ()
+    if kind is list and len(node) > 8 and ATOMS.issuperset(map(type, node)):
+        return None, node.copy(), (), ()  # token ids and names, copied at C speed
+    return _opener_for(kind)(node)
 
 
 def flatten(
-    operation: str, nest: Any, replace: Replace | None = None
-) -> tuple[list[Any], TreeSpec]:
+    operation: str, nest: Nest, replace: Replace | None = None
+) -> tuple[list[Array], TreeSpec]:
     """`replace` gives what stands for each leaf that is no array, number or string."""
     kind = type(nest)
     if kind in _array_types:
         return [nest], None
-    if (kind is tuple or kind is list or kind is dict) and len(nest) <= MAX_NODES:
+    if kind in BUILT_IN and len(nest) <= MAX_NODES:
         # Most batches are one container of arrays, and need no walk.
-        build, state, keys, children = _handler_for(kind)(nest)  # type: ignore[arg-type, misc]
+        build, state, keys, children = BUILT_IN[kind](nest)
         if _array_types.issuperset(map(type, children)):
             return list(children), (build, state, keys, [None] * len(keys))
         del children  # or its items would look shared
-    walk = _Walk(operation, replace)
+    walk = _Walk(operation, open_node, _array_types)
     tree = walk.visit(nest)
-    return walk.arrays, walk.finish(tree) if walk.objects else tree
+    if not (replace and walk.has_objects):
+        return walk.leaves, tree
+    arrays: list[Array] = []
+    return arrays, _replace_in(tree, replace, iter(walk.leaves), not walk.leaves, arrays)
 
 
-def flatten_values(operation: str, nest: Any, batched: bool) -> tuple[list[Any], TreeSpec]:
+def flatten_with(
+    operation: str, nest: Nest, opener: Open, too_large: str | None = None
+) -> tuple[list[Nest], TreeSpec]:
+    """By other rules than `open_node`'s. `too_large` is the text for a cyclic or vast nest."""
+    walk = _Walk(operation, opener, (), too_large)
+    return walk.leaves, walk.visit(nest)
+
+
+def flatten_values(operation: str, nest: Nest, batched: bool) -> tuple[list[Nest], TreeSpec]:
     """Takes out every leaf, not only arrays. A list of plain values, nested or not, is one leaf.
 
     In a batch, so is a tuple of them, which is how torch collates strings.
     """
-    walk = _ValueWalk(operation)
-    walk.rows_types = (list, tuple) if batched else (list,)
-    return walk.arrays, walk.visit(nest)
+
+    def open_value(node: Nest) -> Unvisited | None:
+        has_rows = type(node) is list or (batched and type(node) is tuple and len(node) > 0)
+        opener = _opener_for(type(node))
+        is_leaf = opener is _pass_through or (has_rows and _holds_only_values(operation, node))
+        return None if is_leaf else opener(node)
+
+    return flatten_with(operation, nest, open_value)
 
 
-def is_only_in_nest(listing: Sequence[Any], index: int) -> bool:
+def _holds_only_values(operation: str, node: Sequence[Nest]) -> bool:
+    lists = [node]
+    for _ in range(MAX_LEVELS):
+        if len(lists) > MAX_NODES:
+            raise ValueError(f"{operation}: the sample has over {MAX_NODES:,} lists.")
+        kinds = set(map(type, itertools.chain.from_iterable(lists)))
+        if any(_opener_for(kind) is not _pass_through for kind in kinds - {list}):
+            return False
+        if list in kinds and type(node) is tuple:
+            return False  # a batch, whose leaves are those lists
+        if list not in kinds:
+            return True
+        inner = (item for items in lists for item in items if type(item) is list)
+        lists = list(itertools.islice(inner, MAX_NODES + 1))
+    return False
+
+
+def is_only_in_nest(listing: Sequence[object], index: int) -> bool:
     """Whether nothing refers to an item but the listing and one container of its nest."""
     (count,) = map(sys.getrefcount, listing[index : index + 1])
     return count <= ONE_REFERENCE + 2  # with the slice
 
 
 class _Walk:
-    __slots__ = ("arrays", "budget", "objects", "operation", "replace", "trail")
+    """`leaf_types` are some that `opener` would take out."""
 
-    def __init__(self, operation: str, replace: Replace | None = None) -> None:
-        self.operation, self.replace = operation, replace
-        self.arrays: list[Any] = []
-        self.objects = False  # whether there are leaves to replace
-        self.trail: list[Any] = []
+    __slots__ = (
+        "budget",
+        "has_objects",
+        "leaf_types",
+        "leaves",
+        "opener",
+        "operation",
+        "too_large",
+        "trail",
+    )
+
+    def __init__(
+        self,
+        operation: str,
+        opener: Open,
+        leaf_types: Container[type],
+        too_large: str | None = None,
+    ) -> None:
+        self.operation, self.too_large = operation, too_large
+        self.opener, self.leaf_types = opener, leaf_types
+        self.leaves: list[Nest] = []
+        self.has_objects = False  # that pass through
+        self.trail: list[object] = []
         self.budget = MAX_NODES
 
-    def visit(self, node: Any) -> TreeSpec:
-        handler = _handler_for(type(node))  # type: ignore[arg-type]
-        if handler is _ARRAY:
-            self.arrays.append(node)
+    def visit(self, node: Nest) -> TreeSpec:
+        if (opened := self.opener(node)) is None:
+            self.leaves.append(node)
             return None
-        if handler is None:
-            if type(node) is np.void:  # a row of a structured array is a view of it
-                node = node.copy()
-            if type(node) not in ATOMS and self.replace is not None:
-                self.objects = True
-            return None, node, (), []
-        if type(node) is list and len(node) > 8 and ATOMS.issuperset(map(type, node)):
-            self.budget -= len(node) >> 8  # token ids and names, copied at C speed
-            return None, node.copy(), (), []
-
-        build, state, keys, children = handler(node)
+        build, state, keys, children = opened
+        if build is None:
+            if type(state) is list:
+                self.budget -= len(state) >> 8
+            elif type(state) not in ATOMS:
+                self.has_objects = True
+            return None, state, (), []
         self.budget -= len(keys)
         self.trail.append(node)
         if self.budget < 0 or len(self.trail) > MAX_LEVELS:
-            raise ValueError(f"{self.operation}: {self._problem()}")
-        trees = [self.visit(child) for child in children]
+            raise ValueError(f"{self.operation}: {self.too_large or self._problem()}")
+        trees: list[TreeSpec] = []
+        for child in children:
+            if type(child) in self.leaf_types:  # saves a call
+                self.leaves.append(child)
+                trees.append(None)
+            else:
+                trees.append(self.visit(child))
         self.trail.pop()
         return build, state, keys, trees
-
-    def finish(self, tree: TreeSpec) -> TreeSpec:
-        """Replaces the leaves that are objects, now that it is known whether there are arrays."""
-        found = self.arrays[:]
-        self.arrays.clear()
-        return self._replace_in(tree, iter(found), not found)
-
-    def _replace_in(self, tree: TreeSpec, found: Iterator[Any], alone: bool) -> TreeSpec:
-        if tree is None:
-            self.arrays.append(next(found))
-            return None
-        is_data = alone or is_only_in_nest(tree, 1)
-        build, leaf, _, children = tree
-        if build is not None:
-            children[:] = [self._replace_in(child, found, alone) for child in children]
-        elif type(leaf) not in ATOMS and type(leaf) is not list and self.replace is not None:
-            leaf = self.replace(leaf, is_data)
-            if not isinstance(leaf, Extracted):
-                return None, leaf, (), []
-            self.arrays.append(leaf)
-            return None
-        return tree
 
     def _problem(self) -> str:
         seen = set()
@@ -146,34 +203,27 @@ class _Walk:
         return f"the batch is nested more than {MAX_LEVELS} levels deep. Flatten it."
 
 
-class _ValueWalk(_Walk):
-    __slots__ = ("rows_types",)
-    rows_types: tuple[type, ...]
-
-    def visit(self, node: Any) -> TreeSpec:
-        if _handler_for(type(node)) is None or self._holds_only_values(node):  # type: ignore[arg-type]
-            self.arrays.append(node)
-            return None
-        return super().visit(node)
-
-    def _holds_only_values(self, node: Any) -> bool:
-        lists = [node] if type(node) in self.rows_types and (node or type(node) is list) else []
-        for _ in range(MAX_LEVELS if lists else 0):
-            if len(lists) > MAX_NODES:
-                raise ValueError(f"{self.operation}: the sample has over {MAX_NODES:,} lists.")
-            kinds = set(map(type, itertools.chain.from_iterable(lists)))
-            if any(_handler_for(kind) for kind in kinds - {list}):
-                return False
-            if list in kinds and type(node) is tuple:
-                return False  # a batch, whose leaves are those lists
-            if list not in kinds:
-                return True
-            inner = (item for items in lists for item in items if type(item) is list)
-            lists = list(itertools.islice(inner, MAX_NODES + 1))
-        return False
+def _replace_in(
+    tree: TreeSpec, replace: Replace, found: Iterator[Array], alone: bool, arrays: list[Array]
+) -> TreeSpec:
+    """Replaces the leaves that are objects, once it is known whether they are `alone`."""
+    if tree is None:
+        arrays.append(next(found))
+        return None
+    is_data = alone or is_only_in_nest(tree, 1)
+    build, leaf, _, children = tree
+    if build is not None:
+        children[:] = [_replace_in(child, replace, found, alone, arrays) for child in children]
+    elif type(leaf) not in ATOMS and type(leaf) is not list:
+        leaf = replace(leaf, is_data)
+        if not isinstance(leaf, Extracted):
+            return None, leaf, (), []
+        arrays.append(leaf)
+        return None
+    return tree
 
 
-def unflatten(tree: TreeSpec, arrays: Iterator[Any]) -> Any:
+def unflatten(tree: TreeSpec, arrays: Iterator[Array]) -> Nest:
     if tree is None:
         return next(arrays)
     build, state, keys, children = tree
@@ -183,30 +233,50 @@ def unflatten(tree: TreeSpec, arrays: Iterator[Any]) -> Any:
     return build(state, keys, items)
 
 
-def containers_in(tree: TreeSpec) -> Iterator[tuple[Build, Any]]:
+def distribute(
+    tree: TreeSpec, value: _Value, split: Callable[[Node, _Value], Iterable[_Value]]
+) -> list[_Value]:
+    """Each leaf's part of `value`. `split` divides a node's part among its children."""
+    if tree is None:
+        return [value]
+    found = []
+    for child, part in zip(tree[3], split(tree, value), strict=False):
+        if child is None:
+            found.append(part)
+        else:
+            found += distribute(child, part, split)
+    return found
+
+
+def nodes(tree: TreeSpec, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], TreeSpec]]:
+    """Every part of the tree with its path, each before its children."""
+    yield path, tree
+    if tree is not None:
+        for key, child in zip(tree[2], tree[3], strict=True):
+            yield from nodes(child, (*path, str(key)))
+
+
+def containers_in(tree: TreeSpec) -> Iterator[tuple[Build, State]]:
     """The builder and the state of each container."""
-    return ((node[0], node[1]) for _, node in _nodes(tree, ()) if node and node[0])
+    return ((node[0], node[1]) for _, node in nodes(tree) if node and node[0])
 
 
 def array_paths(tree: TreeSpec) -> list[str]:
     """The path of each array, such as "meta.id"."""
-    return [".".join(path) for path, node in _nodes(tree, ()) if node is None]
+    return [".".join(path) for path, node in nodes(tree) if node is None]
 
 
-def other_leaves(tree: TreeSpec) -> list[tuple[str, Any]]:
+def other_leaves(tree: TreeSpec) -> list[tuple[str, Nest]]:
     """The path and the value of each leaf that passes through."""
-    return [(".".join(path), node[1]) for path, node in _nodes(tree, ()) if node and not node[0]]
+    return [(".".join(path), node[1]) for path, node in nodes(tree) if node and not node[0]]
 
 
-def all_paths(tree: TreeSpec) -> list[str]:
-    return [".".join(path) for path, _ in _nodes(tree, ()) if path]
-
-
-def _nodes(tree: TreeSpec, path: Path) -> Iterator[tuple[Path, TreeSpec]]:
-    yield path, tree
-    if tree is not None:
-        for key, child in zip(tree[2], tree[3], strict=True):
-            yield from _nodes(child, (*path, str(key)))
+def for_native(tree: TreeSpec, type_of: Callable[[Node], type | None]) -> object:
+    """As the bindings' TreeSpec takes it. `type_of` gives None for "a tuple or a list"."""
+    if tree is None:
+        return None
+    keys = None if type(tree[2]) is range else tree[2]
+    return type_of(tree), keys, [for_native(child, type_of) for child in tree[3]]
 
 
 def describe(path: str) -> str:

@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Mapping, MutableMapping, MutableSequence, Sequence
-from typing import Any
 
 import numpy as np
 import torch
@@ -10,11 +9,12 @@ from torch.utils.data import default_collate
 
 from ..._base.errors import retold
 from ..._collate.collator import Writer, name_sample
-from ..._collate.form import Build, Column, Kind
 from ..._collate.rules import check_shapes
+from ..._collate.sample_spec import Build, Column, Kind
 from ..._frameworks import Unsupported, torch_private
 from ..._frameworks.numpy_adapter import NUMPY
 from ..._frameworks.torch_adapter import TORCH, defaults_to_cpu
+from ..._tree.types import Nest
 from . import OPERATION
 
 
@@ -22,7 +22,7 @@ class TorchRules:
     operation = OPERATION
     framework: str | None = "torch"
 
-    def builder(self, node: Any) -> Build | None:
+    def builder(self, node: Nest) -> Build | None:
         kind = type(node)
         if torch_private.collation_for(kind) is not None:
             return None
@@ -34,7 +34,7 @@ class TorchRules:
             return list
         return _sequence_builder(node) if isinstance(node, Sequence) else None
 
-    def prepare(self, column: Column, leaf: Any) -> None:
+    def prepare(self, column: Column, leaf: Nest) -> None:
         if column.kind is not Kind.OTHER and not self._is_just_stacked(column):
             column.kind = Kind.OTHER
 
@@ -49,7 +49,9 @@ class TorchRules:
             return False
         return column.dtype.kind in "fiubc" and defaults_to_cpu()
 
-    def join(self, column: Column, values: list[Any], names: Sequence[Any], writer: Writer) -> Any:
+    def join(
+        self, column: Column, values: list[Nest], names: Sequence[object], writer: Writer
+    ) -> Nest:
         first = values[0]
         if type(first) is not str and torch_private.collates_as_stock(type(first)):
             values = list(map(readable, values))
@@ -69,7 +71,7 @@ class TorchRules:
             raise retold(type(error), message) from None
 
 
-def readable(value: Any) -> Any:
+def readable(value: Nest) -> Nest:
     """torch refuses NumPy arrays that run backwards, or are in the other byte order."""
     if not isinstance(value, np.ndarray) or value.dtype.kind not in "fiubc":
         return value
@@ -78,17 +80,17 @@ def readable(value: Any) -> Any:
     return np.array(value, value.dtype.newbyteorder("="), order="C")
 
 
-def _is_dense(value: Any) -> bool:
+def _is_dense(value: Nest) -> bool:
     if isinstance(value, np.ndarray):
         return value.dtype.kind in "fiubc"
     return isinstance(value, torch.Tensor) and value.layout is torch.strided and not value.is_nested
 
 
-def _mapping_builder(node: Any) -> Build:
+def _mapping_builder(node: Nest) -> Build:
     kind, keys = type(node), list(node)
     shell = _shell(node) if kind is not dict and isinstance(node, MutableMapping) else None
 
-    def build(children: list[Any]) -> Any:
+    def build(children: list[Nest]) -> Nest:
         plain = dict(zip(keys, children, strict=True))
         try:
             if shell is None:
@@ -101,11 +103,11 @@ def _mapping_builder(node: Any) -> Build:
     return build
 
 
-def _sequence_builder(node: Any) -> Build:
+def _sequence_builder(node: Nest) -> Build:
     kind = type(node)
     shell = _shell(node) if isinstance(node, MutableSequence) else None
 
-    def build(children: list[Any]) -> Any:
+    def build(children: list[Nest]) -> Nest:
         try:
             if shell is None:
                 return children if issubclass(kind, MutableSequence) else kind(children)
@@ -118,7 +120,7 @@ def _sequence_builder(node: Any) -> Build:
     return build
 
 
-def _shell(node: Any) -> Any:
+def _shell(node: Nest) -> Nest:
     """A copy keeps the container's other attributes."""
     try:
         return copy.copy(node)

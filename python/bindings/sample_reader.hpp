@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "forebay/array.hpp"
+#include "tree_spec.hpp"
 
 namespace forebay::python {
 
@@ -14,39 +15,35 @@ namespace nb = nanobind;
 
 // Recognises the commonest samples without running any Python: tuples, lists and dicts of NumPy
 // arrays and numbers that have just the right dtype. For small samples, that is most of a put.
-class Pattern {
+class SampleReader {
  public:
   // The arrays of one sample. Some point into this, so it must not move.
-  struct Match {
+  struct Sample {
     std::vector<ArrayView> arrays;
     std::vector<std::array<std::byte, 8>> numbers;
-    std::vector<nb::object> owners;
+    std::vector<nb::object> leaves;  // held, since their containers may change during the copy
   };
 
-  // `spec` is a dtype, a tuple of specs, or a dict of them.
-  explicit Pattern(nb::handle spec);
+  // `tree` is as for TreeSpec, with one of NumPy's `dtypes` for each leaf.
+  SampleReader(nb::handle tree, const nb::list& dtypes);
 
   // False for anything else, right or wrong, which Python then looks at. Shapes are not checked.
-  [[nodiscard]] bool match(nb::handle sample, Match& found) const;
+  [[nodiscard]] bool read(nb::handle value, Sample& sample) const;
 
  private:
-  struct Node {
-    nb::object dtype;  // of a leaf
+  struct Column {
+    nb::object dtype;
     nb::object scalar_type;
-    char code = 0;  // its kind, as NumPy spells it
-    std::size_t bytes = 0;
-    std::vector<nb::object> keys;  // of a dict
-    std::vector<Node> children;
+    char code;  // its kind, as NumPy spells it
+    std::size_t bytes;
   };
 
-  Node compile(nb::handle spec);
-  bool match(const Node& node, nb::handle value, Match& found) const;
-  bool match_leaf(const Node& node, nb::handle value, Match& found) const;
+  bool read_leaf(const Column& column, nb::handle value, Sample& sample) const;
 
   nb::object ndarray_;
   nb::str dtype_name_;
-  std::size_t leaves_ = 0;
-  Node root_;
+  TreeSpec tree_;
+  std::vector<Column> columns_;
 };
 
 }  // namespace forebay::python
