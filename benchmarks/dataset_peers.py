@@ -9,18 +9,17 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import cycle, islice
-from typing import Any
 
 import numpy as np
 
 from .datasets import Dataset
-from .model import Array, Contender, Inputs, cpus
+from .model import Array, Batch, Contender, Inputs, PeerLoader, Sample, Tensor, cpus
 
-Batch = tuple[Array, ...]
+Leaves = tuple[Array, ...]
 LARGE_BYTES = 1 << 20
 
 
-def stack(samples: Sequence[Any]) -> Batch:
+def stack(samples: Sequence[Sample]) -> Leaves:
     return tuple(map(np.array, zip(*samples, strict=True)))  # quicker than np.stack
 
 
@@ -28,7 +27,8 @@ def stack(samples: Sequence[Any]) -> Batch:
 class Job:
     dataset: Dataset
     batch_size: int
-    collate: Callable[[Sequence[Any]], Batch] | None = stack  # None: it takes an array of indices
+    # With None, the dataset takes an array of indices.
+    collate: Callable[[Sequence[Sample]], Leaves] | None = stack
     shuffle: bool = True
     is_heavy: bool = False  # even a small batch takes long, so nothing is gained by making several
 
@@ -45,10 +45,10 @@ class Batches:
         epoch, at = divmod(number, len(self.dataset) // self.size)
         return self._order(epoch if self.shuffle else None)[at * self.size :][: self.size]
 
-    def samples(self, number: int) -> list[Any]:
+    def samples(self, number: int) -> list[Sample]:
         return [self.dataset[index] for index in self.indices(number).tolist()]
 
-    def __call__(self, number: int) -> Batch:
+    def __call__(self, number: int) -> Leaves:
         if self.collate is None:
             return tuple(self.dataset[self.indices(number)])
         return self.collate(self.samples(number))
@@ -76,13 +76,13 @@ def _several(count: int, noun: str) -> str:
 
 
 def torchdata(job: Job, workers: int, method: str = "thread") -> Contender:
-    def deliver(inputs: Inputs, count: int) -> Iterator[Any]:
+    def deliver(inputs: Inputs, count: int) -> Iterator[Batch]:
         import torch
         from torchdata import nodes
 
         batches = Batches(job, inputs)
 
-        def as_tensors(number: int) -> Any:  # only these cross processes in shared memory
+        def as_tensors(number: int) -> Batch:  # only these cross processes in shared memory
             return tuple(map(torch.from_numpy, batches(number)))
 
         mapped = nodes.ParallelMapper(
@@ -105,13 +105,13 @@ def torchdata(job: Job, workers: int, method: str = "thread") -> Contender:
 def tf_data(job: Job) -> Contender:
     """Whole batches from NumPy, since each call into Python costs it much."""
 
-    def deliver(inputs: Inputs, count: int) -> Any:
+    def deliver(inputs: Inputs, count: int) -> PeerLoader:
         import tensorflow as tf
 
         batches = Batches(job, inputs)
         dtypes = [leaf.dtype for leaf in batches(0)]
 
-        def load(number: Any) -> Any:
+        def load(number: Tensor) -> Batch:
             return tuple(tf.numpy_function(lambda n: batches(int(n)), [number], dtypes))
 
         return tf.data.Dataset.range(count).map(load, cpus()).prefetch(batches.depth)
@@ -120,7 +120,7 @@ def tf_data(job: Job) -> Contender:
 
 
 def spdl_threads(job: Job, threads: int) -> Contender:
-    def deliver(inputs: Inputs, count: int) -> Iterator[Any]:
+    def deliver(inputs: Inputs, count: int) -> Iterator[Batch]:
         from spdl.pipeline import PipelineBuilder
 
         batches = Batches(job, inputs)
@@ -135,13 +135,15 @@ def spdl_threads(job: Job, threads: int) -> Contender:
     return Contender(f"SPDL, {_several(threads, 'thread')}", deliver, ("spdl.pipeline",))
 
 
-def through_an_arena(source: Callable[[], Iterator[Any]], nbytes: int, depth: int) -> Iterator[Any]:
+def through_an_arena(
+    source: Callable[[], Iterator[Batch]], nbytes: int, depth: int
+) -> Iterator[Batch]:
     """A process of SPDL's copies each batch into reused shared memory, which we get views of."""
     from spdl.pipeline import SharedMemorySegmentPool, iterate_in_subprocess
 
     # Batches may differ in size, and pages that are never written cost nothing.
     arena = SharedMemorySegmentPool(2 * nbytes + 4096, depth + 2)
-    batches: Iterable[Any] = iterate_in_subprocess(
+    batches: Iterable[Batch] = iterate_in_subprocess(
         source, buffer_size=depth, mp_context="fork", arena=arena
     )
     return iter(batches)
@@ -150,7 +152,7 @@ def through_an_arena(source: Callable[[], Iterator[Any]], nbytes: int, depth: in
 def spdl_arenas(job: Job, workers: int) -> Contender:
     """An arena has one writer, so each worker gets its own, and they are read in turn."""
 
-    def make(batches: Batches, numbers: range) -> Iterator[Batch]:
+    def make(batches: Batches, numbers: range) -> Iterator[Leaves]:
         if batches.collate is not stack or batches.nbytes < LARGE_BYTES:
             yield from map(batches, numbers)
             return
@@ -160,7 +162,7 @@ def spdl_arenas(job: Job, workers: int) -> Contender:
                 np.stack(rows, out=leaf)
             yield reused
 
-    def deliver(inputs: Inputs, count: int) -> Iterator[Any]:
+    def deliver(inputs: Inputs, count: int) -> Iterator[Batch]:
         batches = Batches(job, inputs)
         sources = [partial(make, batches, range(first, count, workers)) for first in range(workers)]
         streams = [through_an_arena(each, batches.nbytes, batches.depth) for each in sources]
@@ -172,7 +174,7 @@ def spdl_arenas(job: Job, workers: int) -> Contender:
 def grain(job: Job, workers: int = 0, threads: int = 0) -> Contender:
     """Workers stack large batches straight into shared memory, and pickle small ones."""
 
-    def deliver(inputs: Inputs, count: int) -> Iterator[Any]:
+    def deliver(inputs: Inputs, count: int) -> Iterator[Batch]:
         from grain import MapDataset, ReadOptions, experimental, multiprocessing
 
         batches = Batches(job, inputs)
@@ -203,14 +205,14 @@ def grain(job: Job, workers: int = 0, threads: int = 0) -> Contender:
 def dali(job: Job, workers: int = 0) -> Contender:
     """Its external source, with outputs that are handed over and not copied."""
 
-    def deliver(inputs: Inputs, count: int) -> Iterator[Any]:
+    def deliver(inputs: Inputs, count: int) -> Iterator[Batch]:
         from nvidia.dali import Pipeline, fn
 
         batches = Batches(job, inputs)
         # It stacks large samples faster than NumPy, but spends tens of microseconds on each.
         gathers = job.collate is stack and batches.nbytes >= job.batch_size * LARGE_BYTES // 8
 
-        def source(number: int) -> Any:
+        def source(number: int) -> Batch:
             if not gathers:
                 return batches(number)
             return [list(map(np.asarray, x)) for x in zip(*batches.samples(number), strict=True)]

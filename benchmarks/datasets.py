@@ -12,7 +12,7 @@ import numpy as np
 
 import forebay as fb
 
-from .model import DROP_IN, FOREBAY, Array, Contender, Inputs
+from .model import DROP_IN, FOREBAY, Array, Batch, Contender, Inputs
 
 Dataset = Callable[[Inputs], Any]
 
@@ -37,13 +37,13 @@ class Labelled:
         return self.rows[index % len(self.rows)], index
 
 
-def matches_labels(inputs: Inputs, batch: Any) -> bool:
+def matches_labels(inputs: Inputs, batch: Batch) -> bool:
     rows, labels = batch
     distinct = len(set(labels.tolist())) == len(labels)
     return distinct and np.array_equal(rows, inputs[0][labels % len(inputs[0])])
 
 
-def epochs(loader: Iterable[Any], count: int) -> Iterator[Any]:
+def epochs(loader: Iterable[Batch], count: int) -> Iterator[Batch]:
     """Epoch after epoch, so that the cost of starting one is counted."""
     return islice(chain.from_iterable(repeat(loader)), count)
 
@@ -54,7 +54,7 @@ def forebay(
     """Its workers persist unless it is told otherwise, as those of `data_loader` do."""
     options = {"shuffle": True, "framework": "torch", "persistent": persistent, **options}
 
-    def deliver(inputs: Inputs, count: int) -> Iterator[Any]:
+    def deliver(inputs: Inputs, count: int) -> Iterator[Batch]:
         with fb.Loader(
             dataset(inputs), batch_size, drop_last=True, device="cpu", **options
         ) as loader:
@@ -77,7 +77,7 @@ def data_loader(
     if name == STATEFUL:
         options["snapshot_every_n_steps"] = None
 
-    def deliver(inputs: Inputs, count: int) -> Iterator[Any]:
+    def deliver(inputs: Inputs, count: int) -> Iterator[Batch]:
         loader = getattr(importlib.import_module(module), kind)(
             dataset(inputs),
             batch_size,

@@ -10,7 +10,7 @@ from typing import Any
 
 from forebay._tools import gpus
 
-from .model import Case, Contender, Deliver, Inputs
+from .model import Batch, Case, Contender, Deliver, Inputs, Tensor
 
 BARE_COPY = "bare pinned copy"
 EXPERT = "expert's loop"
@@ -38,7 +38,7 @@ def settle() -> None:
 def stepping(each: Contender, launches: int) -> Contender:
     """Follows each batch with a step of real kernels. They take the same time for any contender."""
 
-    def deliver(inputs: Inputs, count: int) -> Iterator[Any]:
+    def deliver(inputs: Inputs, count: int) -> Iterator[Batch]:
         import torch
 
         rig, stream = gpus.rig(0), torch.cuda.current_stream().cuda_stream
@@ -49,11 +49,11 @@ def stepping(each: Contender, launches: int) -> Contender:
     return replace(each, deliver=deliver)
 
 
-def in_turn(batches: Iterable[Any], count: int) -> Iterator[Any]:
+def in_turn(batches: Iterable[Batch], count: int) -> Iterator[Batch]:
     return islice(cycle(batches), count)
 
 
-def as_tensors(batches: list[Inputs], place: Callable[[Any], Any]) -> list[list[Any]]:
+def as_tensors(batches: list[Inputs], place: Callable[[Tensor], Tensor]) -> list[list[Tensor]]:
     import torch
 
     return [[place(torch.from_numpy(array)) for array in batch] for batch in batches]
@@ -62,7 +62,7 @@ def as_tensors(batches: list[Inputs], place: Callable[[Any], Any]) -> list[list[
 def bare_copy(batches: Batches) -> Contender:
     """The limit: from memory that is pinned already, into one set of tensors."""
 
-    def deliver(inputs: Inputs, count: int) -> Iterator[Any]:
+    def deliver(inputs: Inputs, count: int) -> Iterator[Batch]:
         pinned = as_tensors(batches(inputs), lambda tensor: tensor.pin_memory())
         on_gpu = [tensor.cuda() for tensor in pinned[0]]
         for batch in in_turn(pinned, count):
@@ -72,7 +72,7 @@ def bare_copy(batches: Batches) -> Contender:
 
 
 def plain_copy(batches: Batches) -> Contender:
-    def deliver(inputs: Inputs, count: int) -> Iterator[Any]:
+    def deliver(inputs: Inputs, count: int) -> Iterator[Batch]:
         for batch in in_turn(as_tensors(batches(inputs), lambda tensor: tensor), count):
             yield [tensor.cuda() for tensor in batch]
 
@@ -82,12 +82,12 @@ def plain_copy(batches: Batches) -> Contender:
 def expert(batches: Batches) -> Contender:
     """A pinned DataLoader, a thread, a side stream and record_stream. It is given whole batches."""
 
-    def deliver(inputs: Inputs, count: int) -> Iterator[Any]:
+    def deliver(inputs: Inputs, count: int) -> Iterator[Batch]:
         import torch
         from torch.utils.data import DataLoader
 
         dataset: Any = list(in_turn(batches(inputs), count))
-        ready: queue.Queue[Any] = queue.Queue(DEPTH)
+        ready: queue.Queue[Batch] = queue.Queue(DEPTH)
         side, current = _side_stream(), torch.cuda.current_stream()
 
         def upload() -> None:

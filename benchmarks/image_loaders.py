@@ -3,7 +3,7 @@
 import math
 import random
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
@@ -15,7 +15,7 @@ import numpy as np
 import forebay as fb
 
 from . import dataset_peers, datasets
-from .model import FOREBAY, Contender, Inputs, cpus
+from .model import FOREBAY, Batch, Contender, Inputs, PeerLoader, Tensor, cpus
 
 SIZE = 224
 SCALE, RATIO = (0.08, 1.0), (3 / 4, 4 / 3)
@@ -28,13 +28,13 @@ def images_of(inputs: Inputs) -> fb.Images:
     return fb.Images(paths, SIZE, labels=labels, crop="random_resized", random_flip=True)
 
 
-def forebay(batch_size: int, inputs: Inputs, count: int, **options: Any) -> Iterator[Any]:
+def forebay(batch_size: int, inputs: Inputs, count: int, **options: Any) -> Iterator[Batch]:
     options |= {"shuffle": True, "persistent": True, "device": "cpu"}
     with fb.Loader(images_of(inputs), batch_size, **options) as loader:
         yield from datasets.epochs(loader, count)
 
 
-def decode_alone(batch_size: int, inputs: Inputs, count: int) -> Iterator[Any]:
+def decode_alone(batch_size: int, inputs: Inputs, count: int) -> Iterator[Batch]:
     """Our decoder on all threads, with no resize. It makes no batch, so repeats a true one."""
     images = images_of(inputs)
     [batch] = forebay(batch_size, inputs, 1)
@@ -68,11 +68,11 @@ class Transformed:
     def __len__(self) -> int:
         return len(self.paths)
 
-    def __getitem__(self, index: int) -> tuple[Any, int]:
+    def __getitem__(self, index: int) -> tuple[Tensor, int]:
         return self.transform(self.load(self.paths[index])), self.labels[index]
 
 
-def torchvision(with_pillow: bool, batch_size: int, inputs: Inputs, count: int) -> Iterator[Any]:
+def torchvision(with_pillow: bool, batch_size: int, inputs: Inputs, count: int) -> Iterator[Batch]:
     from torch.utils.data import DataLoader
 
     dataset: Any = Transformed(with_pillow, inputs)
@@ -91,7 +91,7 @@ class WithPillowAlone:
     def __len__(self) -> int:
         return len(self.paths)
 
-    def __getitem__(self, index: int) -> tuple[Any, int]:
+    def __getitem__(self, index: int) -> tuple[Tensor, int]:
         from PIL import Image
 
         with Image.open(self.paths[index]) as file:
@@ -117,11 +117,11 @@ def _crop_shares(width: int, height: int) -> tuple[float, float]:
     return 1, 1
 
 
-def tf_data(batch_size: int, inputs: Inputs, count: int) -> Any:
+def tf_data(batch_size: int, inputs: Inputs, count: int) -> PeerLoader:
     """It decodes only the crop, by the fast inexact transform, and does not antialias."""
     import tensorflow as tf
 
-    def load(path: Any, label: Any) -> Any:
+    def load(path: Tensor, label: Tensor) -> Batch:
         data = tf.io.read_file(path)
         sides = tf.cast(tf.image.extract_jpeg_shape(data)[:2], tf.float32)
         # Ten attempts at once, of which the first that fits is taken.
@@ -140,7 +140,7 @@ def tf_data(batch_size: int, inputs: Inputs, count: int) -> Any:
     return loaded.batch(batch_size).take(count).prefetch(AHEAD)
 
 
-def dali(batch_size: int, inputs: Inputs, count: int) -> Iterator[Any]:
+def dali(batch_size: int, inputs: Inputs, count: int) -> Iterator[Batch]:
     from nvidia.dali import Pipeline, fn, types
 
     pipeline = Pipeline(batch_size, cpus(), device_id=None, prefetch_queue_depth=2)
@@ -163,12 +163,12 @@ def dali(batch_size: int, inputs: Inputs, count: int) -> Iterator[Any]:
         yield np.from_dlpack(images.as_tensor()), labels.as_array().ravel().astype(np.int64)
 
 
-def spdl(batch_size: int, inputs: Inputs, count: int) -> Iterator[Any]:
+def spdl(batch_size: int, inputs: Inputs, count: int) -> Iterator[Batch]:
     """FFmpeg decodes each whole image, and crops and resizes it before converting its colours."""
     from spdl import io
     from spdl.pipeline import PipelineBuilder
 
-    def load(indices: list[int]) -> Any:
+    def load(indices: list[int]) -> Batch:
         frames = []
         for index in indices:
             area, ratio = random.uniform(*SCALE), math.exp(random.uniform(*map(math.log, RATIO)))
@@ -190,7 +190,12 @@ def spdl(batch_size: int, inputs: Inputs, count: int) -> Iterator[Any]:
 
 
 def contenders(batch_size: int, all_jpeg: bool = True) -> list[Contender]:
-    def one(name: str, deliver: Any, *needs: str, share: float = 1) -> Contender:
+    def one(
+        name: str,
+        deliver: Callable[[int, Inputs, int], Iterable[Batch]],
+        *needs: str,
+        share: float = 1,
+    ) -> Contender:
         return Contender(name, partial(deliver, batch_size), ("PIL", *needs), share)
 
     # A peer that makes a batch on each CPU delivers them in bursts, so is timed over several.

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from ctypes.util import find_library
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, TypeAlias
 
 from numpy.typing import NDArray
 
@@ -19,8 +19,11 @@ from . import workloads
 
 Array = NDArray[Any]
 Inputs = Sequence[Array]
-Batch = Any  # arrays of any framework, alone or in a container
-Deliver = Callable[[Inputs, int], Iterable[Any]]
+Tensor: TypeAlias = Any  # an array of any framework
+Batch: TypeAlias = Any  # arrays or tensors, alone or in a container
+Sample: TypeAlias = Any  # what a dataset gives for an index
+PeerLoader: TypeAlias = Any  # an iterable of batches, from a library that has no types
+Deliver = Callable[[Inputs, int], Iterable[Batch]]
 
 FOREBAY = "Forebay"
 DROP_IN = "Drop-in"
@@ -191,7 +194,7 @@ class Case:
     contenders: Sequence[Contender]  # the first one's data is what the others must deliver
     batches: int  # timed in each run; ten or more times what any contender reads ahead
     warm_up: int = 5  # with 0, the time includes starting the pipeline
-    step: Callable[[Any], object] | None = None  # the consumer's work on each batch
+    step: Callable[[Batch], object] | None = None  # the consumer's work on each batch
     targets: Sequence[Target] = ()
     # A difference of a few percent needs one process for all, and many short timings in pairs.
     is_paired: bool = False
@@ -200,7 +203,7 @@ class Case:
     is_alike: bool = True  # the contenders do the same work, so their data must agree
     shows_serial: bool = False
     # For contenders that shuffle in their own ways: says whether a batch holds true samples.
-    is_genuine: Callable[[Inputs, Any], bool] | None = None
+    is_genuine: Callable[[Inputs, Batch], bool] | None = None
     on_gpu: bool = False  # needs an NVIDIA GPU, and torch's current stream ends each run
     is_huge: bool = False  # a batch takes seconds and none is read ahead, so none is made to spare
     # For a case that reads files: gives their folder. It is entered once, for all contenders.

@@ -16,7 +16,7 @@ import numpy as np
 import forebay as fb
 
 from .dataset_peers import through_an_arena
-from .model import DROP_IN, FOREBAY, Array, Contender, Inputs, cpus
+from .model import DROP_IN, FOREBAY, Array, Contender, Inputs, PeerLoader, cpus
 
 Source = Callable[[Inputs, int], Iterator[Array]]
 
@@ -56,7 +56,7 @@ def data_loader(source: Source, depth: int, workers: int, drop_in: bool = False)
     """A generator cannot be shared out, so `workers` is 0 or 1."""
     name, module = (DROP_IN, "forebay.torch") if drop_in else ("DataLoader", "torch.utils.data")
 
-    def deliver(inputs: Inputs, count: int) -> Any:
+    def deliver(inputs: Inputs, count: int) -> PeerLoader:
         from torch.utils.data import IterableDataset
 
         class Batches(IterableDataset[Array]):
@@ -80,7 +80,7 @@ def data_loader(source: Source, depth: int, workers: int, drop_in: bool = False)
 def tf_data(source: Source, depth: int) -> Contender:
     """The source's batches must have the first input's shape and dtype."""
 
-    def deliver(inputs: Inputs, count: int) -> Any:
+    def deliver(inputs: Inputs, count: int) -> PeerLoader:
         import tensorflow as tf
 
         signature = tf.TensorSpec(inputs[0].shape, inputs[0].dtype)
@@ -93,7 +93,7 @@ def tf_data(source: Source, depth: int) -> Contender:
 
 
 def torchdata(source: Source, depth: int, name: str = "torchdata") -> Contender:
-    def deliver(inputs: Inputs, count: int) -> Any:
+    def deliver(inputs: Inputs, count: int) -> PeerLoader:
         from torchdata import nodes
 
         batches = nodes.IterableWrapper(source(inputs, count))
@@ -141,7 +141,7 @@ def dali(source: Source, depth: int) -> Contender:
 def grain(prepare: Callable[[Array], Array], depth: int, threads: int, name: str) -> Contender:
     """Grain reads by index, so it takes the inputs in turn and applies `prepare` to each."""
 
-    def deliver(inputs: Inputs, count: int) -> Any:
+    def deliver(inputs: Inputs, count: int) -> PeerLoader:
         from grain import MapDataset, ReadOptions
 
         batches = MapDataset.source(inputs).repeat()[:count].map(prepare)

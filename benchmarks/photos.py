@@ -6,14 +6,13 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from itertools import islice
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 import forebay as fb
 from forebay._sources.images.listing import is_image_name
 
-from .model import FOLDER_VARIABLE, Array, Inputs
+from .model import FOLDER_VARIABLE, Array, Batch, Inputs
 
 EPOCH = 8192  # the files repeat, so that no loader starts an epoch while it is timed
 OWN_FILES = 256
@@ -87,12 +86,12 @@ def paths_and_labels() -> Inputs:
     return [paths[labels], labels]
 
 
-def has_shape(size: int, _inputs: Inputs, batch: Any) -> bool:
+def has_shape(size: int, _inputs: Inputs, batch: Batch) -> bool:
     """In either layout, since each contender delivers the one that is cheapest for it."""
     return batch[0].shape[1:] in ((3, size, size), (size, size, 3))
 
 
-def matches_labels(size: int, inputs: Inputs, batch: Any) -> bool:
+def matches_labels(size: int, inputs: Inputs, batch: Batch) -> bool:
     images, labels = batch
     colours = images.mean((2, 3) if images.shape[1] == 3 else (1, 2))
     return has_shape(size, inputs, batch) and np.array_equal(colours.argmax(1), labels % 3)

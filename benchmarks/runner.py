@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import islice
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 import numpy as np
 
@@ -20,6 +20,7 @@ from forebay._tools import gpus
 
 from . import records, report
 from .model import FOLDER_VARIABLE, Result, Timing, Workload
+from .records import Record
 
 # Keeps the peers quiet and off the network, and on the CPU unless the case is for a GPU.
 NO_GPUS = {"CUDA_VISIBLE_DEVICES": ""}
@@ -98,7 +99,7 @@ def measure(
             variables = {**told, **contender.environment}
             workers[index] = shared or stack.enter_context(_start(workload, case_index, variables))
 
-        reference: tuple[str, Any] | None = None
+        reference: tuple[str, Record] | None = None
         for index, seen in _check(workers, failures):
             reference = reference or (present[index].name, seen)
             if case.is_alike and (difference := _difference(seen, reference[1])):
@@ -124,7 +125,7 @@ def measure(
     )
 
 
-def _check(workers: dict[int, "_Worker"], failures: dict[int, str]) -> Iterator[tuple[int, Any]]:
+def _check(workers: dict[int, "_Worker"], failures: dict[int, str]) -> Iterator[tuple[int, Record]]:
     """Nothing is timed yet, so several import their frameworks and deliver at once."""
     unasked = iter(workers)
     for index, worker in workers.items():
@@ -136,7 +137,7 @@ def _check(workers: dict[int, "_Worker"], failures: dict[int, str]) -> Iterator[
             failures[index] = str(error)
 
 
-def _difference(seen: Any, reference: Any) -> str | None:
+def _difference(seen: Record, reference: Record) -> str | None:
     if seen["fingerprints"] != reference["fingerprints"]:
         return "its data differs from that"
     own, wanted = seen["losses"], reference["losses"]
@@ -158,12 +159,13 @@ class _Worker:
                 line = json.dumps([contender_index, request, *arguments])
                 self._requests.write(f"{line}\n".encode())
 
-    def hear(self) -> Any:
+    def hear(self) -> Record:
         # Its children may hold the pipe open after its death, so look at the process too.
         for _ in range(ANSWER_TIMEOUT_S):
             if select.select([self._answers], [], [], 1)[0]:
                 if answer := self._answers.readline():
-                    return json.loads(answer)
+                    record: Record = json.loads(answer)
+                    return record
                 break
             if self._process.poll() is not None:
                 break

@@ -10,12 +10,12 @@ import numpy as np
 import forebay as fb
 from forebay import _native
 
-from .model import Array, Contender, Inputs
+from .model import Array, Batch, Contender, Inputs, Tensor
 
 ID_SETS = 8  # taken in turn: far more rows than the processor's cache holds
 MEMORY_SHARE = 0.6
 
-Gather = Callable[[Array], Any]
+Gather = Callable[[Array], Tensor]
 
 
 def rows_that_fit(rows: int, width: int, contenders: int) -> int:
@@ -32,7 +32,7 @@ def make_inputs(rows: int, width: int, count: int) -> Inputs:
 def gathering(name: str, prepare: Callable[[Inputs], Gather], **settings: Any) -> Contender:
     """`prepare` is not timed. It gives the function from ids to their rows."""
 
-    def deliver(inputs: Inputs, count: int) -> Iterator[Any]:
+    def deliver(inputs: Inputs, count: int) -> Iterator[Batch]:
         return map(prepare(inputs), itertools.islice(itertools.cycle(inputs[1:]), count))
 
     return Contender(name, deliver, **settings)

@@ -15,14 +15,13 @@ from collections.abc import Iterator
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from forebay import memory_stats
 
 from . import gpu, processes
-from .model import CHECKED_BATCHES, NOTED, Array, Case, Contender, Timing, load_workload
+from .model import CHECKED_BATCHES, NOTED, Array, Batch, Case, Contender, Timing, load_workload
 
 SPARE_BATCHES = 4  # follow the timed ones, so that the source is still at work when the clock stops
 
@@ -39,10 +38,10 @@ class Meter:
         self._baseline = processes.read_size("self/status", "VmRSS")
         self._family_baseline = processes.family_bytes()
         self._family_peak = 0  # of a contender that has worker processes
-        self._batches: Iterator[Any] = iter(())
+        self._batches: Iterator[Batch] = iter(())
         self._turns_left = 0
 
-    def check(self) -> dict[str, Any]:
+    def check(self) -> dict[str, object]:
         """Describes the first batches. It reads slowly, which also fills every queue."""
         fingerprints, losses, passes_references = [], [], False
         for batch in self._deliver(self._inputs, 1 if self._case.is_huge else CHECKED_BATCHES):
@@ -67,7 +66,7 @@ class Meter:
             "passes_references": passes_references,
         }
 
-    def time(self, turns: int = 1) -> dict[str, Any]:
+    def time(self, turns: int = 1) -> dict[str, object]:
         """Times one turn. If no pipeline is open, it makes one that lasts for `turns` of them."""
         case, step = self._case, self._case.step
         settle = gpu.settle if case.on_gpu else lambda: None

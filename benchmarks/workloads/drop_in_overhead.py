@@ -8,17 +8,17 @@ import numpy as np
 
 from .. import datasets
 from ..datasets import DATA_LOADER
-from ..model import DROP_IN, Case, Inputs, within
+from ..model import DROP_IN, Array, Batch, Case, Inputs, Sample, within
 
 
 class Made:
-    def __init__(self, length: int, make: Callable[[Any, int], Any], inputs: Inputs) -> None:
+    def __init__(self, length: int, make: Callable[[Array, int], Sample], inputs: Inputs) -> None:
         self.length, self.make, self.rows = length, make, inputs[0]
 
     def __len__(self) -> int:
         return self.length
 
-    def __getitem__(self, index: int) -> Any:
+    def __getitem__(self, index: int) -> Sample:
         return self.make(self.rows[index % len(self.rows)], index)
 
 
@@ -26,20 +26,20 @@ def make_inputs() -> Inputs:
     return [np.random.default_rng(0).random((1000, 16), np.float32)]
 
 
-def pair(row: Any, index: int) -> Any:
+def pair(row: Array, index: int) -> Sample:
     return row, index
 
 
-def slow(row: Any, index: int) -> Any:
+def slow(row: Array, index: int) -> Sample:
     sum(range(20_000))
     return row, index
 
 
-def described(row: Any, index: int) -> Any:
+def described(row: Array, index: int) -> Sample:
     return row, index, {"name": f"{index}.jpg", "size": (3, 4)}
 
 
-def own_collate(samples: list[Any]) -> Any:
+def own_collate(samples: list[Sample]) -> Batch:
     import torch
 
     rows, indices = zip(*samples, strict=True)
@@ -48,7 +48,7 @@ def own_collate(samples: list[Any]) -> Any:
 
 def case(
     title: str,
-    make: Callable[[Any, int], Any],
+    make: Callable[[Array, int], Sample],
     batches: int,
     *,
     batch_size: int = 8,

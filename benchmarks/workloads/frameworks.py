@@ -3,12 +3,11 @@
 import dataclasses
 from collections.abc import Callable, Iterator
 from itertools import repeat
-from typing import Any
 
 import numpy as np
 
 from .. import peers
-from ..model import FOREBAY, Case, Contender, Inputs, within
+from ..model import FOREBAY, Array, Batch, Case, Contender, Inputs, PeerLoader, Tensor, within
 from . import large_arrays, sample_queue
 
 NAMES = {"numpy": FOREBAY, "jax": "Forebay as JAX", "tensorflow": "Forebay as TensorFlow"}
@@ -22,7 +21,7 @@ def as_each(make: Callable[[str], Contender]) -> list[Contender]:
     ]
 
 
-def await_arrays(batch: Any) -> None:
+def await_arrays(batch: Batch) -> None:
     """JAX may still be copying when it returns an array."""
     for leaf in batch if isinstance(batch, tuple | list) else [batch]:
         if hasattr(leaf, "block_until_ready"):
@@ -30,7 +29,7 @@ def await_arrays(batch: Any) -> None:
 
 
 def put_by_jax(peer: Contender) -> Contender:
-    def deliver(inputs: Inputs, count: int) -> Iterator[Any]:
+    def deliver(inputs: Inputs, count: int) -> Iterator[Batch]:
         import jax
 
         return map(jax.device_put, peer.deliver(inputs, count))
@@ -38,7 +37,7 @@ def put_by_jax(peer: Contender) -> Contender:
     return dataclasses.replace(peer, name=GRAIN, deliver=deliver, needs=(*peer.needs, "jax"))
 
 
-def aligned_copy(array: Any) -> Any:
+def aligned_copy(array: Array) -> Tensor:
     """On the CPU, JAX takes an array that is aligned to 64 bytes without copying it again."""
     memory = np.empty(array.nbytes + 64, np.uint8)
     copy = np.ndarray(array.shape, array.dtype, memory, -memory.ctypes.data % 64)
@@ -46,7 +45,7 @@ def aligned_copy(array: Any) -> Any:
     return copy
 
 
-def grain_batches(inputs: Inputs, count: int) -> Any:
+def grain_batches(inputs: Inputs, count: int) -> PeerLoader:
     from grain import MapDataset, ReadOptions
 
     batches = MapDataset.source(list(repeat(inputs, count)))

@@ -1,11 +1,9 @@
 """random rows of a host table, brought to a GPU (needs a GPU and torch)"""
 
-from typing import Any
-
 from forebay._tools import gpus
 
 from .. import gpu, tables
-from ..model import Array, Case, Inputs, faster
+from ..model import Array, Case, Inputs, Tensor, faster
 from ..tables import Gather, gathering
 
 DIRECT = "Forebay, direct"
@@ -27,7 +25,7 @@ def by_hand(inputs: Inputs) -> Gather:
     pinned = torch.empty(len(inputs[1]), WIDTH, pin_memory=True)
     on_gpu = torch.empty(pinned.shape, device="cuda")
 
-    def gather(ids: Array) -> Any:
+    def gather(ids: Array) -> Tensor:
         return on_gpu.copy_(torch.index_select(table, 0, torch.from_numpy(ids), out=pinned))
 
     return gather

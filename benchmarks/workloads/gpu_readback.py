@@ -11,7 +11,7 @@ from forebay import _native
 from forebay._tools import gpus
 
 from .. import gpu
-from ..model import FOREBAY, Case, Contender, Inputs, Target, faster
+from ..model import FOREBAY, Batch, Case, Contender, Inputs, Target, Tensor, faster
 from .scalar_readback import make_inputs as make_losses
 
 NO_LOGGING = "no logging"
@@ -21,24 +21,24 @@ TILE_BYTES = 10**7
 SAMPLE_STEP = 1_000_003  # a prime, so the bytes that are compared lie all over the tile
 
 
-def logging_with(name: str, log: Callable[[Any], Any]) -> Contender:
-    def deliver(inputs: Inputs, count: int) -> Iterator[Any]:
+def logging_with(name: str, log: Callable[[Tensor], object]) -> Contender:
+    def deliver(inputs: Inputs, count: int) -> Iterator[Batch]:
         yield from map(log, _losses(inputs, count))
         fb.flush()
 
     return gpu.contender(name, deliver)
 
 
-def _losses(inputs: Inputs, count: int) -> Iterator[Any]:
+def _losses(inputs: Inputs, count: int) -> Iterator[Batch]:
     [on_gpu] = gpu.as_tensors([inputs], lambda tensor: tensor.cuda())
     return gpu.in_turn(on_gpu, count)
 
 
-def by_events(inputs: Inputs, count: int) -> Iterator[Any]:
+def by_events(inputs: Inputs, count: int) -> Iterator[Batch]:
     """A pinned copy on the loop's own stream, which is read once its event has passed."""
     import torch
 
-    pending: deque[Any] = deque()
+    pending: deque[Batch] = deque()
     for loss in _losses(inputs, count):
         copy = loss.to("cpu", non_blocking=True)
         pending.append(_Arriving(copy, torch.cuda.current_stream().record_event()))
@@ -48,7 +48,7 @@ def by_events(inputs: Inputs, count: int) -> Iterator[Any]:
 
 
 class _Arriving:
-    def __init__(self, tensor: Any, event: Any) -> None:
+    def __init__(self, tensor: Tensor, event: Any) -> None:
         self.tensor, self.event = tensor, event
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> Any:
@@ -60,10 +60,10 @@ def make_tile() -> Inputs:
     return [np.random.default_rng(0).integers(0, 256, gpus.sized(TILE_BYTES, 10**5), np.uint8)]
 
 
-def reading_with(name: str, reader: Callable[[Any], Callable[[], Any]]) -> Contender:
+def reading_with(name: str, reader: Callable[[Tensor], Callable[[], Batch]]) -> Contender:
     """Each gives its memory back after a run, since the others' processes need as much."""
 
-    def deliver(inputs: Inputs, count: int) -> Iterator[Any]:
+    def deliver(inputs: Inputs, count: int) -> Iterator[Batch]:
         import torch
 
         room = min(
@@ -83,17 +83,17 @@ def reading_with(name: str, reader: Callable[[Any], Callable[[], Any]]) -> Conte
     return gpu.contender(name, deliver)
 
 
-def into_pinned(tensor: Any) -> Callable[[], Any]:
+def into_pinned(tensor: Tensor) -> Callable[[], Batch]:
     import torch
 
     pinned = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True)
     return lambda: pinned.copy_(tensor)
 
 
-def keeping_results(tensor: Any) -> Callable[[], Any]:
+def keeping_results(tensor: Tensor) -> Callable[[], Batch]:
     kept = []
 
-    def read() -> Any:
+    def read() -> Tensor:
         kept.append(fb.readback(tensor).result())
         return kept[-1]
 

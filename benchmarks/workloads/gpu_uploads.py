@@ -1,7 +1,6 @@
 """prefetch and Queue to a GPU, alone and beside a step (needs a GPU and torch)"""
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
@@ -9,7 +8,7 @@ import forebay as fb
 from forebay._tools import gpus
 
 from .. import gpu
-from ..model import FOREBAY, Case, Contender, Inputs, Results, Target, faster
+from ..model import FOREBAY, Batch, Case, Contender, Inputs, Results, Target, faster
 from . import large_arrays, sample_queue
 
 STEP_ALONE = "the step alone"
@@ -35,20 +34,20 @@ def all_together(inputs: Inputs) -> list[Inputs]:
     return [inputs]
 
 
-def prefetched(inputs: Inputs, count: int) -> Any:
+def prefetched(inputs: Inputs, count: int) -> Iterable[Batch]:
     return fb.prefetch(gpu.in_turn(each_alone(inputs), count), "cuda", framework="torch")
 
 
-def borrowed(inputs: Inputs, count: int) -> Any:
+def borrowed(inputs: Inputs, count: int) -> Iterable[Batch]:
     pinned = gpu.as_tensors(each_alone(inputs), lambda tensor: tensor.pin_memory())
     return fb.prefetch(gpu.in_turn(pinned, count), "cuda", borrow=True)
 
 
-def resident(inputs: Inputs, count: int) -> Iterator[Any]:
+def resident(inputs: Inputs, count: int) -> Iterator[Batch]:
     return gpu.in_turn(gpu.as_tensors(each_alone(inputs), lambda tensor: tensor.cuda()), count)
 
 
-def queued(inputs: Inputs, count: int) -> Iterator[Any]:
+def queued(inputs: Inputs, count: int) -> Iterator[Batch]:
     size = sample_queue.BATCH
     with fb.Queue(sample_queue.CAPACITY, "cuda", framework="torch", batch_size=size) as samples:
         yield from sample_queue.exchange(

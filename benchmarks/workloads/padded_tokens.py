@@ -1,13 +1,12 @@
 """token arrays of many lengths, padded into batches"""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
 from .. import dataset_peers, datasets
 from ..datasets import STATEFUL
-from ..model import FOREBAY, Array, Case, Contender, Inputs, cpus, faster
+from ..model import FOREBAY, Array, Batch, Case, Contender, Inputs, PeerLoader, Tensor, cpus, faster
 
 
 def make_inputs() -> Inputs:
@@ -19,11 +18,11 @@ def make_inputs() -> Inputs:
     return documents
 
 
-def is_genuine(inputs: Inputs, batch: Any) -> bool:
+def is_genuine(inputs: Inputs, batch: Batch) -> bool:
     return all(np.array_equal(np.trim_zeros(row), inputs[row[0] - 1]) for row in batch[0])
 
 
-def pad_sequence(documents: list[Array]) -> Any:
+def pad_sequence(documents: list[Array]) -> Tensor:
     import torch
 
     tensors = list(map(torch.from_numpy, documents))
@@ -37,7 +36,7 @@ def pad(documents: Sequence[Array]) -> tuple[Array]:
     return (batch,)
 
 
-def tf_data(inputs: Inputs, count: int) -> Any:
+def tf_data(inputs: Inputs, count: int) -> PeerLoader:
     """It gathers from a ragged tensor, so runs no Python."""
     import tensorflow as tf
 

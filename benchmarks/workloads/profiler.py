@@ -6,14 +6,13 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from itertools import islice
-from typing import Any
 
 import numpy as np
 
 import forebay as fb
 
 from .. import datasets, peers
-from ..model import FOREBAY, NOTED, Case, Contender, Inputs, Results, Target
+from ..model import FOREBAY, NOTED, Array, Batch, Case, Contender, Inputs, Results, Sample, Target
 from . import tiny_batches, worker_processes
 
 PLAIN, PROFILED, CURED = (
@@ -27,7 +26,7 @@ WARM_UP, TIMED = EPOCH, 5 * EPOCH
 
 
 def profiled(contender: Contender) -> Contender:
-    def deliver(inputs: Inputs, count: int) -> Iterator[Any]:
+    def deliver(inputs: Inputs, count: int) -> Iterator[Batch]:
         with fb.profile():
             yield from contender.deliver(inputs, count)
 
@@ -35,7 +34,7 @@ def profiled(contender: Contender) -> Contender:
 
 
 def predicting(contender: Contender) -> Contender:
-    def deliver(inputs: Inputs, count: int) -> Iterator[Any]:
+    def deliver(inputs: Inputs, count: int) -> Iterator[Batch]:
         with fb.profile() as profile:
             batches = iter(contender.deliver(inputs, count))
             yield from islice(batches, WARM_UP + TIMED)
@@ -46,7 +45,7 @@ def predicting(contender: Contender) -> Contender:
 
 
 def with_and_without(contender: Contender) -> list[Contender]:
-    def deliver(inputs: Inputs, count: int) -> Iterator[Any]:
+    def deliver(inputs: Inputs, count: int) -> Iterator[Batch]:
         yield from contender.deliver(inputs, count)  # as the other, so that only profiling differs
 
     return [dataclasses.replace(contender, name=PLAIN, deliver=deliver), profiled(contender)]
@@ -68,7 +67,7 @@ class Slow(datasets.Labelled):
         super().__init__(length, inputs)
         self.delay_s = delay_s
 
-    def __getitem__(self, index: int) -> Any:
+    def __getitem__(self, index: int) -> Sample:
         time.sleep(self.delay_s)
         return super().__getitem__(index)
 
@@ -89,7 +88,7 @@ def cure(title: str, before: Contender, after: Contender) -> Case:
 def slow_loader(length: int, batch_s: float, workers: int, persistent: bool = True) -> Contender:
     dataset = partial(Slow, length, batch_s / BATCH)
 
-    def deliver(inputs: Inputs, count: int) -> Iterator[Any]:
+    def deliver(inputs: Inputs, count: int) -> Iterator[Batch]:
         with fb.Loader(
             dataset(inputs), BATCH, workers=workers, persistent=persistent, device="cpu"
         ) as loader:
@@ -98,8 +97,8 @@ def slow_loader(length: int, batch_s: float, workers: int, persistent: bool = Tr
     return Contender(FOREBAY, deliver)
 
 
-def slow_generator(wrap: Callable[[Iterable[Any]], Iterable[Any]]) -> Contender:
-    def batches(rows: Any, count: int) -> Iterator[Any]:
+def slow_generator(wrap: Callable[[Iterable[Batch]], Iterable[Batch]]) -> Contender:
+    def batches(rows: Array, count: int) -> Iterator[Batch]:
         for _ in range(count):
             time.sleep(0.7 * STEP_S)
             yield rows[:BATCH], np.arange(BATCH)

@@ -2,7 +2,7 @@
 
 import queue
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import chain, repeat
 from typing import Any
@@ -12,7 +12,19 @@ import numpy as np
 import forebay as fb
 
 from .. import dataset_peers, limits
-from ..model import FOREBAY, Array, Case, Contender, Inputs, Target, faster, memory_within, within
+from ..model import (
+    FOREBAY,
+    Array,
+    Batch,
+    Case,
+    Contender,
+    Inputs,
+    PeerLoader,
+    Target,
+    faster,
+    memory_within,
+    within,
+)
 
 BATCH = 64
 CAPACITY = 4 * BATCH
@@ -31,8 +43,8 @@ def make_batch(shape: tuple[int, ...]) -> Inputs:
 
 
 def exchange(
-    put: Callable[[], object], get: Callable[[], Any], producers: int, count: int
-) -> Iterator[Any]:
+    put: Callable[[], object], get: Callable[[], Batch], producers: int, count: int
+) -> Iterator[Batch]:
     """Shares `count` calls of `put` among the producers, and yields as many results of `get`."""
 
     def produce(share: int) -> None:
@@ -49,7 +61,7 @@ def exchange(
 def forebay(
     put: Callable[[fb.Queue, Inputs], object], producers: int = 1, framework: str | None = None
 ) -> Contender:
-    def deliver(inputs: Inputs, count: int) -> Iterator[Any]:
+    def deliver(inputs: Inputs, count: int) -> Iterator[Batch]:
         example = tuple(array[0] for array in inputs)
         with fb.Queue(
             CAPACITY, "cpu", framework=framework, batch_size=BATCH, example=example
@@ -78,7 +90,7 @@ def reserve_only(samples: fb.Queue, _inputs: Inputs) -> None:
 def stacked(producers: int = 1) -> Contender:
     """Holds references until the get, so unlike the others it needs the source left unchanged."""
 
-    def deliver(inputs: Inputs, count: int) -> Iterator[Any]:
+    def deliver(inputs: Inputs, count: int) -> Iterator[Batch]:
         samples: queue.Queue[tuple[Array, ...]] = queue.Queue(CAPACITY)
         whole_batch = threading.Lock()
 
@@ -97,7 +109,7 @@ def stacked(producers: int = 1) -> Contender:
 
 
 def fifo_queue(producers: int) -> Contender:
-    def deliver(inputs: Inputs, count: int) -> Iterator[Any]:
+    def deliver(inputs: Inputs, count: int) -> Iterator[Batch]:
         import tensorflow as tf
 
         tensors = [tf.constant(array) for array in inputs]  # converted once, in its favour
@@ -112,7 +124,7 @@ def fifo_queue(producers: int) -> Contender:
     return Contender(FIFO_QUEUE, deliver, ("tensorflow",))
 
 
-def tf_data(inputs: Inputs, count: int) -> Any:
+def tf_data(inputs: Inputs, count: int) -> PeerLoader:
     import tensorflow as tf
 
     samples = tf.data.Dataset.from_generator(
@@ -122,7 +134,7 @@ def tf_data(inputs: Inputs, count: int) -> Any:
     return samples.batch(BATCH, drop_remainder=True).prefetch(2)
 
 
-def data_loader(inputs: Inputs, count: int) -> Any:
+def data_loader(inputs: Inputs, count: int) -> Iterable[Batch]:
     """Without workers, which would only add a trip through shared memory."""
     from torch.utils.data import DataLoader
 

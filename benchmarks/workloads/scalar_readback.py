@@ -2,14 +2,13 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
 import forebay as fb
 
 from .. import peers
-from ..model import FOREBAY, Array, Case, Contender, Inputs, Target
+from ..model import FOREBAY, Array, Batch, Case, Contender, Inputs, Target
 
 WITH_CALLBACK = "Forebay with then()"
 
@@ -18,8 +17,8 @@ def make_inputs() -> Inputs:
     return [np.array(value) for value in np.random.default_rng(0).random(64, np.float32)]
 
 
-def logging_with(name: str, log: Callable[[Array], Any]) -> Contender:
-    def deliver(inputs: Inputs, count: int) -> Iterator[Any]:
+def logging_with(name: str, log: Callable[[Array], object]) -> Contender:
+    def deliver(inputs: Inputs, count: int) -> Iterator[Batch]:
         for loss in peers.in_turn(inputs, count):
             yield log(loss)
         fb.flush()
@@ -27,7 +26,7 @@ def logging_with(name: str, log: Callable[[Array], Any]) -> Contender:
     return Contender(name, deliver)
 
 
-def through_a_pool(inputs: Inputs, count: int) -> Iterator[Any]:
+def through_a_pool(inputs: Inputs, count: int) -> Iterator[Batch]:
     from concurrent.futures import ThreadPoolExecutor
 
     with ThreadPoolExecutor(1) as pool:
@@ -36,7 +35,7 @@ def through_a_pool(inputs: Inputs, count: int) -> Iterator[Any]:
             yield loss
 
 
-def read_and_log(loss: Array) -> Any:
+def read_and_log(loss: Array) -> object:
     future = fb.readback(loss)
     future.then(float)
     return future

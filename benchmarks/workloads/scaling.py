@@ -11,7 +11,7 @@ import numpy as np
 import forebay as fb
 
 from .. import datasets, image_loaders, photos
-from ..model import DROP_IN, FOREBAY, Array, Case, Contender, Inputs, Results, Target
+from ..model import DROP_IN, FOREBAY, Array, Batch, Case, Contender, Inputs, Results, Target
 from . import sample_queue
 
 ROWS, WIDTH = 640, 256
@@ -37,7 +37,7 @@ def make_inputs() -> Inputs:
     return [rows + ROWS * leaf for leaf in range(WIDE.leaves)]
 
 
-def is_genuine(inputs: Inputs, batch: Any) -> bool:
+def is_genuine(inputs: Inputs, batch: Batch) -> bool:
     rows = batch[0][:, 0].astype(int)
     return all(np.array_equal(leaf, x[rows]) for leaf, x in zip(batch, inputs, strict=False))
 
@@ -66,7 +66,7 @@ def prefetched(size: Size) -> Contender:
 
 
 def queued(size: Size, producers: int = 1) -> Contender:
-    def deliver(inputs: Inputs, count: int) -> Iterator[Any]:
+    def deliver(inputs: Inputs, count: int) -> Iterator[Batch]:
         batches = whole_batches(size, inputs)
         with fb.Queue(4 * size.batch, "cpu", batch_size=size.batch) as samples:
             yield from sample_queue.exchange(

@@ -11,7 +11,7 @@ import forebay as fb
 
 from .. import dataset_peers, datasets
 from ..datasets import DATA_LOADER, STATEFUL
-from ..model import DROP_IN, Array, Case, Contender, Inputs, faster
+from ..model import DROP_IN, Array, Batch, Case, Contender, Inputs, PeerLoader, faster
 
 BY_HAND = "index_select by hand"
 
@@ -21,7 +21,7 @@ def make_inputs(shape: tuple[int, ...], dtype: type) -> Inputs:
     return [rows, np.arange(len(rows))]
 
 
-def tensor_dataset(inputs: Inputs) -> Any:
+def tensor_dataset(inputs: Inputs) -> object:
     import torch
 
     return torch.utils.data.TensorDataset(*map(torch.from_numpy, inputs))
@@ -40,10 +40,10 @@ class Columns:
         return [column.take(ids, 0) for column in self.columns]
 
 
-def by_hand(batch_size: int, inputs: Inputs, count: int) -> Iterator[Any]:
+def by_hand(batch_size: int, inputs: Inputs, count: int) -> Iterator[Batch]:
     import torch
 
-    def batches() -> Iterator[Any]:
+    def batches() -> Iterator[Batch]:
         rows, labels = map(torch.from_numpy, inputs)
         while True:
             order = torch.randperm(len(rows))
@@ -54,7 +54,7 @@ def by_hand(batch_size: int, inputs: Inputs, count: int) -> Iterator[Any]:
     return islice(batches(), count)
 
 
-def tf_data(batch_size: int, inputs: Inputs, count: int) -> Any:
+def tf_data(batch_size: int, inputs: Inputs, count: int) -> PeerLoader:
     """Gathering each batch of indices is several times faster than slicing and batching."""
     import tensorflow as tf
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from itertools import cycle, islice
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,19 @@ import numpy as np
 from .. import dataset_peers, datasets
 from ..dataset_peers import Batches, Job
 from ..datasets import DATA_LOADER, STATEFUL
-from ..model import CHECKED_BATCHES, DROP_IN, Array, Case, Contender, Inputs, cpus, faster, within
+from ..model import (
+    CHECKED_BATCHES,
+    DROP_IN,
+    Array,
+    Batch,
+    Case,
+    Contender,
+    Inputs,
+    Tensor,
+    cpus,
+    faster,
+    within,
+)
 
 CACHED = "cached batches"
 CLASSES, SIDE, MARGIN = 10, 32, 8
@@ -46,23 +59,23 @@ class Augmented:
         return image, int(self.labels[row])
 
 
-def perceptron(nn: Any) -> Any:
+def perceptron(nn: ModuleType) -> Any:
     layers = [nn.Linear(3 * SIDE * SIDE, 16), nn.ReLU(), nn.Linear(16, CLASSES)]
     return nn.Sequential(nn.Flatten(), *layers)
 
 
-def convolutional(nn: Any) -> Any:
+def convolutional(nn: ModuleType) -> Any:
     layers = []
     for given, made in ((3, 32), (32, 64), (64, 64)):
         layers += [nn.Conv2d(given, made, 3, padding=1), nn.ReLU(), nn.AvgPool2d(2)]
     return nn.Sequential(*layers, nn.Flatten(), nn.Linear(64 * (SIDE // 8) ** 2, CLASSES))
 
 
-def training(make_model: Callable[[Any], Any], threads: int, loader: Contender) -> Contender:
-    def deliver(inputs: Inputs, count: int) -> Iterator[Any]:
+def training(make_model: Callable[[ModuleType], Any], threads: int, loader: Contender) -> Contender:
+    def deliver(inputs: Inputs, count: int) -> Iterator[Batch]:
         import torch
 
-        def as_tensor(leaf: Any) -> Any:
+        def as_tensor(leaf: Tensor) -> Tensor:
             if isinstance(leaf, np.ndarray):
                 return torch.from_numpy(leaf)
             return leaf if torch.is_tensor(leaf) else torch.utils.dlpack.from_dlpack(leaf)
@@ -81,12 +94,12 @@ def training(make_model: Callable[[Any], Any], threads: int, loader: Contender) 
     return replace(loader, deliver=deliver, needs=("torch", *loader.needs))
 
 
-def cached(job: Job, inputs: Inputs, count: int) -> Iterator[Any]:
+def cached(job: Job, inputs: Inputs, count: int) -> Iterator[Batch]:
     return islice(cycle(list(map(Batches(job, inputs), range(CHECKED_BATCHES)))), count)
 
 
 def contenders(
-    make_model: Callable[[Any], Any], batch_size: int, is_input_bound: bool
+    make_model: Callable[[ModuleType], Any], batch_size: int, is_input_bound: bool
 ) -> list[Contender]:
     job = Job(Augmented, batch_size, shuffle=False)
     loader = partial(datasets.data_loader, Augmented, batch_size, shuffle=False)

@@ -6,13 +6,23 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from itertools import repeat
-from typing import Any
 
 import numpy as np
 
 from .. import dataset_peers, datasets, limits
 from ..datasets import DATA_LOADER, STATEFUL, Labelled
-from ..model import DROP_IN, FOREBAY, Case, Contender, Inputs, Target, faster, within
+from ..model import (
+    DROP_IN,
+    FOREBAY,
+    Batch,
+    Case,
+    Contender,
+    Inputs,
+    Results,
+    Target,
+    faster,
+    within,
+)
 
 CACHED = "a cached batch"
 STOCK, OURS, FRESH = f"{DATA_LOADER}, 2 workers", f"{DROP_IN}, 2 workers", ", not persistent"
@@ -35,13 +45,13 @@ def in_order(inputs: Inputs, count: int) -> Iterator[Inputs]:
         yield [inputs[0][first : first + 64], np.arange(start, start + 64)]
 
 
-def cached(inputs: Inputs, count: int) -> Iterator[Any]:
+def cached(inputs: Inputs, count: int) -> Iterator[Batch]:
     import torch
 
     return repeat([torch.from_numpy(each.copy()) for each in next(in_order(inputs, 1))], count)
 
 
-def cached_beside_a_copy(inputs: Inputs, count: int) -> Iterator[Any]:
+def cached_beside_a_copy(inputs: Inputs, count: int) -> Iterator[Batch]:
     """The least that any loader must do: another process copies a batch during each step."""
     context = multiprocessing.get_context("fork")
     go = context.Semaphore(0)
@@ -62,7 +72,7 @@ def cached_beside_a_copy(inputs: Inputs, count: int) -> Iterator[Any]:
         copier.join()
 
 
-def tiny_operations(batch: Any) -> None:
+def tiny_operations(batch: Batch) -> None:
     import torch
 
     values = torch.as_tensor(batch[1][:16])
@@ -70,8 +80,8 @@ def tiny_operations(batch: Any) -> None:
         values = values + 1
 
 
-def wait_per_epoch(results: Any) -> float:
-    return float(results[FOREBAY].median(lambda t: t.seconds * t.wait_fraction)) * SHORT_EPOCH * 1e3
+def wait_per_epoch(results: Results) -> float:
+    return results[FOREBAY].median(lambda t: t.seconds * t.wait_fraction) * SHORT_EPOCH * 1e3
 
 
 IMAGES, FEW_IMAGES = partial(Labelled, 64 * 30), partial(Labelled, 64 * SHORT_EPOCH)

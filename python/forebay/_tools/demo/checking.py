@@ -1,6 +1,12 @@
 """No time is shown for loops that saw different data."""
 
 from collections.abc import Iterable
+from typing import Any
+
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+Batch = tuple[Array, Array]  # images and labels
 
 
 class DifferentDataError(RuntimeError):

@@ -11,10 +11,9 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
-from numpy.typing import NDArray
 
 from ... import Arrays, Loader
-from .checking import check_same_data
+from .checking import Array, Batch, check_same_data
 
 EPOCHS = 2  # timed, after one that is not
 ROUNDS = 3
@@ -23,9 +22,8 @@ BATCH_SIZE = 64
 WORKERS = 2
 STORED_SIDE, CROPPED_SIDE = 80, 64
 
-Batch = tuple[NDArray[Any], NDArray[Any]]
 Batches = Generator[Batch, None, None]
-Order = list[NDArray[Any]]  # the indices of each batch, over all epochs
+Order = list[Array]  # the indices of each batch, over all epochs
 
 INTRODUCTION = """
 2. fb.Loader: the same shuffled batches of {batch_size} images, made several ways
@@ -47,13 +45,13 @@ gains mainly by using other cores, and can lose if none is free."""
 class Crops:
     """A Python dataset. A sample's crop depends on its index alone, so all loops can agree."""
 
-    images: NDArray[Any]
-    labels: NDArray[Any]
+    images: Array
+    labels: Array
 
     def __len__(self) -> int:
         return len(self.labels)
 
-    def __getitem__(self, index: int) -> tuple[NDArray[Any], Any]:
+    def __getitem__(self, index: int) -> tuple[Array, np.int64]:
         margin = STORED_SIDE - CROPPED_SIDE
         top, left = divmod(index % margin**2, margin)
         crop = self.images[index, top : top + CROPPED_SIDE, left : left + CROPPED_SIDE]
@@ -119,7 +117,9 @@ def _consume(batches: Batches) -> tuple[float, int]:
     return (timed[-1] - timed[0]) / (len(timed) - 1), checksum
 
 
-def _from_loader(dataset: Crops | Arrays, workers: int | Literal["auto"] = "auto") -> Batches:
+def _from_loader(
+    dataset: object, workers: int | Literal["auto"] = "auto"
+) -> Generator[Any, None, None]:
     """Its workers persist, as the pool's do."""
     with Loader(
         dataset, BATCH_SIZE, shuffle=True, workers=workers, persistent=True, device="cpu"
@@ -128,7 +128,7 @@ def _from_loader(dataset: Crops | Arrays, workers: int | Literal["auto"] = "auto
             yield from loader
 
 
-def _stack(dataset: Crops, indices: NDArray[Any]) -> Batch:
+def _stack(dataset: Crops, indices: Array) -> Batch:
     images, labels = zip(*(dataset[index] for index in indices.tolist()), strict=True)
     return np.stack(images), np.array(labels)
 
@@ -148,5 +148,5 @@ def _start_worker(dataset: Crops) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent handles Ctrl-C
 
 
-def _stack_in_worker(indices: NDArray[Any]) -> Batch:
+def _stack_in_worker(indices: Array) -> Batch:
     return _stack(_worker_dataset, indices)

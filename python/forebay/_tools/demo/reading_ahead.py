@@ -4,20 +4,17 @@ import time
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from ... import prefetch
-from .checking import check_same_data
+from .checking import Array, Batch, check_same_data
 
 STEPS = 15
 ROUNDS = 3
 SLEEP_S = 0.012
 IMAGES_SHAPE = (16, 3, 64, 64)
 
-Batch = tuple[NDArray[Any], NDArray[Any]]
 
 INTRODUCTION = """
 1. fb.prefetch: one training loop, run two ways
@@ -41,8 +38,8 @@ nothing to gain: a gain shown there is timing noise."""
 class Scenario:
     name: str
     explanation: str
-    load: Callable[[NDArray[Any]], NDArray[Any]]
-    step: Callable[[NDArray[Any]], object]
+    load: Callable[[Array], Array]
+    step: Callable[[Array], object]
 
 
 @dataclass(frozen=True)
@@ -52,22 +49,22 @@ class Run:
     checksum: int
 
 
-def _read_slowly(images: NDArray[Any]) -> NDArray[Any]:
+def _read_slowly(images: Array) -> Array:
     time.sleep(SLEEP_S)
     return images
 
 
-def _augment(images: NDArray[Any]) -> NDArray[Any]:
+def _augment(images: Array) -> Array:
     noise = np.random.default_rng(int(images[0, 0, 0, 0])).normal(0, 0.05, images.shape)
-    augmented: NDArray[Any] = (images[..., ::-1] / 255) ** 2.2 + noise
+    augmented: Array = (images[..., ::-1] / 255) ** 2.2 + noise
     return augmented.astype(np.float16)
 
 
-def _wait_for_accelerator(_images: NDArray[Any]) -> None:
+def _wait_for_accelerator(_images: Array) -> None:
     time.sleep(SLEEP_S)
 
 
-def _compute(images: NDArray[Any]) -> None:
+def _compute(images: Array) -> None:
     activations = images / 255
     for _ in range(4):
         np.tanh(activations, out=activations)

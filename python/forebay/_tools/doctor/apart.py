@@ -30,9 +30,9 @@ class Outcome(NamedTuple):
 
 
 def call(
-    function: Callable[..., Iterable[Any]],
-    arguments: Iterable[Any],
-    patience_s: float,
+    function: Callable[..., Iterable[object]],
+    arguments: Iterable[object],
+    timeout_s: float,
     variables: Mapping[str, str] | None = None,
 ) -> Outcome:
     """`function` is at the top of its module. What it takes and yields is plain JSON."""
@@ -46,9 +46,9 @@ def call(
             env={**_DEFAULTS, **os.environ, **(variables or {})},
         )
         try:
-            failure = _describe_exit(process.wait(patience_s))
+            failure = _describe_exit(process.wait(timeout_s))
         except subprocess.TimeoutExpired:
-            failure = f"it did not finish in {patience_s:g} s"
+            failure = f"it did not finish in {timeout_s:g} s"
         finally:
             process.kill()  # and no wait: one that is stuck in the driver cannot die
         answers.seek(0)

@@ -4,7 +4,7 @@ To add one, write a function that takes a GPU's index and yields findings, and l
 """
 
 from collections.abc import Callable, Collection, Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ..._frameworks.slots_adapter import SLOT_SWITCH, uses_slots
 from . import apart, frameworks, transfers
@@ -17,7 +17,7 @@ STOP_TIMEOUT_S = 180
 class Check(NamedTuple):
     name: str
     function: Callable[..., Iterable[Finding]]
-    arguments: tuple[Any, ...] = ()  # after the GPU's index
+    arguments: tuple[object, ...] = ()  # after the GPU's index
     needs: str | None = None  # a module
     on_every_gpu: bool = False  # or on the first
     through_slots: bool = False

@@ -2,7 +2,7 @@
 
 import textwrap
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 Status = Literal["ok", "note", "warning", "skipped", "failed"]
 
@@ -15,7 +15,7 @@ class Finding(NamedTuple):
     status: Status  # only a check fails
     text: str
     advice: str | None = None
-    facts: Mapping[str, Any] = {}  # for programs: plain JSON
+    facts: Mapping[str, object] = {}  # for programs: plain JSON
 
 
 def size(count: int) -> str:

@@ -2,13 +2,15 @@
 
 import importlib
 from collections.abc import Iterator
-from typing import Any, Protocol
+from types import ModuleType
+from typing import Protocol
 
 import numpy as np
 
 import forebay as fb
 
-from ..._frameworks import imported
+from ..._frameworks import load
+from ..._frameworks.base import Array
 from ..._frameworks.slots_adapter import uses_slots
 from .. import gpus
 from . import tables
@@ -23,75 +25,75 @@ PRODUCTS = 16  # of square matrices, in a delay
 class Kit(Protocol):
     """What the check needs of a framework. Arrays are on the GPU, and no call should wait."""
 
-    def __init__(self, module: Any, gpu: int, side: int) -> None: ...
+    def __init__(self, module: ModuleType, gpu: int, side: int) -> None: ...
 
     @staticmethod
-    def has_gpu(module: Any) -> bool: ...
+    def has_gpu(module: ModuleType) -> bool: ...
 
-    def is_on_gpu(self, array: Any) -> bool: ...
+    def is_on_gpu(self, array: Array) -> bool: ...
 
-    def copy(self, array: Any, delayed: bool) -> Any:
+    def copy(self, array: Array, delayed: bool) -> Array:
         """Reads the array into a new one: at once, or after some milliseconds of other work."""
 
-    def read_back_and_spoil(self, array: Any) -> "fb.Readback":
+    def read_back_and_spoil(self, array: Array) -> "fb.Readback":
         """Reads back a copy, and then overwrites that as an optimiser would."""
 
-    def to_numpy(self, array: Any) -> Any: ...
+    def to_numpy(self, array: Array) -> Array: ...
 
 
 class _OnStreams:
     """Frameworks that show their stream are delayed by our own kernel."""
 
-    def __init__(self, module: Any, gpu: int, side: int) -> None:
+    def __init__(self, module: ModuleType, gpu: int, side: int) -> None:
         self._module, self._rig = module, gpus.rig(gpu)
         self._launches = gpus.launches_for(self._rig, DELAY_S)
 
 
 class _Torch(_OnStreams):
     @staticmethod
-    def has_gpu(module: Any) -> bool:
-        return bool(imported("torch").gpu_count())
+    def has_gpu(module: ModuleType) -> bool:
+        return bool(load("torch").gpu_count())
 
-    def is_on_gpu(self, array: Any) -> bool:
+    def is_on_gpu(self, array: Array) -> bool:
         return bool(array.is_cuda)
 
-    def copy(self, array: Any, delayed: bool) -> Any:
+    def copy(self, array: Array, delayed: bool) -> Array:
         self._rig.step(self._module.cuda.current_stream().cuda_stream, self._launches * delayed)
         return array.clone()
 
-    def read_back_and_spoil(self, array: Any) -> "fb.Readback":
+    def read_back_and_spoil(self, array: Array) -> "fb.Readback":
         state = array.clone()
         future = fb.readback(state)
         state[:1].copy_(array[-1:])
         return future
 
-    def to_numpy(self, array: Any) -> Any:
+    def to_numpy(self, array: Array) -> Array:
         return array.cpu().numpy()
 
 
 class _CuPy(_OnStreams):
     @staticmethod
-    def has_gpu(module: Any) -> bool:
-        return bool(imported("cupy").gpu_count())
+    def has_gpu(module: ModuleType) -> bool:
+        return bool(load("cupy").gpu_count())
 
-    def is_on_gpu(self, array: Any) -> bool:
+    def is_on_gpu(self, array: Array) -> bool:
         return isinstance(array, self._module.ndarray)
 
-    def copy(self, array: Any, delayed: bool) -> Any:
+    def copy(self, array: Array, delayed: bool) -> Array:
         self._rig.step(self._module.cuda.get_current_stream().ptr, self._launches * delayed)
         return array.copy()
 
-    def read_back_and_spoil(self, array: Any) -> "fb.Readback":
+    def read_back_and_spoil(self, array: Array) -> "fb.Readback":
         state = array.copy()
         future = fb.readback(state)
         state.fill(0)
         return future
 
-    def to_numpy(self, array: Any) -> Any:
+    def to_numpy(self, array: Array) -> Array:
         return array.get()
 
 
-def _slow_one(ones: Any) -> Any:
+def _slow_one(ones: Array) -> Array:
     """A one that no compiler can foresee, from a square of ones whose side is a power of two."""
     product = ones
     for _ in range(PRODUCTS):
@@ -100,53 +102,53 @@ def _slow_one(ones: Any) -> Any:
 
 
 class _Jax:
-    def __init__(self, module: Any, gpu: int, side: int) -> None:
+    def __init__(self, module: ModuleType, gpu: int, side: int) -> None:
         self._ones = module.numpy.ones((side, side), np.float32)
         self._slowly = module.jit(lambda array, ones: array * _slow_one(ones))
         self._at_once = module.jit(module.numpy.copy)
         self._spoil = module.jit(lambda array: -array, donate_argnums=0)
 
     @staticmethod
-    def has_gpu(module: Any) -> bool:
+    def has_gpu(module: ModuleType) -> bool:
         return bool(module.default_backend() == "gpu")
 
-    def is_on_gpu(self, array: Any) -> bool:
+    def is_on_gpu(self, array: Array) -> bool:
         return all(device.platform == "gpu" for device in array.devices())
 
-    def copy(self, array: Any, delayed: bool) -> Any:
+    def copy(self, array: Array, delayed: bool) -> Array:
         return self._slowly(array, self._ones) if delayed else self._at_once(array)
 
-    def read_back_and_spoil(self, array: Any) -> "fb.Readback":
+    def read_back_and_spoil(self, array: Array) -> "fb.Readback":
         state = self._at_once(array)
         future = fb.readback(state)
         self._spoil(state)
         return future
 
-    def to_numpy(self, array: Any) -> Any:
+    def to_numpy(self, array: Array) -> Array:
         return np.asarray(array)
 
 
 class _TensorFlow:
-    def __init__(self, module: Any, gpu: int, side: int) -> None:
+    def __init__(self, module: ModuleType, gpu: int, side: int) -> None:
         self._module, self._ones = module, module.ones((side, side))
 
     @staticmethod
-    def has_gpu(module: Any) -> bool:
+    def has_gpu(module: ModuleType) -> bool:
         return bool(module.config.list_logical_devices("GPU"))
 
-    def is_on_gpu(self, array: Any) -> bool:
+    def is_on_gpu(self, array: Array) -> bool:
         return "GPU" in array.backing_device
 
-    def copy(self, array: Any, delayed: bool) -> Any:
+    def copy(self, array: Array, delayed: bool) -> Array:
         return array * _slow_one(self._ones) if delayed else self._module.raw_ops.DeepCopy(x=array)
 
-    def read_back_and_spoil(self, array: Any) -> "fb.Readback":
+    def read_back_and_spoil(self, array: Array) -> "fb.Readback":
         state = self._module.Variable(array)
         future = fb.readback(state)
         state.assign_add(array, read_value=False)
         return future
 
-    def to_numpy(self, array: Any) -> Any:
+    def to_numpy(self, array: Array) -> Array:
         return array.numpy()
 
 
@@ -170,12 +172,12 @@ def check(gpu: int, name: str) -> Iterator[Finding]:
 
 
 def try_out(kit: Kit, name: str, device: str, length: int) -> Iterator[Finding]:
-    def expected(number: int) -> list[Any]:
+    def expected(number: int) -> list[Array]:
         """Exact in float32. Later batches are ragged, which JAX's slots treat differently."""
         rows = length + max(0, number - BATCHES // 2)
         return [np.arange(1, count + 1, dtype=np.float32) + 7 * number for count in (rows, 5)]
 
-    def source() -> Iterator[Any]:
+    def source() -> Iterator[list[Array]]:
         buffers = expected(BATCHES)
         for number in range(BATCHES):
             batch = []
@@ -194,7 +196,9 @@ def try_out(kit: Kit, name: str, device: str, length: int) -> Iterator[Finding]:
     read_back = [[np.array(future) for future in each] for each in futures]
     delivered = [list(map(kit.to_numpy, each)) for each in copies]
 
-    def judge(what: str, found: list[Any], wanted: list[Any], success: str) -> Finding:
+    def judge(
+        what: str, found: list[list[Array]], wanted: list[list[Array]], success: str
+    ) -> Finding:
         wrong = BATCHES - sum(
             all(map(np.array_equal, *pair)) for pair in zip(found, wanted, strict=False)
         )

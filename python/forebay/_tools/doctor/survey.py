@@ -21,7 +21,7 @@ import numpy as np
 from ... import __version__, _native, memory_stats
 from ..._sources.images.source import jpeg_decoder
 from . import apart
-from .findings import Finding, counted, size
+from .findings import Finding, Status, counted, size
 
 ROOT = Path("/")  # where /proc and /sys are found
 DRIVER_TIMEOUT_S = 60
@@ -123,7 +123,7 @@ def gpu_lines() -> Iterator[Finding]:
             advice.append("It cannot copy while it computes, so transfers will not overlap.")
         if not gpu["can_pin"]:
             advice.append("It cannot pin Forebay's blocks, so transfers take one more host copy.")
-        status: Any = "warning" if advice else "ok"
+        status: Status = "warning" if advice else "ok"
         yield Finding(f"cuda:{index}", status, text, " ".join(advice) or None, gpu)
 
 
@@ -266,7 +266,7 @@ def jpeg_line() -> Iterator[Finding]:
             "For Images at full speed, install libjpeg-turbo's headers and build Forebay again."
         )
         advice += "" if decoder else " It also needs Pillow for other formats."
-    status: Any = "note" if advice else "ok"
+    status: Status = "note" if advice else "ok"
     yield Finding("jpeg", status, decoder or "no decoder", advice, {"decoder": decoder})
 
 

@@ -2,21 +2,28 @@
 
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import Literal
 
 import numpy as np
 
 import forebay as fb
 
+from ..._frameworks.base import Array
 from .. import gpus
 from .findings import Finding
 from .transfers import WRONG_BYTES
 
 WIDTHS = (1, 7, 16, 100, 512, 1030)  # in bytes, for each alignment that the kernel tells apart
-WAYS: list[Any] = [("staged", 0), ("staged", 0.2), ("direct", 0), ("direct", 0.2)]  # cached share
+# Each method, with the share of the table that is cached.
+WAYS: list[tuple[Literal["staged", "direct"], float]] = [
+    ("staged", 0),
+    ("staged", 0.2),
+    ("direct", 0),
+    ("direct", 0.2),
+]
 
 
-def check(framework: str, device: str, to_numpy: Callable[[Any], Any]) -> Finding:
+def check(framework: str, device: str, to_numpy: Callable[[Array], Array]) -> Finding:
     random, rows = np.random.default_rng(0), gpus.sized(20_000, 50)
     ids = random.integers(0, rows, rows)
     results = []

@@ -3,9 +3,9 @@
 import math
 import sys
 from collections.abc import Sequence
-from typing import Any
 
 from ..._frameworks import kind_of
+from ..._frameworks.base import Array
 from ..._tree.walker import array_paths, flatten
 from .trace import Leaf
 
@@ -15,20 +15,20 @@ MAX_PATH_LENGTH = 200
 Gpu = tuple[str, int]  # the framework whose current stream it is, and the index
 
 
-def look_into(batch: Any) -> tuple[list[Leaf], Gpu | None]:
+def look_into(batch: object) -> tuple[list[Leaf], Gpu | None]:
     arrays, tree = flatten("profile", batch)
     leaves = [_describe(*each) for each in zip(array_paths(tree), arrays, strict=True)]
     return leaves, next(filter(None, map(_gpu_of, arrays)), None)
 
 
-def _describe(path: str, array: Any) -> Leaf:
+def _describe(path: str, array: Array) -> Leaf:
     dtype, shape = array.dtype, tuple(map(int, array.shape))
     name = str(getattr(dtype, "name", dtype)).removeprefix("torch.")
     item_bytes = dtype.itemsize if hasattr(dtype, "itemsize") else dtype.size
     return Leaf(path[:MAX_PATH_LENGTH], name, shape, math.prod(shape) * item_bytes, _place(array))
 
 
-def _place(array: Any) -> str:
+def _place(array: Array) -> str:
     kind = kind_of(type(array))
     if kind == "torch":
         name = array.device.type
@@ -41,7 +41,7 @@ def _place(array: Any) -> str:
     return {"cpu": "host", "cuda": "GPU", "": "host"}.get(name, name.upper())
 
 
-def _gpu_of(array: Any) -> Gpu | None:
+def _gpu_of(array: Array) -> Gpu | None:
     kind = kind_of(type(array))
     if kind == "torch" and array.is_cuda and sys.modules["torch"].version.cuda:
         return kind, array.device.index

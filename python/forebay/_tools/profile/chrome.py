@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Iterator
-from typing import Any
 
 from ... import _native
 from .report import Report
@@ -31,7 +30,7 @@ def render(trace: Trace, report: Report) -> Iterator[str]:
     yield "\n]}\n"
 
 
-def _events(trace: Trace) -> Iterator[dict[str, Any]]:
+def _events(trace: Trace) -> Iterator[dict[str, object]]:
     pid = 1 + trace.rank * ROWS_PER_RANK
     title = f"Forebay, rank {trace.rank}" if trace.world_size > 1 else "Forebay"
     yield {"ph": "M", "name": "process_name", "pid": pid, "args": {"name": title}}

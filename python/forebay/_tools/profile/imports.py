@@ -30,7 +30,7 @@ class ImportWatch(importlib.abc.MetaPathFinder):
         later = sys.meta_path[sys.meta_path.index(self) + 1 :]
         specs = (each.find_spec(name, *where) for each in later if hasattr(each, "find_spec"))
         spec = next(filter(None, specs), None)
-        loader: Any = spec and spec.loader
+        loader = spec.loader if spec else None
         # Such a loader serves this module alone.
         if isinstance(loader, importlib.machinery.SourceFileLoader):
             execute = loader.exec_module

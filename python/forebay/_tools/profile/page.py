@@ -5,7 +5,6 @@ import string
 from collections.abc import Iterator
 from html import escape
 from importlib import resources
-from typing import Any
 
 import numpy as np
 
@@ -81,7 +80,7 @@ def _leaves(trace: Trace) -> str:
     return "".join(rows)
 
 
-def _data(trace: Trace) -> dict[str, Any]:
+def _data(trace: Trace) -> dict[str, object]:
     """Times are microseconds."""
     gap = gap_of(trace)
     ledgers = sorted(ledgers_of_the_loop(trace), key=lambda each: -each.lost_s)

@@ -127,15 +127,7 @@ class Profile:
         )
 
     def _read(self, recording: _native.Recording, hooks: Hooks) -> Trace:
-        rank, world_size = hooks.shard()
-        return Trace.of(
-            recording,
-            pipelines=hooks.pipelines(),
-            home=self._home,
-            cpus=_native.resource_limits()[0],
-            rank=rank,
-            world_size=world_size,
-        )
+        return Trace.of(recording, hooks.pipelines(), self._home, hooks.shard())
 
 
 def check_format(operation: str, path: str | os.PathLike[str]) -> Path:

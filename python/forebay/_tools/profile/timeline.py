@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -35,7 +35,7 @@ _FAMILY_OF = np.array(
 class Row(NamedTuple):
     group: str  # a pipeline's name; empty for the loop's own rows
     label: str
-    spans: NDArray[Any]  # in order
+    spans: NDArray[np.void]  # in order
 
 
 def rows_of(trace: Trace) -> list[Row]:
@@ -65,7 +65,7 @@ def _label(family: str, track: int, home: int, is_alone: bool) -> str:
     return thread if family == "making" else family if is_alone else f"{family}, {thread}"
 
 
-def _lanes(spans: NDArray[Any]) -> Iterator[NDArray[Any]]:
+def _lanes(spans: NDArray[np.void]) -> Iterator[NDArray[np.void]]:
     if np.all(spans["begin"][1:] >= spans["end"][:-1]):
         yield spans
         return

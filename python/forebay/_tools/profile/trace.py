@@ -121,12 +121,17 @@ class Trace:
     world_size: int = 1
 
     @staticmethod
-    def of(recording: _native.Recording, **more: object) -> "Trace":
-        raw = recording.read()
+    def of(
+        recording: _native.Recording,
+        pipelines: Mapping[int, Pipeline],
+        home: int,
+        shard: tuple[int, int],
+    ) -> "Trace":
+        raw, cpus, (rank, world_size) = recording.read(), _native.resource_limits()[0], shard
         raw["spans"] = np.frombuffer(raw["spans"], SPAN)
         raw["totals"] = [Total(*each) for each in raw["totals"]]
         raw["ledgers"] = [Ledger(subject, track, **rest) for subject, track, rest in raw["ledgers"]]
-        return Trace(**raw, **more)
+        return Trace(pipelines, **raw, home=home, cpus=cpus, rank=rank, world_size=world_size)
 
     def pipeline(self, subject: int) -> Pipeline:
         return self.pipelines.get(subject) or Pipeline("other")

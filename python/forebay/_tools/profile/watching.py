@@ -1,7 +1,7 @@
 """`watch`: shows a profile a loader that is not Forebay's."""
 
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Generic, TypeVar, overload
 
 from ..._base import events
@@ -95,8 +95,8 @@ class WatchedIterator(_Forwarding, Generic[Batch]):
         return self if batches is self._watched else WatchedIterator(batches, self._origin)
 
     def __next__(self) -> Batch:
-        batches: Iterator[Batch] = self._watched
+        take: Callable[[Iterator[Batch]], Batch] = next
         if listener := events.listener:
             subject, describe = self._origin._forebay_subject, self._origin._forebay_describe
-            return listener.on_next(subject, describe, next, batches).result
-        return events.PendingCall(next, batches).result
+            return listener.on_next(subject, describe, take, self._watched).result
+        return events.PendingCall(take, self._watched).result
