@@ -346,8 +346,8 @@ def test_a_fault_reaches_every_waiter_and_a_paused_gpu_does_not_hold_up_the_exit
         """
         import sys, torch, standin
         import forebay as fb
-        from forebay import _lifetime
-        from forebay._readback import desk
+        from forebay._base import lifetime
+        from forebay._readback import dispatcher
 
         tensors = [torch.ones(1).to(f"cuda:{i}") for i in range(2)]
         standin.gate(0)
@@ -367,7 +367,7 @@ def test_a_fault_reaches_every_waiter_and_a_paused_gpu_does_not_hold_up_the_exit
             standin.gate(0)
             fb.readback(tensors[1]).then(print)
         sys.stderr = sys.stdout
-        desk.EXIT_TIMEOUT_S, _lifetime.EXIT_TIMEOUT_S = 0.05, (0.01, 0.01)
+        dispatcher.EXIT_TIMEOUT_S, lifetime.EXIT_TIMEOUT_S = 0.05, (0.01, 0.01)
         """,
         PYTHONPATH=os.pathsep.join(sys.path),
     )

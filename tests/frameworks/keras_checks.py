@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import forebay as fb
+from forebay._integrations import keras_private
 from forebay.keras import dataset
 
 X = np.random.default_rng(0).normal(size=(50, 4)).astype(np.float32)
@@ -205,6 +206,12 @@ def test_what_keras_would_ignore_is_refused(plain):
         plain[1].fit(dataset(batches_of(16)), class_weight={0: 2.0})
     with pytest.raises(ValueError, match="a batch has 4 parts"):
         plain[1].fit(dataset([(X, X, X, Y)]), verbose=0)
+
+
+def test_a_keras_that_hides_the_arguments_of_fit_is_refused(monkeypatch):
+    monkeypatch.setattr(keras_private, "EpochIterator", lambda x, **_options: x.num_batches)
+    with pytest.raises(ImportError, match="has changed how it takes a data adapter"):
+        keras_private._check_fit_arguments()
 
 
 def test_the_example_learns(capsys):

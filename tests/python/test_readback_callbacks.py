@@ -104,6 +104,18 @@ def test_the_standard_helpers_take_these_futures():
     assert asyncio.run(main()) == 6
 
 
+def test_the_truth_of_a_failed_future_is_its_error_until_exception_has_returned_that():
+    failed = number(0).then(lambda _: 1 // 0)
+    for _ in range(2):
+        with pytest.raises(ZeroDivisionError):
+            bool(failed)
+    assert isinstance(failed.exception(), ZeroDivisionError)
+    assert failed
+    zero = number(0)
+    assert zero.exception() is None
+    assert not zero
+
+
 def test_flush_waits_for_done_callbacks_and_for_what_callbacks_start():
     calls = []
 
@@ -173,7 +185,7 @@ def test_slow_callbacks_hold_the_loop_back_but_a_stuck_one_does_not(monkeypatch)
         number(i).then(lambda value: calls.append(threading.Event().wait(0.0002)))
         assert i - len(calls) <= 10
     fb.flush()
-    monkeypatch.setattr(dispatcher.current.callbacks, "_patience", 0.01)
+    monkeypatch.setattr(dispatcher.current.callbacks, "_stall_timeout", 0.01)
     with callbacks_held():
         futures = [number(i).then(int) for i in range(50)]
     assert [future.result() for future in futures] == list(range(50))
@@ -236,11 +248,11 @@ def test_exit_runs_callbacks_reports_errors_and_outlasts_a_stuck_one():
         import atexit, sys, threading
         import numpy as np
         import forebay as fb
-        from forebay import _lifetime
-        from forebay._readback import desk
+        from forebay._base import lifetime
+        from forebay._readback import dispatcher
 
         sys.stderr = sys.stdout
-        dispatcher.EXIT_TIMEOUT_S, _lifetime.EXIT_TIMEOUT_S = 0.5, (0.01, 0.01)
+        dispatcher.EXIT_TIMEOUT_S, lifetime.EXIT_TIMEOUT_S = 0.5, (0.01, 0.01)
         atexit.register(lambda: fb.readback(np.array("last words")).then(print))
         one = fb.readback(np.array(1))
         one.then(lambda _: threading.Event().wait(0.05) or print("logged"))

@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING, Literal, overload
 
 import numpy as np
 
-from .._base.warning import warn
 from .base import Array, Buffer, Device, DType, Framework, Pending, Shape, Unavailable, Unsupported
 from .deferred_rows import DeferredRows
+from .jax_private import jax_has_started
+from .releases import require_supported
 
 if TYPE_CHECKING:
     from .jax_adapter import Jax
@@ -34,7 +35,6 @@ __all__ = [
     "kind_of",
     "load",
     "owner_of",
-    "warn_of_change",
 ]
 
 SUPPORTED = ("numpy", "torch", "jax", "tensorflow", "cupy")
@@ -58,7 +58,7 @@ def load(name: str) -> Framework: ...
 def load(name: str) -> Framework:
     """Imports a framework whose arrays are to be used. Raises ImportError if it is too old."""
     framework = _find(name)
-    framework.require_supported()
+    require_supported(name)
     return framework
 
 
@@ -73,21 +73,6 @@ def imported(name: str) -> Framework | None: ...
 def imported(name: str) -> Framework | None:
     """The framework, if the program has imported it: in any release, since it may go unused."""
     return _find(name) if sys.modules.get(name) else None
-
-
-def warn_of_change(name: str, error: Exception, consequence: str) -> None:
-    """For a private name of a framework's that this release of it lacks."""
-    version = getattr(sys.modules.get(name), "__version__", "")
-    warn(
-        f"forebay: {name} {version} lacks something that Forebay uses ({error}), so {consequence}. "
-        "Upgrade whichever of the two is older."
-    )
-
-
-def jax_has_started() -> bool:
-    """Whether it has its devices, so that asking about them starts nothing."""
-    bridge = sys.modules.get("jax._src.xla_bridge")
-    return bool(getattr(bridge, "backends_are_initialized", bool)())
 
 
 def _kind_of(kind: type) -> str:

@@ -1,7 +1,5 @@
 """The interface through which the rest of Forebay uses an array library."""
 
-import re
-import sys
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from types import EllipsisType
@@ -69,14 +67,6 @@ class Framework:
     """
 
     NAME: ClassVar[str]
-    OLDEST: ClassVar[tuple[int, ...]] = ()  # the oldest supported release
-
-    def require_supported(self) -> None:
-        """Raises ImportError if the imported release is too old."""
-        version = getattr(sys.modules.get(self.NAME), "__version__", "")
-        if version and tuple(map(int, re.findall(r"\d+", version))) < self.OLDEST:
-            needed = f"{self.NAME}>={'.'.join(map(str, self.OLDEST))}"
-            raise ImportError(f"Forebay needs {needed}, and this is {version}. Upgrade it.")
 
     def __reduce__(self) -> tuple[Callable[[str], "Framework"], tuple[str]]:
         from . import load  # there is one of each, and they are compared by identity

@@ -25,7 +25,6 @@ _PER_THREAD_STREAM = 2
 
 class CuPy(Framework):
     NAME = "cupy"
-    OLDEST = (13,)
 
     @staticmethod
     @functools.cache

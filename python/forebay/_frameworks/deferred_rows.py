@@ -3,10 +3,12 @@
 import functools
 import weakref
 from collections.abc import Sequence
-from typing import Any, ClassVar, Protocol
+from typing import ClassVar, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
+
+from .base import Array, DType
 
 
 class Table(Protocol):
@@ -14,14 +16,14 @@ class Table(Protocol):
 
     id: int
     shape: tuple[int, ...]
-    dtype: Any
+    dtype: DType
     dtype_name: str | None
 
     def check_memory(self) -> None: ...
 
     def is_known_to_parent(self) -> bool: ...
 
-    def read(self, ids: NDArray[np.int64], kind: str) -> Any: ...
+    def read(self, ids: NDArray[np.int64], kind: str) -> Array: ...
 
 
 deferring: "weakref.WeakSet[Table]" = weakref.WeakSet()  # while empty, no batch has deferred rows
@@ -51,7 +53,7 @@ class DeferredRows:
         return (*self.ids.shape, *self.source.shape[1:])
 
     @property
-    def dtype(self) -> Any:
+    def dtype(self) -> DType:
         return self.source.dtype
 
     def __len__(self) -> int:
@@ -64,19 +66,19 @@ class DeferredRows:
         self.source.check_memory()
         return 0, to_device, self.source.id, self.from_device
 
-    def gather(self) -> Any:
+    def gather(self) -> Array:
         """Now, on the host: as a tensor if it stands for one, or else as NumPy's."""
         return self.source.read(self.ids, self.forebay_kind)
 
     def as_kind(self, kind: str) -> "DeferredRows":
         return defer(kind, self.source, self.ids, self.from_device)
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
+    def __array__(self, dtype: DType = None, copy: bool | None = None) -> Array:
         if copy is False:
             raise ValueError("FeatureTable: rows cannot become an array without a copy.")
         return np.asarray(self.source.read(self.ids, "numpy"), dtype)
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> tuple[object, ...]:
         return defer, (self.forebay_kind, self.source, self.ids, self.from_device)
 
     def __repr__(self) -> str:
@@ -93,7 +95,7 @@ def _type_for(kind: str) -> type[DeferredRows]:
     return type("DeferredRows", (DeferredRows,), {"__slots__": (), "forebay_kind": kind})
 
 
-def stack_rows(samples: Sequence[Any]) -> DeferredRows | None:
+def stack_rows(samples: Sequence[Array]) -> DeferredRows | None:
     """None unless all are deferred rows of one table, and of one shape."""
     first = samples[0]
     if not all(
@@ -107,5 +109,5 @@ def stack_rows(samples: Sequence[Any]) -> DeferredRows | None:
     return defer(first.forebay_kind, first.source, ids, first.from_device)
 
 
-def gathered(value: Any) -> Any:
+def gathered(value: Array) -> Array:
     return value.gather() if isinstance(value, DeferredRows) else value

@@ -12,7 +12,8 @@ from collections.abc import Callable, Collection
 from types import ModuleType
 from typing import TYPE_CHECKING, NamedTuple
 
-from . import imported, warn_of_change
+from . import imported
+from .releases import warn_of_change
 
 if TYPE_CHECKING:
     import torch

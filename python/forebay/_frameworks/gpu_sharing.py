@@ -11,8 +11,9 @@ def release_caches(gpu: int) -> None:
 
     Native code calls this, on the thread that waits for a batch, when that GPU has no room.
     """
-    for adapter in filter(None, map(imported, ("torch", "cupy"))):
-        adapter.release_cache(gpu)
+    for name in ("torch", "cupy"):
+        if framework := imported(name):
+            framework.release_cache(gpu)
 
 
 def relax_capture_mode() -> None:

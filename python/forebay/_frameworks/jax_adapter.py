@@ -1,10 +1,8 @@
 """JAX. Its arrays are made by `device_put`, which holds a host batch until it has been read."""
 
 import functools
-import sys
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, ExitStack
-from types import ModuleType
+from contextlib import AbstractContextManager
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +11,7 @@ from jax.sharding import NamedSharding, PartitionSpec, Sharding
 from jax.tree_util import PyTreeDef
 
 from .. import _native
+from . import jax_private
 from .base import (
     ApplySettings,
     Array,
@@ -41,7 +40,6 @@ class OutOfRange(OverflowError, ValueError):  # noqa: N818
 
 class Jax(Framework):
     NAME = "jax"
-    OLDEST = (0, 6, 2)
 
     @staticmethod
     @functools.cache
@@ -96,7 +94,7 @@ class Jax(Framework):
     def is_pytree(self, kind: type) -> bool:
         if hasattr(jax.tree_util, "is_tree_node"):
             return jax.tree_util.is_tree_node(kind)
-        return kind in sys.modules["jax._src.tree_util"]._registry
+        return jax_private.is_registered_pytree(kind)
 
     def open_pytree(self, node: object) -> tuple[PyTreeDef, list[object], list[object]]:
         """One level of it: its structure, and each child's key and value."""
@@ -241,13 +239,7 @@ class Jax(Framework):
         return None
 
     def thread_settings(self) -> ApplySettings:
-        options, mesh = _options(jax._src.config), _mesh(jax._src.mesh)
-
-        def apply(stack: ExitStack) -> None:
-            options(stack)
-            mesh(stack)
-
-        return apply
+        return jax_private.thread_settings()
 
 
 JAX = Jax()
@@ -310,31 +302,3 @@ def _require_values(array: Array) -> None:
         raise Unsupported("is sparse. Read back its todense(), or its indices and data.")
     if array.is_deleted():
         raise Unsupported("was donated or deleted. Read it back before the call that donates it.")
-
-
-def _options(config: ModuleType) -> ApplySettings:
-    """Options, and contexts such as the mesh. A trace in progress is kept elsewhere, and stays."""
-    native = config.config_ext
-    options = {*config.config_states.values()}
-    options.update(each for each in [*vars(config).values()] if type(each) is native.Config)
-    values = [(each, value) for each in options if (value := each.get_local()) is not native.unset]
-
-    def apply(stack: ExitStack) -> None:
-        for option, value in values:
-            if callable(option):  # its context manager also tells the runtime
-                stack.enter_context(option(value))
-            else:
-                stack.callback(option.set_local, option.swap_local(value))
-
-    return apply
-
-
-def _mesh(mesh: ModuleType) -> ApplySettings:
-    """What `with mesh:` has entered."""
-    resources = mesh.thread_resources
-    entered = list(resources.stack)
-
-    def apply(_stack: ExitStack) -> None:
-        resources.stack, resources.env = list(entered), entered[-1]
-
-    return apply

@@ -30,7 +30,6 @@ _SETTINGS = (
 
 class Keras(Framework):
     NAME = "keras"
-    OLDEST = (3,)
 
     def read_back(self, array: Array, snapshot: Snapshot) -> Pending:
         return snapshot.take(array.value)

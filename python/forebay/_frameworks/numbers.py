@@ -2,26 +2,25 @@
 
 import reprlib
 from numbers import Integral
-from typing import Any
 
 import numpy as np
 
-from . import Unsupported, foreign, load, owner_of
+from . import Array, DType, Unsupported, foreign, load, owner_of
 
 
-def plain_array(array: Any) -> Any:
+def plain_array(array: Array) -> Array:
     """Any framework's array as numbers in host memory, or None if it holds something else."""
     if owner_of(type(array)) == "dlpack":
         array = foreign.import_array(array, "numpy")
         if array is None:
             return None
-    source: Any = load(owner_of(type(array)))
+    source = load(owner_of(type(array)))
     if source.is_plain(array):
         return array
     return None if source.NAME == "numpy" else source.to_plain(array)
 
 
-def as_numbers(value: Any) -> Any:
+def as_numbers(value: object) -> Array:
     """A number, or a rectangular list of them, as an array. None for anything else."""
     if not isinstance(value, int | float | complex | np.generic | list | tuple | range):
         return None
@@ -36,7 +35,7 @@ def as_numbers(value: Any) -> Any:
     return array if array.size and load("numpy").is_plain(array) else None
 
 
-def fit_numbers(value: Any, dtype: Any) -> Any:
+def fit_numbers(value: object, dtype: DType) -> Array:
     """Converts numbers to `dtype`. Floats may be rounded; all else must come through exactly."""
     if isinstance(value, list | tuple) and not value:
         return np.empty(0, dtype)
@@ -57,5 +56,5 @@ def fit_numbers(value: Any, dtype: Any) -> Any:
     )
 
 
-def _is_inexact(dtype: Any) -> bool:
+def _is_inexact(dtype: DType) -> bool:
     return dtype.kind == "c" or "float" in dtype.name

@@ -39,7 +39,6 @@ def swap_unit(dtype: DType) -> int:
 
 class NumPy(Framework):
     NAME = "numpy"
-    OLDEST = (1, 24)
 
     @staticmethod
     @functools.cache

@@ -33,7 +33,6 @@ _NO_COPY = tf.errors.ResourceExhaustedError, tf.errors.InvalidArgumentError, tf.
 
 class TensorFlow(Framework):
     NAME = "tensorflow"
-    OLDEST = (2, 16)
 
     @staticmethod
     @functools.cache

@@ -3,7 +3,8 @@
 import contextlib
 from collections.abc import Callable, Iterator
 
-from . import imported, warn_of_change
+from . import imported
+from .releases import warn_of_change
 
 _FRAMEWORKS = ("numpy", "torch", "cupy", "jax", "tensorflow", "keras")
 

@@ -51,7 +51,6 @@ _CAPTURING = (
 
 class Torch(TorchSender):
     NAME = "torch"
-    OLDEST = (2, 6)
 
     @staticmethod
     @functools.cache

@@ -3,9 +3,12 @@
 import collections
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from .gpu_sharing import relax_capture_mode
+
+if TYPE_CHECKING:
+    from concurrent.futures import ThreadPoolExecutor
 
 _Result = TypeVar("_Result")
 
@@ -20,8 +23,8 @@ class TransferThread:
 
     def __init__(self, devices: int) -> None:
         self.settles = False  # whether a batch is delivered only once its transfer has finished
-        self._most_fences = MAX_FENCES * devices
-        self._threads: dict[str, Any] = {}
+        self._max_fences = MAX_FENCES * devices
+        self._threads: dict[str, ThreadPoolExecutor] = {}
         self._fences: collections.deque[Callable[[], None]] = collections.deque()
 
     def start(self, work: Callable[[], _Result], thread: str = "transfer") -> Callable[[], _Result]:
@@ -31,7 +34,7 @@ class TransferThread:
 
             self._threads[thread] = ThreadPoolExecutor(1, f"forebay-{thread}", relax_capture_mode)
         try:
-            return self._threads[thread].submit(work).result  # type: ignore[no-any-return]
+            return self._threads[thread].submit(work).result
         except RuntimeError:  # the main thread has ended, and another goes on training
             result = work()
             return lambda: result
@@ -44,7 +47,7 @@ class TransferThread:
             self._fences.append(self.start(functools.partial(_hold, memory, fence), "fence"))
 
     def await_fences(self) -> None:
-        while len(self._fences) > self._most_fences:
+        while len(self._fences) > self._max_fences:
             try:
                 await_fence = self._fences.popleft()
             except IndexError:  # a queue's other consumers took them

@@ -16,8 +16,6 @@ from typing import Any
 
 import keras
 import numpy as np
-from keras.src.trainers.data_adapters import data_adapter_utils
-from keras.src.trainers.data_adapters.data_adapter import DataAdapter
 
 from .._collate.padding import Padding
 from .._loader.loader import Loader
@@ -25,6 +23,7 @@ from .._prefetch.passes import is_iterable
 from .._prefetch.rewinding import always_restarts
 from .._prefetch.unread import stream_of
 from .._tree.walker import array_paths, flatten, unflatten
+from .keras_private import DataAdapter, data_adapter_utils, fit_arguments
 from .prefetch import prefetch
 
 OPERATION = "keras.dataset"
@@ -33,17 +32,17 @@ OPERATION = "keras.dataset"
 MAX_PEEKED = 16 if keras.backend.backend() == "tensorflow" else 4
 
 
-def dataset(source: Iterable[Any] | Callable[[], Iterable[Any]]) -> Any:
+def dataset(source: Iterable[object] | Callable[[], Iterable[object]]) -> DataAdapter:
     """Makes what `fit`, `evaluate` and `predict` accept, on any Keras back end.
 
     `source` is a `Loader`, or anything else that `prefetch` takes. A batch is `x`, `(x,)`,
     `(x, y)` or `(x, y, sample_weight)`.
     """
-    return _Adapter(_Source(source), source._padding if isinstance(source, Loader) else None)
+    return _Adapter(_Prefetched(source), source._padding if isinstance(source, Loader) else None)
 
 
-def _as_tuple(batch: Any) -> tuple[Any, ...]:
-    parts = tuple(batch) if type(batch) in (list, tuple) else (batch,)
+def _as_tuple(batch: object) -> tuple[object, ...]:
+    parts = tuple(batch) if type(batch) is list or type(batch) is tuple else (batch,)
     if not 1 <= len(parts) <= 3:
         raise ValueError(
             f"{OPERATION}: a batch has {len(parts)} parts. Keras takes (x,), (x, y) or (x, y, "
@@ -52,7 +51,7 @@ def _as_tuple(batch: Any) -> tuple[Any, ...]:
     return parts
 
 
-def _padded_further(batches: list[Any], paths: frozenset[str]) -> Any:
+def _padded_further(batches: list[object], paths: frozenset[str]) -> object:
     """The shapes of a later batch, since the first ones may have been padded to one length."""
     arrays, tree = flatten(OPERATION, batches[0])
     others = flatten(OPERATION, batches[-1])[0]
@@ -75,13 +74,13 @@ def _can_resume(source: object) -> bool:
 class _Pausable:
     """An iterator that seems to have ended while it is paused."""
 
-    def __init__(self, iterator: Iterator[Any]) -> None:
+    def __init__(self, iterator: Iterator[object]) -> None:
         self.iterator, self.paused = iterator, False
 
     def __iter__(self) -> "_Pausable":
         return self
 
-    def __next__(self) -> Any:
+    def __next__(self) -> object:
         if self.paused:
             raise StopIteration
         return next(self.iterator)
@@ -95,11 +94,11 @@ class _Opener:
         self.current: _Pausable | None = None
         self.resumed: _Pausable | None = None
 
-    def __call__(self) -> Iterator[Any]:
+    def __call__(self) -> Iterator[object]:
         current, self.resumed = self.resumed, None
         if current is None:
             source = self._source
-            iterator: Iterator[Any] = iter(source if is_iterable(source) else source())
+            iterator: Iterator[object] = iter(source if is_iterable(source) else source())
             reads_queue = stream_of(iterator) is not iterator
             if reads_queue:  # prefetch keeps what it has read from one, for the next pass
                 self.current = None
@@ -115,7 +114,7 @@ class _SizedOpener(_Opener):
         return len(self._source)
 
 
-class _Source:
+class _Prefetched:
     """A prefetched source, in which a pass can be set aside while another one runs.
 
     Validation may use the dataset that training is in the middle of. A prefetcher has one pass at
@@ -135,20 +134,20 @@ class _Source:
         else:  # tf.data, or the distribution, takes each batch from the host
             self.batches = prefetch(source, "cpu", framework="numpy")
 
-    def begin(self, rest: Iterator[Any]) -> Iterator[Any]:
+    def begin(self, rest: Iterator[object]) -> Iterator[object]:
         """Starts a pass, in place of one with this `rest`."""
         if self._restarts and self._opener:  # or prefetch would warn of what it had read ahead
             with contextlib.suppress(Exception):  # from a batch that nobody wants
                 self.set_aside(rest)
         return iter(self.batches)
 
-    def set_aside(self, rest: Iterator[Any]) -> Callable[[], Iterator[Any]]:
+    def set_aside(self, rest: Iterator[object]) -> Callable[[], Iterator[object]]:
         """Interrupts the current pass. The result gives what was left of it."""
         batches, opener = self.batches, self._opener
         if self._has_state:
             state = batches.state_dict()
 
-            def restore() -> Iterator[Any]:
+            def restore() -> Iterator[object]:
                 batches.load_state_dict(state)
                 return iter(batches)
 
@@ -159,7 +158,7 @@ class _Source:
         paused.paused = True
         read_ahead = list(rest)
 
-        def resume() -> Iterator[Any]:
+        def resume() -> Iterator[object]:
             opener.resumed = paused
             return itertools.chain(read_ahead, iter(batches))
 
@@ -170,7 +169,7 @@ class _Source:
 class _Reader:
     """Stands for one of Keras's iterators, for as long as Keras holds that."""
 
-    resume: Callable[[], Iterator[Any]] | None = None  # while its pass is set aside
+    resume: Callable[[], Iterator[object]] | None = None  # while its pass is set aside
 
 
 class _Passes:
@@ -180,12 +179,12 @@ class _Passes:
     an epoch, or the position that it was restored to.
     """
 
-    def __init__(self, source: _Source) -> None:
+    def __init__(self, source: _Prefetched) -> None:
         self._source = source
         self._lock = threading.Lock()  # tf.data reads on threads of its own
-        self._rest: Iterator[Any] = iter(())
-        self._peeked: list[Any] | None = None  # all of this pass so far, while that is little
-        self.most_peeked = 0
+        self._rest: Iterator[object] = iter(())
+        self._peeked: list[object] | None = None  # all of this pass so far, while that is little
+        self.max_peeked = 0
         self._rewound = False
         self._reader: Callable[[], _Reader | None] = lambda: None  # whose pass `_rest` is
 
@@ -198,7 +197,7 @@ class _Passes:
         with self._lock:
             self._peeked = self._peeked if self._rewound else None
 
-    def read(self) -> Iterator[Any]:
+    def read(self) -> Iterator[object]:
         """Begins at its first `next()`, since Keras makes iterators that it never uses."""
         reader = _Reader()
         with self._lock:
@@ -225,7 +224,7 @@ class _Passes:
             interrupted.resume = self._source.set_aside(self._rest)
         self._reader = weakref.ref(reader)
 
-    def _next(self, reader: _Reader) -> Any:
+    def _next(self, reader: _Reader) -> object:
         with self._lock:
             if reader.resume:
                 self._turn_to(reader)
@@ -235,33 +234,30 @@ class _Passes:
                 return None
             batch = next(map(_as_tuple, self._rest), None)
             if batch is not None and self._peeked is not None:
-                is_little = len(self._peeked) < self.most_peeked
+                is_little = len(self._peeked) < self.max_peeked
                 self._peeked = [*self._peeked, batch] if is_little else None
             return batch
 
 
 class _Adapter(DataAdapter):  # type: ignore[misc]
-    def __init__(self, source: _Source, padding: Padding | None) -> None:
+    def __init__(self, source: _Prefetched, padding: Padding | None) -> None:
         self._batches, self._passes, self._padding = source.batches, _Passes(source), padding
-        self._signature: Any = None
+        self._signature: object = None
         self._may_be_reset = False
         self.stats, self.close = source.batches.stats, source.batches.close
 
     @property
     def num_batches(self) -> int | None:
-        """Keras asks when it takes the dataset, and just before the end of an epoch it gives up.
-
-        Keras gives an adapter none of `fit`'s arguments, so only its frame has those that it drops.
-        """
-        given = sys._getframe(1).f_locals
-        for name in ("y", "sample_weight", "class_weight") if given.get("x") is self else ():
+        """Keras asks when it takes the dataset, and just before the end of an epoch it gives up."""
+        given = fit_arguments(self)
+        for name in ("y", "sample_weight", "class_weight"):
             if given.get(name) is not None:  # it would drop them in silence
                 raise ValueError(
                     f"{OPERATION}: Keras cannot apply {name}= to this dataset. Make each batch "
                     "(x, y, sample_weight) instead."
                 )
-        if given.get("x") is self:
-            self._passes.most_peeked = MAX_PEEKED + given.get("steps_per_execution", 1)
+        if isinstance(steps := given.get("steps_per_execution"), int):
+            self._passes.max_peeked = MAX_PEEKED + steps
         self._may_be_reset = True
         try:
             return len(self._batches)
@@ -277,24 +273,24 @@ class _Adapter(DataAdapter):  # type: ignore[misc]
 
     def on_epoch_end(self) -> None:
         (self._passes.rewind if self._may_be_reset else self._passes.forget)()
-        self._passes.most_peeked = 0  # the model is built
+        self._passes.max_peeked = 0  # the model is built
 
-    def get_numpy_iterator(self) -> Any:
+    def get_numpy_iterator(self) -> object:
         return data_adapter_utils.get_numpy_iterator(self._passes.read())
 
-    def get_torch_dataloader(self) -> Any:
+    def get_torch_dataloader(self) -> object:
         return self._passes.read()
 
-    def get_jax_iterator(self, super_batch: int | None = None) -> Any:
+    def get_jax_iterator(self, super_batch: int | None = None) -> object:
         batches = self._passes.read()
         if super_batch:
             return data_adapter_utils.super_batch_iterator(batches, super_batch, keras.ops.stack)
         return batches
 
-    def get_tf_dataset(self) -> Any:
+    def get_tf_dataset(self) -> object:
         import tensorflow as tf
 
-        def read() -> Iterator[Any]:
+        def read() -> Iterator[object]:
             return map(keras.tree.lists_to_tuples, self._passes.read())
 
         if self._signature is None:

@@ -1,7 +1,6 @@
 """Brings arrays to the host without stalling the loop, and never too early."""
 
 import time
-from typing import Any
 
 from . import dispatcher
 from .future import Readback, check_timeout, time_left, timed_out
@@ -10,7 +9,7 @@ from .snapshot import Snapshot
 __all__ = ["Readback", "flush", "readback"]
 
 
-def readback(tree: Any) -> Readback:
+def readback(tree: object) -> Readback:
     """Returns a future of `tree` on the host, with the values that its arrays have now.
 
     torch tensors come back as CPU tensors, and all other arrays as NumPy's. On a GPU, "now" is this

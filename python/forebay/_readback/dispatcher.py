@@ -97,7 +97,7 @@ class Dispatcher:
                 futures.append(future)
         return futures
 
-    def note_error(self, error: BaseException) -> None:
+    def record_error(self, error: BaseException) -> None:
         with self._lock:
             if len(self._errors) < MAX_ERRORS_KEPT:
                 self._errors[id(error)] = error

@@ -2,7 +2,6 @@
 
 import concurrent.futures
 import functools
-import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -12,6 +11,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from .._frameworks import Array, DType
 from . import dispatcher
 
 
@@ -23,7 +23,7 @@ class Part(Protocol):
     def wait(self, timeout: float | None) -> bool: ...
 
 
-def check_timeout(operation: str, timeout: Any) -> float:
+def check_timeout(operation: str, timeout: object) -> float:
     if not isinstance(timeout, Real) or timeout != timeout:
         raise TypeError(f"{operation}: timeout={timeout!r} is not a number of seconds, or None.")
     return min(float(timeout), threading.TIMEOUT_MAX / 2)
@@ -53,12 +53,12 @@ class Readback(Future[Any]):
 
     # A readback is built from its parts, by the first thread to find them all done.
     _parts: Sequence[Part] = ()
-    _build: Callable[[], Any] | None = None
+    _build: Callable[[], object] | None = None
     _held: object = None  # what the parts are reading
-    _runs_user_code = False
+    _runs_user_code = _error_was_returned = False
     _number = 0
 
-    def then(self, fn: Callable[..., Any], /, *args: Any) -> "Readback":
+    def then(self, fn: Callable[..., object], /, *args: object) -> "Readback":
         """Calls `fn(value, *args)` on the callback thread, and returns a future of what it gives.
 
         Callbacks run one at a time, in the order of these calls. If this future fails, `fn` is not
@@ -84,8 +84,13 @@ class Readback(Future[Any]):
             del self, error  # or the traceback would make a cycle
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
-        """Waits, and returns the error or None. `flush` then no longer raises it."""
-        return self._outcome("exception", timeout)
+        """Waits, and returns the error or None. `flush` then no longer raises it.
+
+        Once it has returned an error, `bool()` is True, as for any future, and does not raise.
+        """
+        error = self._outcome("exception", timeout)
+        self._error_was_returned = error is not None
+        return error
 
     def done(self) -> bool:
         """Whether `result` would return or raise at once."""
@@ -108,15 +113,13 @@ class Readback(Future[Any]):
         return int(self.result())
 
     def __bool__(self) -> bool:
-        # wait(return_when=FIRST_EXCEPTION) takes the truth of a future that has failed.
-        if self._exception is not None and sys._getframe(1).f_globals is _FUTURES_MODULE:
-            return True
-        return bool(self.result())
+        # wait(return_when=FIRST_EXCEPTION) asks for exception(), and then takes the future's truth.
+        return self._error_was_returned or bool(self.result())
 
     def __format__(self, specification: str) -> str:
         return format(self.result(), specification)
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
+    def __array__(self, dtype: DType = None, copy: bool | None = None) -> Array:
         array = np.asarray(self.result(), dtype)
         return array.copy() if copy else array
 
@@ -154,7 +157,7 @@ class Readback(Future[Any]):
         with self._condition:
             return self._condition.wait_for(self._has_ended, time_left(deadline))
 
-    def _expect(self, parts: Sequence[Part], build: Callable[[], Any]) -> None:
+    def _expect(self, parts: Sequence[Part], build: Callable[[], object]) -> None:
         here = dispatcher.current
         self._number = here.next_number()
         self._state = "RUNNING"
@@ -183,10 +186,12 @@ class Readback(Future[Any]):
         dispatcher.current.pending.pop(self, None)
 
     def _fail(self, error: BaseException) -> None:
-        dispatcher.current.note_error(error)
+        dispatcher.current.record_error(error)
         self.set_exception(error)
 
-    def _call(self, source: "Readback", fn: Callable[..., Any], args: tuple[Any, ...]) -> None:
+    def _call(
+        self, source: "Readback", fn: Callable[..., object], args: tuple[object, ...]
+    ) -> None:
         here = dispatcher.current
         if not self._has_ended():
             source._wait(None)
@@ -217,10 +222,7 @@ class Readback(Future[Any]):
             self._state = "FINISHED"
 
 
-_FUTURES_MODULE = vars(sys.modules[Future.__module__])
-
-
-def finished(value: Any) -> Readback:
+def finished(value: object) -> Readback:
     future = Readback()
     future._result, future._state = value, "FINISHED"
     return future
@@ -237,7 +239,7 @@ def _call_later(fn: Callable[[Any], object], marker: Readback, source: Readback)
         try:
             Future.add_done_callback(source, fn)  # calls it now, and logs what it raises
         except BaseException as error:
-            here.note_error(error)
+            here.record_error(error)
         marker.set_result(None)
         here.pending.pop(marker, None)
 

@@ -13,12 +13,12 @@ MAX_QUEUED = 1024
 class Worker:
     """Its thread starts with the first job. Once the interpreter is exiting, callers run their own.
 
-    With a `patience`, a full queue holds callers back only while it moves within that many
+    With a `stall_timeout`, a full queue holds callers back only while it moves within that many
     seconds: the job at its head may be waiting for one of them.
     """
 
-    def __init__(self, name: str, patience: float | None = None) -> None:
-        self._name, self._patience = name, patience
+    def __init__(self, name: str, stall_timeout: float | None = None) -> None:
+        self._name, self._stall_timeout = name, stall_timeout
         self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._room = threading.Event()
         self._starting = threading.RLock()
@@ -35,7 +35,7 @@ class Worker:
             if begun == self._stuck_at or self._closed or self.is_current():
                 return
             self._room.clear()
-            if self._jobs.qsize() >= MAX_QUEUED and not self._room.wait(self._patience):
+            if self._jobs.qsize() >= MAX_QUEUED and not self._room.wait(self._stall_timeout):
                 self._stuck_at = begun
 
     def submit(self, job: Callable[[], None]) -> None:

@@ -6,6 +6,7 @@ from types import EllipsisType
 
 from .._base.arguments import whole_number
 from .._frameworks import jax_has_started
+from .._frameworks.releases import require_supported
 from .order import OPERATION
 
 MAX_RANKS = 2**31
@@ -63,8 +64,9 @@ def _ask_frameworks() -> Shard | None:
     if torch is not None and torch.is_available() and torch.is_initialized():
         return torch.get_rank(), torch.get_world_size()
     jax = sys.modules.get("jax")
+    require_supported("jax")  # an older one cannot say whether there are other processes
     # A TPU pod's processes find each other by themselves, once JAX starts.
-    started = jax and (jax_has_started() or jax.distributed.is_initialized())
+    started = jax and (jax.distributed.is_initialized() or jax_has_started())
     if jax and started and jax.process_count() > 1:
         return jax.process_index(), jax.process_count()
     return None

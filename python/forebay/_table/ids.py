@@ -1,19 +1,22 @@
 """Reads row ids, in whatever form they come."""
 
 import reprlib
+from collections.abc import Sequence
 from numbers import Integral
-from typing import Any
+from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from .._frameworks import Unsupported, is_array, kind_of, load, owner_of
+from .._frameworks import Array, Unsupported, is_array, kind_of, load, owner_of
 from .._frameworks.numbers import plain_array
 
-_LARGEST = 2**63 - 1
+Ids: TypeAlias = Array | Sequence[int] | int | slice
+
+_MAX_ID = 2**63 - 1
 
 
-def read_ids(operation: str, ids: Any, rows: int) -> NDArray[np.int64]:
+def read_ids(operation: str, ids: Ids, rows: int) -> NDArray[np.int64]:
     """On the host, and perhaps a view. The only range that it checks is that of int64."""
     if isinstance(ids, slice):
         return np.arange(*ids.indices(rows), dtype=np.int64)
@@ -29,17 +32,17 @@ def read_ids(operation: str, ids: Any, rows: int) -> NDArray[np.int64]:
         raise TypeError(f"{operation}: the ids are {shown}. {remedy}.")
     if not isinstance(array, np.ndarray):
         array = np.from_dlpack(array.detach())
-    if name == "uint64" and array.max() > _LARGEST:
+    if name == "uint64" and array.max() > _MAX_ID:
         _check_integers(operation, array, rows)
     return np.asarray(array, np.int64)
 
 
-def is_on_gpu(ids: Any) -> bool:
+def is_on_gpu(ids: Ids) -> bool:
     kind = kind_of(type(ids))
     return kind == "cupy" or (kind == "torch" and getattr(ids, "is_cuda", False))
 
 
-def _on_host(operation: str, ids: Any) -> Any:
+def _on_host(operation: str, ids: Ids) -> Array:
     try:
         if isinstance(ids, np.ma.MaskedArray):
             raise Unsupported("has a mask. Fill it first.")
@@ -55,7 +58,7 @@ def _on_host(operation: str, ids: Any) -> Any:
         ) from None
 
 
-def _check_integers(operation: str, numbers: NDArray[Any], rows: int) -> None:
+def _check_integers(operation: str, numbers: NDArray[np.generic], rows: int) -> None:
     """For integers that no array of int64 can hold."""
     if all(isinstance(each, Integral) and not isinstance(each, bool) for each in numbers.flat):
         for position, each in enumerate(map(int, numbers.flat)):

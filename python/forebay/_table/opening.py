@@ -2,12 +2,12 @@
 
 import mmap
 import os
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from .. import _native
-from .._frameworks import Unsupported, foreign, is_array, kind_of, load, owner_of
+from .._frameworks import Array, DType, Unsupported, foreign, is_array, kind_of, load, owner_of
 from .._sources.memory_rows import rows_in_memory
 from .._sources.npy import NpyFile, Origin
 from . import OPERATION
@@ -17,7 +17,7 @@ _LAZY_LIBRARIES = ("dask", "h5py", "zarr")
 
 class Contents(NamedTuple):
     shape: tuple[int, ...]
-    dtype: Any
+    dtype: DType
     dtype_name: str | None  # None unless it holds numbers, which alone can leave the host
     kind: str  # the framework whose array it was
     file: Origin | None
@@ -26,14 +26,14 @@ class Contents(NamedTuple):
 class Anchor:
     """Where a tensor's bytes lie. Once torch has moved them, the table's rows are a stale copy."""
 
-    def __init__(self, tensor: Any) -> None:
+    def __init__(self, tensor: Array) -> None:
         self._tensor, self._address = tensor, tensor.data_ptr()
 
     def holds(self) -> bool:
         return bool(self._tensor.data_ptr() == self._address)
 
 
-def open_rows(given: Any) -> tuple[Contents, _native.Rows, Anchor | None]:
+def open_rows(given: Array) -> tuple[Contents, _native.Rows, Anchor | None]:
     """Copies nothing that is an array already."""
     if isinstance(given, str | bytes | os.PathLike):
         given = NpyFile(given)
@@ -42,19 +42,19 @@ def open_rows(given: Any) -> tuple[Contents, _native.Rows, Anchor | None]:
         return Contents(given.shape, given.dtype, name, "numpy", given._origin), given._rows, None
 
     array, kind = _as_array(given), kind_of(type(given))
-    shape, dtype, adapter = tuple(array.shape), array.dtype, load(owner_of(type(array)))
-    if not adapter.is_plain(array):
+    shape, dtype, owner = tuple(array.shape), array.dtype, load(owner_of(type(array)))
+    if not owner.is_plain(array):
         rows = _native.Rows.in_memory(OPERATION, array.view(), 0)
         return Contents(shape, dtype, None, "numpy", None), rows, None
     if isinstance(dtype, np.dtype) and not dtype.isnative:
         dtype = dtype.newbyteorder("=")
-    kind = adapter.NAME if kind == "dlpack" else kind
-    contents = Contents(shape, dtype, adapter.dtype_name(dtype), kind, None)
-    anchor = Anchor(array) if adapter.NAME == "torch" else None
+    kind = owner.NAME if kind == "dlpack" else kind
+    contents = Contents(shape, dtype, owner.dtype_name(dtype), kind, None)
+    anchor = Anchor(array) if owner.NAME == "torch" else None
     return contents, rows_in_memory(OPERATION, array), anchor
 
 
-def allocation_of(given: object) -> tuple[int, int]:
+def allocation_of(given: Array) -> tuple[int, int]:
     """The address and size of all the memory that an array is a view of, as far as it shows."""
     bounds = 0, 0
     while isinstance(given, np.ndarray | memoryview):
@@ -62,7 +62,7 @@ def allocation_of(given: object) -> tuple[int, int]:
             bounds = given.ctypes.data, given.nbytes
         given = given.base if isinstance(given, np.ndarray) else given.obj
     if owner_of(type(given)) == "torch":
-        storage = given.untyped_storage()  # type: ignore[attr-defined]
+        storage = given.untyped_storage()
         return storage.data_ptr(), storage.nbytes()
     if isinstance(given, bytes | bytearray | mmap.mmap):
         whole = np.frombuffer(given, np.uint8)
@@ -70,7 +70,7 @@ def allocation_of(given: object) -> tuple[int, int]:
     return bounds
 
 
-def _as_array(given: Any) -> Any:
+def _as_array(given: Array) -> Array:
     """NumPy's own array, or a plain tensor."""
     owner, problem = owner_of(type(given)), None
     try:
@@ -87,8 +87,7 @@ def _as_array(given: Any) -> Any:
         if owner == "dlpack" and is_array(type(given)):
             array = foreign.import_array(given, "numpy")
         if owner_of(type(array)) == "torch":
-            torch: Any = load("torch")
-            array = torch.to_plain(array)
+            array = load("torch").to_plain(array)
         else:
             array = np.asarray(given if array is None else array)
     except Unsupported as refusal:

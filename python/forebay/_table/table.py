@@ -6,21 +6,23 @@ import sys
 import time
 import warnings
 import weakref
+from collections.abc import Sequence
 from typing import Any, Literal, TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 
 from .. import _native
 from .._base import lifetime
 from .._base.memory import parse_size
-from .._frameworks import Unsupported, kind_of
+from .._frameworks import Array, Device, DType, Unsupported, kind_of
 from .._frameworks.deferred_rows import DeferredRows, defer, deferring, gathered, stack_rows
 from .._pipeline.context import PipelineContext
 from .._transfer.unpacker import Unpacker
 from . import OPERATION
-from .ids import is_on_gpu, read_ids
+from .ids import Ids, is_on_gpu, read_ids
 from .opening import allocation_of, open_rows
-from .source import Source
+from .storage import TableStorage
 
 _METHODS = ("auto", "staged", "direct")  # as the native table numbers them
 
@@ -50,13 +52,13 @@ class FeatureTable:
 
     def __init__(
         self,
-        array_or_path: Any,
-        device: Any = "auto",
+        array_or_path: Array | str | os.PathLike[str],
+        device: Device = "auto",
         *,
         framework: str | None = None,
         method: Literal["auto", "staged", "direct"] = "auto",
         device_cache: int | str = 0,
-        hot: Any = None,
+        hot: Ids | None = None,
     ) -> None:
         if not isinstance(method, str) or method not in _METHODS:
             raise ValueError(
@@ -68,116 +70,116 @@ class FeatureTable:
         contents, rows, anchor = open_rows(array_or_path)
         if hot is not None:
             hot = read_ids(f"{OPERATION}: hot", hot, contents.shape[0]).ravel()
-        dispatcher = _Dispatcher(device, framework)
-        placement = dispatcher.context.placement
-        kind = dispatcher.settle(contents.kind, contents.dtype_name)
+        gatherer = _Gatherer(device, framework)
+        placement = gatherer.context.placement
+        kind = gatherer.choose_framework(contents.kind, contents.dtype_name)
         gpu = placement.gpus[0] if placement.gpus and contents.dtype_name else None
         whole = allocation_of(array_or_path) if method == "direct" else (0, 0)
         core = _native.Table(
             OPERATION, rows, 0, gpu, _METHODS.index(method), cache_bytes, hot, whole
         )
-        self._join(Source(contents, core.id(), os.getpid(), core), kind, dispatcher)
-        self._source.anchor = anchor
+        self._attach(TableStorage(contents, core.id(), os.getpid(), core), kind, gatherer)
+        self._storage.anchor = anchor
 
         placement.issue_warning()
         if reason := core.fallback_reason():
             warnings.warn(f"{OPERATION}: {reason}", stacklevel=2)
-        elif (cache_bytes or method == "direct") and dispatcher.is_bypassed():
+        elif (cache_bytes or method == "direct") and gatherer.is_bypassed():
             warnings.warn(
                 f"{OPERATION}: {placement.framework} takes rows to {placement.device} itself, so "
                 'device_cache and method="direct" have no effect.',
                 stacklevel=2,
             )
 
-    def _join(self, source: Source, kind: str | None, dispatcher: "_Dispatcher | None") -> None:
-        self._source, self._kind, self._own_dispatcher = source, kind, dispatcher
-        self._born = time.monotonic()
+    def _attach(
+        self, storage: TableStorage, kind: str | None, gatherer: "_Gatherer | None"
+    ) -> None:
+        self._storage, self._kind, self._own_gatherer = storage, kind, gatherer
+        self._created_at = time.monotonic()
         self._last_stats: dict[str, Any] | None = None
-        _tables[source.id] = self
+        _tables[storage.id] = self
 
     @property
-    def _dispatcher(self) -> "_Dispatcher | None":
+    def _gatherer(self) -> "_Gatherer | None":
         """None in any process but the one that made the table."""
-        return self._own_dispatcher if self._source.home == os.getpid() else None
+        return self._own_gatherer if self._storage.home == os.getpid() else None
 
     @property
     def shape(self) -> tuple[int, ...]:
         """The number of rows, and then a row's shape."""
-        return self._source.shape
+        return self._storage.shape
 
     @property
-    def dtype(self) -> Any:
+    def dtype(self) -> DType:
         """That of the array it was given, in native byte order."""
-        return self._source.dtype
+        return self._storage.dtype
 
     @property
-    def device(self) -> Any:
+    def device(self) -> Device:
         """Where `table[ids]` delivers: "cpu", or a name such as "cuda:0"."""
-        dispatcher = self._dispatcher
-        return (
-            dispatcher.context.placement.device if dispatcher and self._source.dtype_name else "cpu"
-        )
+        gatherer = self._gatherer
+        return gatherer.context.placement.device if gatherer and self._storage.dtype_name else "cpu"
 
     @property
     def framework(self) -> str | None:
         """What `table[ids]` delivers. None until the first ids have decided it."""
-        dispatcher = self._dispatcher
-        return dispatcher.context.placement.framework if dispatcher else self._kind
+        gatherer = self._gatherer
+        return gatherer.context.placement.framework if gatherer else self._kind
 
     def __len__(self) -> int:
-        return self._source.shape[0]
+        return self._storage.shape[0]
 
-    def __getitem__(self, ids: Any) -> Any:
+    def __getitem__(self, ids: Ids) -> Array:
         """A new array of these rows, on the device. `ids` has any shape, and may be on a GPU."""
         if isinstance(ids, tuple):
             raise TypeError(f"{OPERATION}: only the first axis takes ids. Index the result.")
-        rows, dispatcher = self._defer(ids, read_ids(OPERATION, ids, len(self))), self._dispatcher
-        if dispatcher is None or self._source.dtype_name is None:
+        rows, gatherer = self._defer(ids, read_ids(OPERATION, ids, len(self))), self._gatherer
+        if gatherer is None or self._storage.dtype_name is None:
             return rows.gather()
         try:
-            result = dispatcher.deliver(rows)
+            result = gatherer.deliver(rows)
         except RuntimeError:
-            self._source.check_open()  # another thread may have closed it since
+            self._storage.check_open()  # another thread may have closed it since
             raise
-        dispatcher.context.placement.issue_warning()
+        gatherer.context.placement.issue_warning()
         return result
 
-    def rows(self, ids: Any) -> Any:
+    def rows(self, ids: Ids) -> Array:
         """A leaf that stands for `table[ids]` in a batch. It checks the ids, and keeps a copy."""
         operation = f"{OPERATION}.rows"
         numbers = np.array(read_ids(operation, ids, len(self)), order="C")
         _native.check_ids(operation, numbers.ravel(), len(self))
         if sys.modules.get("torch") is not None:
-            _teach_torch()
-        deferring.add(self._source)
+            _register_collation()
+        deferring.add(self._storage)
         return self._defer(ids, numbers)
 
-    def _defer(self, given: Any, ids: Any) -> DeferredRows:
-        self._source.check_open()
+    def _defer(self, given: Ids, ids: NDArray[np.int64]) -> DeferredRows:
+        self._storage.check_open()
         kind = self._kind or kind_of(type(given))
-        if kind == "dlpack" or self._source.dtype_name is None:
+        if kind == "dlpack" or self._storage.dtype_name is None:
             kind = "numpy"
-        return defer(kind, self._source, ids, is_on_gpu(given))
+        return defer(kind, self._storage, ids, is_on_gpu(given))
 
     def stats(self) -> dict[str, Any]:
         """Totals over `table[ids]` and every pipeline in this process. The manual explains each."""
         if self._last_stats is not None:
             return dict(self._last_stats)
-        dispatcher, core = self._dispatcher, self._source.core
-        stats = (dispatcher.context.counters if dispatcher else _native.Counters(OPERATION)).read()
+        gatherer, core = self._gatherer, self._storage.core
+        stats = (gatherer.context.counters if gatherer else _native.Counters(OPERATION)).read()
         stats |= core.stats() if core else {}
         stats["pinned"] = core is not None and core.is_mapped()
-        stats["elapsed_s"] = time.monotonic() - self._born
+        stats["elapsed_s"] = time.monotonic() - self._created_at
         return stats
 
     @lifetime.unless_finalizing
     def close(self) -> None:
         """Gives back the cache, and lets go of the array. Further use raises `Closed`."""
-        if not self._source.closed:
+        if not self._storage.closed:
             self._last_stats = self.stats()
-        if dispatcher := self._dispatcher:
-            dispatcher.close()
-        self._source.close()
+        if gatherer := self._gatherer:
+            gatherer.close()
+        self._storage.close()
 
     def __enter__(self: _Self) -> _Self:
         return self
@@ -185,8 +187,8 @@ class FeatureTable:
     def __exit__(self, *_exception: object) -> None:
         self.close()
 
-    def __reduce__(self) -> Any:
-        return _find_table, (self._source, self._kind)
+    def __reduce__(self) -> tuple[object, ...]:
+        return _find_table, (self._storage, self._kind)
 
     def __repr__(self) -> str:
         return (
@@ -194,10 +196,10 @@ class FeatureTable:
         )
 
 
-class _Dispatcher:
+class _Gatherer:
     """Serves `table[ids]`, through a lane for each thread that is gathering."""
 
-    def __init__(self, device: Any, framework: str | None) -> None:
+    def __init__(self, device: Device, framework: str | None) -> None:
         self.context = PipelineContext(OPERATION, device, framework, 0, ())
         self._packer = self.context.new_packer()
         self._idle: list[tuple[_native.Lane, _native.BatchWriter]] = []
@@ -207,7 +209,7 @@ class _Dispatcher:
                 "each, over the same array."
             )
 
-    def settle(self, kind: str, dtype_name: str | None) -> str | None:
+    def choose_framework(self, kind: str, dtype_name: str | None) -> str | None:
         """The framework of the rows of such a table, unless the ids are to decide it."""
         placement = self.context.placement
         if dtype_name is None:
@@ -226,7 +228,7 @@ class _Dispatcher:
         placement = self.context.placement
         return not placement.gpus and "cpu" not in str(placement.device).lower()
 
-    def deliver(self, rows: DeferredRows) -> Any:
+    def deliver(self, rows: DeferredRows) -> Array:
         staged, modes, spec = self._packer.pack(rows)
         try:
             lane, writer = self._idle.pop()
@@ -249,22 +251,22 @@ class _Dispatcher:
         self._idle.clear()
 
 
-def _find_table(source: Source, kind: str | None) -> FeatureTable:
-    table = _tables.get(source.id)
+def _find_table(storage: TableStorage, kind: str | None) -> FeatureTable:
+    table = _tables.get(storage.id)
     if table is None:
         table = FeatureTable.__new__(FeatureTable)
-        table._join(source, kind, None)
+        table._attach(storage, kind, None)
     return table
 
 
 @functools.cache
-def _teach_torch() -> None:
+def _register_collation() -> None:
     from .._frameworks import torch_private
 
     torch_private.add_collation(DeferredRows, _collate_for_torch)
 
 
-def _collate_for_torch(samples: Any, **_options: Any) -> Any:
+def _collate_for_torch(samples: Sequence[object], **_options: object) -> object:
     """As NumPy's rows would, they become tensors."""
     from torch.utils.data import default_collate
 

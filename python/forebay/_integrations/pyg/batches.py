@@ -6,17 +6,19 @@ from typing import Any, Literal
 
 from torch_geometric.data import Data, HeteroData
 
+from ..._frameworks import Device
 from ..._prefetch.prefetcher import Prefetcher
 from ..._table.table import FeatureTable
 
 OPERATION = "pyg.prefetch"
 
+Group = str | tuple[str, str, str] | None  # a node type or an edge type, if the graph has types
 Tables = FeatureTable | Mapping[Any, FeatureTable]
 
 
 def prefetch(
-    loader: Iterable[Any],
-    device: Any = "auto",
+    loader: Iterable[object],
+    device: Device = "auto",
     *,
     depth: int | Literal["auto"] = "auto",
     keep_on_host: Iterable[str | int] = (),
@@ -54,7 +56,7 @@ def prefetch(
     )
 
 
-def _check_type(name: str, group: Any, graph: Any) -> None:
+def _check_type(name: str, group: Group, graph: HeteroData) -> None:
     known = [*graph.node_types, *graph.edge_types]
     if group not in known:
         raise ValueError(
@@ -65,10 +67,10 @@ def _check_type(name: str, group: Any, graph: Any) -> None:
 class _Filled:
     """The loader, with deferred rows in its batches."""
 
-    def __init__(self, loader: Any, tables: Mapping[str, Tables]) -> None:
+    def __init__(self, loader: Iterable[object], tables: Mapping[str, Tables]) -> None:
         vars(self).update(_loader=loader, _tables=tables)
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[object]:
         return map(self._fill, self._loader)
 
     def __len__(self) -> int:
@@ -77,10 +79,10 @@ class _Filled:
     def __getattr__(self, name: str) -> Any:
         return getattr(vars(self)["_loader"], name)
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         setattr(self._loader, name, value)
 
-    def _fill(self, batch: Any) -> Any:
+    def _fill(self, batch: object) -> object:
         if not isinstance(batch, Data | HeteroData):
             raise TypeError(
                 f"{OPERATION}: the loader gave a {type(batch).__name__}, not a Data or HeteroData. "
@@ -102,14 +104,16 @@ class _Filled:
 
 
 class _FilledOnce(_Filled):
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[object]:
         return self
 
-    def __next__(self) -> Any:
+    def __next__(self) -> object:
         return self._fill(next(self._loader))
 
 
-def _stores(batch: Any, name: str, given: Tables) -> list[tuple[Any, Any, FeatureTable]]:
+def _stores(
+    batch: Data | HeteroData, name: str, given: Tables
+) -> list[tuple[Group, Data, FeatureTable]]:
     """A type that was not sampled is left out."""
     if isinstance(batch, HeteroData) != isinstance(given, Mapping):
         wanted = "one table" if isinstance(given, Mapping) else "a dict of tables by node type"

@@ -3,15 +3,14 @@
 import math
 import multiprocessing.context
 import os
-import warnings
 import weakref
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from .. import _native
-from .._frameworks import Unsupported, load
+from .._base.warning import warn
+from .._frameworks import Array, Buffer, Unsupported, load
 from .._frameworks.deferred_rows import pickled_tables
 from .._sources.npy import open_again
 from . import OPERATION
@@ -19,10 +18,10 @@ from .opening import Anchor, Contents
 
 _HEAVY_FORK_BYTES = 1 << 30
 
-_sources: "weakref.WeakValueDictionary[int, Source]" = weakref.WeakValueDictionary()
+_storages: "weakref.WeakValueDictionary[int, TableStorage]" = weakref.WeakValueDictionary()
 
 
-class Source:
+class TableStorage:
     """It pickles as its id and a description. Only a file can be read where that arrives."""
 
     def __init__(self, contents: Contents, number: int, home: int, core: _native.Table | None):
@@ -30,7 +29,7 @@ class Source:
         self.shape, self.dtype, self.dtype_name = contents[:3]
         self.closed = self.has_warned_of_forks = False
         self.anchor: Anchor | None = None
-        _sources[number] = self
+        _storages[number] = self
 
     def check_open(self) -> None:
         if self.closed:
@@ -54,7 +53,7 @@ class Source:
         """In a worker: whether its rows can travel as ids."""
         return self.dtype_name is not None and self.home != os.getpid()
 
-    def read(self, ids: NDArray[np.int64], kind: str) -> Any:
+    def read(self, ids: NDArray[np.int64], kind: str) -> Array:
         """On the host: as a tensor for "torch", if they are numbers, or else as NumPy's."""
         self.check_open()
         if self.core is None:
@@ -63,52 +62,51 @@ class Source:
                 "are never pickled. In a worker, return table.rows(ids), or start it with fork. "
                 "Elsewhere, make the table in this process, or from a .npy file."
             )
-        adapter = load("torch" if kind == "torch" and self.dtype_name else "numpy")
+        framework = load("torch" if kind == "torch" and self.dtype_name else "numpy")
         try:
-            dtype = adapter.dtype_named(self.dtype_name) if self.dtype_name else self.dtype
+            dtype = framework.dtype_named(self.dtype_name) if self.dtype_name else self.dtype
         except Unsupported as problem:
             raise TypeError(f"{OPERATION}: the table {problem}") from None
         shape = (*ids.shape, *self.shape[1:])
         size = math.prod(shape) * dtype.itemsize
         if size >= _native.BIG_LEAF_BYTES:
-            target = _native.pooled_memory(OPERATION, size)
-            rows = adapter.wrap(target, shape, dtype, False)
+            target: Buffer = _native.pooled_memory(OPERATION, size)
+            rows = framework.wrap(target, shape, dtype, False)
         else:
-            rows, target = adapter.empty(shape, dtype, None, False)
+            rows, target = framework.empty(shape, dtype, None, False)
         self.core.read(ids.ravel(), target)
         return rows
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> tuple[object, ...]:
         self.check_memory()
         if multiprocessing.context.get_spawning_popen():
             pickled_tables.add(self)
-        return _find_source, (self.contents, self.id, self.home)
+        return _find_storage, (self.contents, self.id, self.home)
 
 
-def _find_source(contents: Contents, number: int, home: int) -> Source:
-    if (known := _sources.get(number)) is not None:
+def _find_storage(contents: Contents, number: int, home: int) -> TableStorage:
+    if (known := _storages.get(number)) is not None:
         known.check_memory()
         return known
     core = None
     if contents.file:
         rows = open_again(contents.file)._rows
         core = _native.Table(OPERATION, rows, number, None, 0, 0, None)
-    return Source(contents, number, home, core)
+    return TableStorage(contents, number, home, core)
 
 
 def _warn_of_fork() -> None:
-    for reference in _sources.valuerefs():
-        source = reference()
-        if source is None or source.has_warned_of_forks or source.core is None:
+    for reference in _storages.valuerefs():
+        storage = reference()
+        if storage is None or storage.has_warned_of_forks or storage.core is None:
             continue
-        size = math.prod(source.shape) * source.dtype.itemsize
-        if size >= _HEAVY_FORK_BYTES and source.core.burdens_forks():
-            source.has_warned_of_forks = True
-            warnings.warn(
+        size = math.prod(storage.shape) * storage.dtype.itemsize
+        if size >= _HEAVY_FORK_BYTES and storage.core.burdens_forks():
+            storage.has_warned_of_forks = True
+            warn(
                 f"{OPERATION}: each fork copies the {size / 2**30:.1f} GiB of this table, which is "
                 "pinned for direct reads. Call tensor.share_memory_() before making it, start "
-                'workers with "spawn", or pass method="staged".',
-                stacklevel=2,
+                'workers with "spawn", or pass method="staged".'
             )
 
 
