@@ -42,19 +42,19 @@ class DeferredRows:
     Only `shape`, `dtype` and `len()` are public. `np.asarray` gathers it at once, on the host.
     """
 
-    __slots__ = ("from_device", "ids", "source")
+    __slots__ = ("from_device", "ids", "table")
     forebay_kind: ClassVar[str]  # the framework whose array it stands for
 
-    def __init__(self, source: Table, ids: NDArray[np.int64], from_device: bool) -> None:
-        self.source, self.ids, self.from_device = source, ids, from_device
+    def __init__(self, table: Table, ids: NDArray[np.int64], from_device: bool) -> None:
+        self.table, self.ids, self.from_device = table, ids, from_device
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return (*self.ids.shape, *self.source.shape[1:])
+        return (*self.ids.shape, *self.table.shape[1:])
 
     @property
     def dtype(self) -> DType:
-        return self.source.dtype
+        return self.table.dtype
 
     def __len__(self) -> int:
         if not self.shape:
@@ -63,30 +63,30 @@ class DeferredRows:
 
     def mode(self, to_device: bool) -> tuple[int, bool, int, bool]:
         """For a lane that is given the ids."""
-        self.source.check_memory()
-        return 0, to_device, self.source.id, self.from_device
+        self.table.check_memory()
+        return 0, to_device, self.table.id, self.from_device
 
     def gather(self) -> Array:
         """Now, on the host: as a tensor if it stands for one, or else as NumPy's."""
-        return self.source.read(self.ids, self.forebay_kind)
+        return self.table.read(self.ids, self.forebay_kind)
 
     def as_kind(self, kind: str) -> "DeferredRows":
-        return defer(kind, self.source, self.ids, self.from_device)
+        return defer(kind, self.table, self.ids, self.from_device)
 
     def __array__(self, dtype: DType = None, copy: bool | None = None) -> Array:
         if copy is False:
             raise ValueError("FeatureTable: rows cannot become an array without a copy.")
-        return np.asarray(self.source.read(self.ids, "numpy"), dtype)
+        return np.asarray(self.table.read(self.ids, "numpy"), dtype)
 
     def __reduce__(self) -> tuple[object, ...]:
-        return defer, (self.forebay_kind, self.source, self.ids, self.from_device)
+        return defer, (self.forebay_kind, self.table, self.ids, self.from_device)
 
     def __repr__(self) -> str:
         return f"<deferred rows of a forebay.FeatureTable, shape={self.shape}, dtype={self.dtype}>"
 
 
-def defer(kind: str, source: Table, ids: NDArray[np.int64], from_device: bool) -> DeferredRows:
-    return _type_for(kind)(source, ids, from_device)
+def defer(kind: str, table: Table, ids: NDArray[np.int64], from_device: bool) -> DeferredRows:
+    return _type_for(kind)(table, ids, from_device)
 
 
 @functools.cache
@@ -100,13 +100,13 @@ def stack_rows(samples: Sequence[Array]) -> DeferredRows | None:
     first = samples[0]
     if not all(
         isinstance(each, DeferredRows)
-        and each.source is first.source
+        and each.table is first.table
         and each.ids.shape == first.ids.shape
         for each in samples
     ):
         return None
     ids = np.array([each.ids for each in samples])
-    return defer(first.forebay_kind, first.source, ids, first.from_device)
+    return defer(first.forebay_kind, first.table, ids, first.from_device)
 
 
 def gathered(value: Array) -> Array:

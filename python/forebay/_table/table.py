@@ -270,6 +270,6 @@ def _collate_for_torch(samples: Sequence[object], **_options: object) -> object:
     """As NumPy's rows would, they become tensors."""
     from torch.utils.data import default_collate
 
-    if (stacked := stack_rows(samples)) is not None and stacked.source.dtype_name:
+    if (stacked := stack_rows(samples)) is not None and stacked.table.dtype_name:
         return stacked.as_kind("torch")
     return default_collate(list(map(gathered, samples)))

@@ -36,7 +36,7 @@ def plan_leaf(
     """
     mode: Mode
     if isinstance(array, DeferredRows):
-        dtype = str(array.source.dtype_name)
+        dtype = str(array.table.dtype_name)
         to_device = placement is not None and placement.uploads(target, dtype)
         staged, mode, channels_last = array.ids, array.mode(to_device), False
     else:

@@ -95,7 +95,7 @@ class Packer:
         spec = BatchSpec(plan, tree, tuple(warnings))
         if signature is None:
             spec.moves = Movable in map(type, arrays)
-            spec.tables = [each.source for each in arrays if isinstance(each, DeferredRows)]
+            spec.tables = [each.table for each in arrays if isinstance(each, DeferredRows)]
         elif not (holds_some or self.borrow or placement.by_path):
             may_keep = self.keep.paths or any(placement.leaves_host(t.framework) for t in targets)
             kept = [target.kept for target in targets] if may_keep else None
@@ -112,7 +112,7 @@ class Packer:
         if placement.tensors_only and kind_of(type(array)) != "torch":
             return _hold(copy.copy(gathered(array)))
         if (owner := owner_of(type(array))) == "dlpack":
-            if isinstance(array, DeferredRows) and array.source.dtype_name:
+            if isinstance(array, DeferredRows) and array.table.dtype_name:
                 return array
             if isinstance(array := self._import(array, target), HeldLeaf):
                 return array

@@ -145,7 +145,7 @@ def _has_tensordict(tree: TreeSpec) -> bool:
 def _convert(array: Array, requested: str | None, target: str) -> Array:
     if isinstance(array, DeferredRows):
         # An object of its own for each place that it stands in
-        return array.as_kind(target) if array.source.is_known_to_parent() else array.gather()
+        return array.as_kind(target) if array.table.is_known_to_parent() else array.gather()
     if owner_of(type(array)) == "dlpack":
         importer = requested if kind_of(type(array)) == "dlpack" else target
         view = foreign.import_array(array, importer)
@@ -199,7 +199,7 @@ class _Pickler(pickle.Pickler):
 
     def _reduce_rows(self, rows: DeferredRows) -> object:
         """The ids travel, and the parent gathers."""
-        if rows.source.dtype_name is None or not rows.source.is_known_to_parent():
+        if rows.table.dtype_name is None or not rows.table.is_known_to_parent():
             return _itself, (rows.gather(),)
         return self._leave_gap(rows, self._targets.get(id(rows)) or Target(rows.forebay_kind, True))
 
