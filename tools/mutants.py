@@ -49,7 +49,7 @@ PYTHON_FILES = [
         ],
     ),
     ("_frameworks/slots_adapter.py", FENCES, ["tests/python/test_errands.py"]),
-    ("_errands.py", FENCES, ["tests/python/test_errands.py"]),
+    ("_frameworks/transfer_thread.py", FENCES, ["tests/python/test_errands.py"]),
     (
         "_frameworks/jax_adapter.py",
         {"block_until_ready"},
@@ -194,8 +194,8 @@ def check_cpp(only: str) -> list[bool]:
     if not any(only in str(site.path) for site in sites):
         return []
     # These meet no event, and are slow when unoptimised.
-    left_out = "CopyJob.*:Shuffles.*:Schedules.*:Stacks.*:Wires.*:*/Gather.*:*/Files.*"
-    left_out += ":ManyCores.*:*/LargeCrews.*"
+    left_out = "CopyJob.*:Shuffles.*:KeyedSamplers.*:Stacks.*:Connections.*:*/Gather.*:*/Files.*"
+    left_out += ":ManyCores.*:*/LargeWorkerPools.*:ComposedRows.*"
     command = [str(build_cpp()), "--gtest_fail_fast", f"--gtest_filter=-{left_out}"]
     require_pass(*run(command, {}))
     caught = []

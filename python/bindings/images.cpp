@@ -15,14 +15,16 @@
 #include "loader.hpp"
 #include "ops/image/jpeg.hpp"
 #include "ops/image/markers.hpp"
-#include "sources/image_gatherer.hpp"
+#include "sources/image_source.hpp"
+#include "sources/native_executor.hpp"
 #include "threaded.hpp"
 
 namespace forebay::python {
 namespace {
 
 using namespace nb::literals;
-using detail::ImageGatherer;
+using detail::ImageSource;
+using detail::NativeExecutor;
 
 struct PyImageSet {
   nb::object owners;  // of the names, their bounds and the labels
@@ -30,16 +32,21 @@ struct PyImageSet {
 };
 
 struct PyImageGatherer {
-  nb::object images;  // it outlives the threads
-  Threaded<ImageGatherer> gatherer;
+  nb::object images;    // it outlives the threads
+  ImageSource* source;  // the executor's
+  Threaded<NativeExecutor> executor;
+
+  void fail_fallback(std::uint64_t number, const detail::BadSample& error) const {
+    const WithoutGil released;
+    executor->end_fallback(number, [&](const detail::SampleTask& /*task*/) { throw error; });
+  }
 };
 
 std::span<const std::uint8_t> bytes_in(const nb::bytes& bytes) {
   return {static_cast<const std::uint8_t*>(bytes.data()), bytes.size()};
 }
 
-nb::bytes copy_of_file(const detail::ByteBuffer& file) {
-  const auto bytes = file.bytes();
+nb::bytes copy_of_file(detail::ByteView bytes) {
   PyObject* copy =
       PyBytes_FromStringAndSize(reinterpret_cast<const char*>(bytes.data()), std::ssize(bytes));
   if (copy != nullptr) return nb::steal<nb::bytes>(copy);
@@ -62,12 +69,11 @@ detail::DecodedImage decoded_image_of(const nb::tuple& image) {
 // A fallback decode that cannot be passed on fails here, or its batch would never come.
 template <class Next>
 nb::object pass_on_fallback(PyImageGatherer& self, const Next& next) {
-  while (const std::optional<ImageGatherer::FallbackDecode> fallback = next()) {
+  while (const std::optional<NativeExecutor::FallbackDecode> fallback = next()) {
     try {
-      return nb::make_tuple(fallback->number, fallback->key, copy_of_file(*fallback->file));
-    } catch (const detail::BadImage& error) {
-      const WithoutGil released;
-      self.gatherer->fail_fallback(fallback->number, error);
+      return nb::make_tuple(fallback->number, fallback->key, copy_of_file(fallback->task->bytes));
+    } catch (const detail::BadSample& error) {
+      self.fail_fallback(fallback->number, error);
     }
   }
   return nb::none();
@@ -81,7 +87,7 @@ void bind_bad_image(nb::module_& module) {
       [](const std::exception_ptr& error, void* payload) {
         try {
           std::rethrow_exception(error);
-        } catch (const detail::BadImage& problem) {
+        } catch (const detail::BadSample& problem) {
           PyErr_SetObject(static_cast<PyObject*>(payload),
                           nb::make_tuple(problem.code, problem.what()).ptr());
         }
@@ -97,17 +103,18 @@ void make_image_set(PyImageSet* self, const nb::bytes& prefix, const nb::bytes& 
                     std::optional<std::array<std::array<float, 3>, 2>> gain_and_bias,
                     bool decodes_jpeg) {
   const ArrayView view = view_of(bounds, 0);
-  detail::ImageFiles files{
+  detail::FileList files{
       {prefix.c_str(), prefix.size()},
       {names.c_str(), names.size()},
       {static_cast<const std::int64_t*>(view.data), static_cast<std::size_t>(view.shape.at(0))},
       page_cache};
-  detail::ImageOptions image_options{.crop_options = {size[0], size[1], random_crop, resize, scale,
-                                                      ratio, random_flip, exif_rotate},
-                                     .decodes_jpeg = decodes_jpeg};
-  if (gain_and_bias) image_options.normalisation = {(*gain_and_bias)[0], (*gain_and_bias)[1]};
-  new (self) PyImageSet{nb::make_tuple(names, bounds, labels),
-                        {std::move(files), rows_of(labels), image_options}};
+  detail::ImageOptions options{
+      .crop = {size[0], size[1], random_crop, resize, scale, ratio, random_flip, exif_rotate},
+      .decodes_jpeg = decodes_jpeg};
+  if (gain_and_bias) options.normalisation = {(*gain_and_bias)[0], (*gain_and_bias)[1]};
+  new (self)
+      PyImageSet{nb::make_tuple(names, bounds, labels),
+                 {std::make_shared<detail::FileBytes>(std::move(files)), rows_of(labels), options}};
 }
 
 void bind_image_set(nb::module_& module) {
@@ -115,20 +122,19 @@ void bind_image_set(nb::module_& module) {
       .def("__init__", make_image_set, "prefix"_a, "names"_a, "bounds"_a, "labels"_a,
            "page_cache"_a, "size"_a, "random_crop"_a, "resize"_a, "scale"_a, "ratio"_a,
            "random_flip"_a, "exif_rotate"_a, "gain_and_bias"_a.none(), "decodes_jpeg"_a)
-      .def_prop_ro(
-          "exif_rotate",
-          [](const PyImageSet& self) { return self.set.image_options.crop_options.exif_rotate; })
+      .def_prop_ro("exif_rotate",
+                   [](const PyImageSet& self) { return self.set.options.crop.exif_rotate; })
       .def("from_file",
            [](const PyImageSet& self, std::int64_t index, std::uint64_t key,
               nb::handle target) -> nb::object {
              auto* to = static_cast<std::byte*>(destination_of(target));
-             detail::ByteBuffer file;
+             detail::ByteBuffer buffer;
+             detail::ByteView file;
              bool decoded = false;
              {
                const WithoutGil released;
-               self.set.files.read(index, file);
-               decoded =
-                   detail::ImageDecoder(self.set.image_options).from_file(file.bytes(), key, to);
+               file = self.set.files->read(index, buffer);
+               decoded = detail::ImageDecoder(self.set.options).from_file(file, key, to);
              }
              if (decoded) return nb::none();
              return copy_of_file(file);
@@ -139,21 +145,19 @@ void bind_image_set(nb::module_& module) {
             const detail::DecodedImage decoded = decoded_image_of(image);
             auto* to = static_cast<std::byte*>(destination_of(target));
             const WithoutGil released;
-            detail::ImageDecoder(self.set.image_options).from_pixels(decoded, key, to);
+            detail::ImageDecoder(self.set.options).from_pixels(decoded, key, to);
           })
       .def("reduction",
            [](const PyImageSet& self, const nb::tuple& header, std::uint64_t key) {
-             return choose_window(self.set.image_options.crop_options, image_header_of(header), key)
-                 .reduction();
+             return choose_window(self.set.options.crop, image_header_of(header), key).reduction();
            })
       .def("decode_crops",
            [](const PyImageSet& self, const std::vector<std::int64_t>& indices, std::uint64_t key) {
              const WithoutGil released;
-             detail::ImageDecoder decoder(self.set.image_options);
-             detail::ByteBuffer file;
+             detail::ImageDecoder decoder(self.set.options);
+             detail::ByteBuffer buffer;
              for (const std::int64_t index : indices) {
-               self.set.files.read(index, file);
-               std::ignore = decoder.decode_crop(file.bytes(), key++);
+               std::ignore = decoder.decode_crop(self.set.files->read(index, buffer), key++);
              }
            });
 }
@@ -163,49 +167,53 @@ void bind_image_gatherer(nb::module_& module) {
       .def("__init__",
            [](PyImageGatherer* self, nb::handle lane, const nb::object& images, nb::handle sampler,
               std::size_t threads, bool skips, const std::vector<bool>& to_device) {
-             auto gatherer = std::make_unique<ImageGatherer>(
-                 lane_of(lane), nb::cast<PyImageSet&>(images).set, sampler_of(sampler),
-                 ImageGatherer::Options{threads, skips, to_device.at(0), to_device.at(1)});
-             new (self) PyImageGatherer{images, {lane_of(lane)->operation(), std::move(gatherer)}};
+             const auto source = std::make_shared<ImageSource>(
+                 nb::cast<PyImageSet&>(images).set, sampler_of(sampler),
+                 ImageSource::Options{threads, skips, to_device.at(0), to_device.at(1)});
+             auto executor = std::make_unique<NativeExecutor>(lane_of(lane), source, threads);
+             new (self) PyImageGatherer{
+                 images, source.get(), {lane_of(lane)->operation(), std::move(executor)}};
            })
       .def("help",
            [](PyImageGatherer& self) {
              const WithoutGil released;
-             return self.gatherer->help();
+             return self.executor->help();
            })
       .def("open_fallback",
            [](PyImageGatherer& self) {
-             return pass_on_fallback(self, [&] { return self.gatherer->open_fallback(); });
+             return pass_on_fallback(self, [&] { return self.executor->open_fallback(); });
            })
       .def("take_fallback",
            [](PyImageGatherer& self) {
              return pass_on_fallback(self, [&] {
                const WithoutGil released;
-               return self.gatherer->take_fallback();
+               return self.executor->take_fallback();
              });
            })
       .def("finish_fallback",
            [](PyImageGatherer& self, std::uint64_t number, const nb::tuple& image) {
              const detail::DecodedImage decoded = decoded_image_of(image);
              const WithoutGil released;
-             self.gatherer->finish_fallback(number, decoded);
+             self.executor->end_fallback(number, [&](const detail::SampleTask& task) {
+               self.source->write(task, decoded);
+             });
            })
       .def("fail_fallback",
            [](PyImageGatherer& self, std::uint64_t number, int code, const std::string& problem) {
-             const WithoutGil released;
-             self.gatherer->fail_fallback(number, detail::BadImage(problem, code));
+             self.fail_fallback(number, detail::BadSample(problem, code));
            })
       .def("failures",
            [](PyImageGatherer& self, detail::Ticket ticket) {
+             self.executor.check_process();
              nb::list listed;
-             for (const auto& [index, error] : self.gatherer->failures(ticket)) {
+             for (const auto& [index, error] : self.source->failures(ticket)) {
                listed.append(nb::make_tuple(index, error.code, error.what()));
              }
              return listed;
            })
       .def("stop", [](PyImageGatherer& self) {
         const WithoutGil released;
-        self.gatherer->stop();
+        self.executor->stop();
       });
 }
 

@@ -16,9 +16,10 @@
 #include "look_up.hpp"
 #include "ops/composed_rows.hpp"
 #include "ops/file_rows.hpp"
-#include "sources/gatherer.hpp"
 #include "sources/keyed_sampler.hpp"
+#include "sources/native_executor.hpp"
 #include "sources/queued_sampler.hpp"
+#include "sources/row_source.hpp"
 #include "threaded.hpp"
 #include "workers/worker_pool.hpp"
 
@@ -37,7 +38,7 @@ struct PyKeyedSampler {
 };
 
 struct PyQueuedSampler {
-  std::shared_ptr<detail::QueuedSampler> picks;
+  std::shared_ptr<detail::QueuedSampler> sampler;
 };
 
 struct PyRows {
@@ -47,7 +48,7 @@ struct PyRows {
 
 struct PyGatherer {
   nb::object sources;  // they outlive the threads
-  Threaded<detail::Gatherer> gatherer;
+  Threaded<detail::NativeExecutor> executor;
 };
 
 std::string to_string(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
@@ -131,10 +132,10 @@ void bind_rows(nb::module_& module) {
       });
 }
 
-detail::Gatherer::Pick pick_from(nb::handle order) {
+detail::RowSource::Pick pick_from(nb::handle order) {
   if (nb::isinstance<PyQueuedSampler>(order)) {
-    return [picks = nb::cast<PyQueuedSampler&>(order).picks](Ticket ticket, auto& ids) {
-      picks->take(ticket, ids);
+    return [sampler = nb::cast<PyQueuedSampler&>(order).sampler](Ticket ticket, auto& ids) {
+      sampler->take(ticket, ids);
     };
   }
   return [sampler = nb::cast<PyKeyedSampler&>(order).sampler](Ticket ticket, auto& ids) {
@@ -149,29 +150,31 @@ void bind_gatherer(nb::module_& module) {
              new (self) PyQueuedSampler{std::make_shared<detail::QueuedSampler>(rows)};
            })
       .def("put", [](PyQueuedSampler& self, Ticket ticket, nb::handle ids) {
-        return self.picks->put(ticket, ids_of(ids));
+        return self.sampler->put(ticket, ids_of(ids));
       });
 
   nb::class_<PyGatherer>(module, "Gatherer")
       .def("__init__",
            [](PyGatherer* self, nb::handle lane, const nb::tuple& sources,
               const std::vector<bool>& to_device, nb::handle order, std::size_t threads) {
-             std::vector<detail::Gatherer::Field> fields;
+             std::vector<detail::RowSource::Field> fields;
              for (const nb::handle source : sources) {
                fields.push_back({nb::cast<PyRows&>(source).rows, to_device.at(fields.size())});
              }
-             auto gatherer = std::make_unique<detail::Gatherer>(lane_of(lane), std::move(fields),
-                                                                pick_from(order), threads);
-             new (self) PyGatherer{sources, {lane_of(lane)->operation(), std::move(gatherer)}};
+             auto rows =
+                 std::make_shared<detail::RowSource>(std::move(fields), pick_from(order), threads);
+             auto executor =
+                 std::make_unique<detail::NativeExecutor>(lane_of(lane), std::move(rows), threads);
+             new (self) PyGatherer{sources, {lane_of(lane)->operation(), std::move(executor)}};
            })
       .def("help",
            [](PyGatherer& self) {
              WithoutGil released(WithoutGil::kWhenSlow);
-             self.gatherer->help(released.wait());
+             self.executor->help(released.wait());
            })
       .def("stop", [](PyGatherer& self) {
         const WithoutGil released;
-        self.gatherer->stop();
+        self.executor->stop();
       });
 }
 

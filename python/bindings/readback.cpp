@@ -12,7 +12,7 @@
 #include "core/layout.hpp"
 #include "gil.hpp"
 #include "ops/copy.hpp"
-#include "pipeline/runtime.hpp"
+#include "readback/downloader.hpp"
 
 namespace forebay::python {
 namespace {
@@ -67,7 +67,7 @@ class PyDownloads {
     owners_.emplace(number, std::move(owner));
     try {
       WithoutGil released;
-      return {detail::Runtime::get().downloader(gpu).start(
+      return {detail::Runtime::get().service<Downloader>(gpu).start(
           sources, reinterpret_cast<Stream>(stream), released.wait(),
           [inbox = inbox_, number] { inbox->change([&] { inbox->done.push_back(number); }); })};
     } catch (...) {
@@ -163,8 +163,8 @@ void bind_readback(nb::module_& module) {
       .def("close", &PyDownloads::close);
   module.def("prepare_download", [](int gpu, std::uintptr_t stream) {
     WithoutGil released;
-    detail::Runtime::get().downloader(gpu).prepare(reinterpret_cast<Stream>(stream),
-                                                   released.wait());
+    detail::Runtime::get().service<Downloader>(gpu).prepare(reinterpret_cast<Stream>(stream),
+                                                            released.wait());
   });
   module.def("dense_address", &dense_address);
   module.def("snapshot", &snapshot_in_block);

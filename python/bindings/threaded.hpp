@@ -26,8 +26,10 @@ class Threaded {
     owned_.reset();
   }
 
+  void check_process() const { fork_guard_.check(operation_); }  // throws in a forked child
+
   T* operator->() const {
-    fork_guard_.check(operation_);
+    check_process();
     return owned_.get();
   }
 

@@ -16,6 +16,7 @@
 #include "lane.hpp"
 #include "referents.hpp"
 #include "stacker.hpp"
+#include "table/deferred.hpp"
 #include "table/table.hpp"
 #include "workers/worker_client.hpp"
 
@@ -122,8 +123,10 @@ class PyBatchWriter {
     }
     const bool starts_gpu = inputs.to_device && !std::exchange(gpu_started_, true);
     WithoutGil released(inputs.big() || starts_gpu);
-    writer_.put(inputs.all, [&] {
-      if (inputs.big()) released.poll();
+    writer_.put(inputs.all, [&](detail::Lane& lane, detail::Ticket ticket, auto staged) {
+      detail::commit_with_rows(lane, ticket, std::move(staged), [&] {
+        if (inputs.big()) released.poll();
+      });
     });
   }
 

@@ -37,7 +37,7 @@ class WaitHooks {
   virtual void check() = 0;
 };
 
-// How one blocking call may end early: at a deadline, or because its hook throws.
+// How one blocking call may end early: at a deadline, or because one of its hooks throws.
 class Wait {
  public:
   static constexpr std::chrono::milliseconds kCheckPeriod{50};

@@ -53,10 +53,10 @@ void LaneWriter::begin_collation() {
   open_->making.emplace(lane_->counters().source, trace::Kind::kCollate);
 }
 
-void LaneWriter::put(std::span<Input> inputs, const std::function<void()>& poll) {
+void LaneWriter::put(std::span<Input> inputs, const Commit& commit_deferred) {
   open_ticket().making.reset();
   adopt_drafts(inputs);
-  stage(*lane_, open_ticket().ticket, inputs, poll);
+  stage(*lane_, open_ticket().ticket, inputs, commit_deferred);
   end_ticket();
 }
 

@@ -51,7 +51,7 @@ class LaneWriter final : public BatchWriter {
 
   // Waits for room, and gives the same ticket until one of the next three has ended it.
   Ticket claim(const Wait& wait);
-  void put(std::span<Input> inputs, const std::function<void()>& poll = {});
+  void put(std::span<Input> inputs, const Commit& commit_deferred = {});
   void fail(std::exception_ptr error);
   void finish();
 

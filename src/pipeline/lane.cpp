@@ -11,8 +11,7 @@
 namespace forebay::detail {
 namespace {
 
-// One would do, but another thread may take the memory first, or have begun a try before it is
-// free.
+// One would do, but another thread may take the memory first, or begin a try before it is free.
 constexpr int kMaxCacheReleases = 2;
 
 bool is_refusal(const std::exception_ptr& error) {
@@ -306,7 +305,7 @@ void Lane::stop_awaiting_uploads() {
 }
 
 // Only the first upload that is outstanding is tried again. A fault is final, and the uploader no
-// longer has the staged batch.
+// longer has the batch.
 void Lane::retry_refused() {
   const std::size_t first = options_.stores ? std::max(answered_, popped_) - popped_ : 0;
   if (first >= entries_.size() || !entries_[first].is_refused()) return;

@@ -59,7 +59,7 @@ class Lane : public std::enable_shared_from_this<Lane> {
     std::shared_ptr<const StagedBatch> staged;
   };
 
-  // Throws DeviceError if the device cannot be had. Starts no GPU until a staged batch needs it.
+  // Throws DeviceError if the device cannot be had. Starts no GPU until a batch needs it.
   static std::shared_ptr<Lane> open(Runtime& runtime, LaneOptions options);
 
   // Waits for room. Throws Timeout, or Closed, which is also the answer past the end.
@@ -74,13 +74,11 @@ class Lane : public std::enable_shared_from_this<Lane> {
   // stores. Throws Closed or Timeout, or the fault() if it would have to wait. If the device has no
   // room for the batch, the frameworks are first asked for their cached memory, on this thread.
   [[nodiscard]] std::optional<Front> front(const Wait& wait = {});
-  // Does nothing unless that ticket is the front. A staged batch that was no batch is not
-  // `counted`.
+  // Does nothing unless that ticket is the front. One that held only a message is not `counted`.
   void pop(Ticket ticket, bool counted = true);
 
-  // In a lane that stores and settles: waits until at most `most` staged batches are still on the
-  // host. False at the deadline. Rethrows the failure that holds them up, having tried as front()
-  // does.
+  // In a lane that stores and settles: waits until at most `most` batches are still on the host.
+  // False at the deadline. Rethrows the failure that holds them up, having tried as front() does.
   [[nodiscard]] bool await_uploads(std::size_t most, const Wait& wait);
   void stop_awaiting_uploads();  // those calls return true from now on
 
@@ -162,9 +160,8 @@ class Lane : public std::enable_shared_from_this<Lane> {
   std::condition_variable arrival_;
   std::deque<Entry> entries_;  // from ticket popped_ on
   Ticket popped_ = 0;
-  Ticket submitted_ =
-      0;  // the uploader gets staged batches in order, so the front never waits for a slot
-  Ticket answered_ = 0;  // the staged batches before this one are on the device
+  Ticket submitted_ = 0;  // the uploader gets batches in order, so the front never waits for a slot
+  Ticket answered_ = 0;   // the batches before this one are on the device
   std::optional<Ticket> end_;
   Ticket limit_ = UINT64_MAX;
   std::size_t waiting_producers_ = 0;

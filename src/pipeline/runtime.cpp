@@ -39,7 +39,7 @@ Runtime::Runtime(const ResourceLimits& limits, std::size_t pinned_limit)
 Runtime::~Runtime() {
   for (const auto& [index, uploader] : uploaders_) uploader->stop();
   for (const auto& [index, uploader] : uploaders_) uploader->slots().abandon_draining();
-  for (const auto& [index, downloader] : downloaders_) downloader->stop();
+  for (const auto& [key, service] : services_) service->stop();
   for (const auto& [index, uploader] : uploaders_) uploader->gpu().releaser().await_idle();
   blocks_.reset();
 }
@@ -83,16 +83,16 @@ Uploader& Runtime::uploader(std::string_view operation, int index) {
   return *uploaders_.at(index);
 }
 
-Downloader& Runtime::downloader(int index) {
-  if (const Lock lock(mutex_); downloaders_.contains(index)) return *downloaders_.at(index);
+GpuService& Runtime::find_service(std::string_view operation, ServiceKey key,
+                                  const MakeService& make) {
+  if (const Lock lock(mutex_); services_.contains(key)) return *services_.at(key);
   const Lock starting(start_mutex_);
-  if (!downloaders_.contains(index)) {
-    const Driver& driver = driver_for(Downloader::kOperation, index);
-    auto downloader = std::make_unique<Downloader>(driver, index, *blocks_, threads_);
+  if (!services_.contains(key)) {
+    auto service = make(driver_for(operation, key.second));
     const Lock lock(mutex_);
-    downloaders_.emplace(index, std::move(downloader));
+    services_.emplace(key, std::move(service));
   }
-  return *downloaders_.at(index);
+  return *services_.at(key);
 }
 
 MemoryStats Runtime::memory_stats() const {
@@ -101,8 +101,8 @@ MemoryStats Runtime::memory_stats() const {
   for (const auto& [index, uploader] : uploaders_) {
     stats.device_bytes += uploader->gpu().allocated_bytes();
   }
-  for (const auto& [index, downloader] : downloaders_) {
-    stats.device_bytes += downloader->gpu().allocated_bytes();
+  for (const auto& [key, service] : services_) {
+    stats.device_bytes += service->gpu().allocated_bytes();
   }
   return stats;
 }

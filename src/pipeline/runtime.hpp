@@ -1,9 +1,12 @@
 #pragma once
 
+#include <functional>
 #include <map>
 #include <memory>
 #include <mutex>
 #include <string_view>
+#include <typeindex>
+#include <utility>
 
 #include "core/fork.hpp"
 #include "core/resource_limits.hpp"
@@ -13,9 +16,17 @@
 #include "memory/block_pool.hpp"
 #include "memory/user_pins.hpp"
 #include "pipeline/uploader.hpp"
-#include "readback/downloader.hpp"
 
 namespace forebay::detail {
+
+// Work for one GPU that another folder keeps in the runtime, such as the downloader.
+class GpuService {
+ public:
+  virtual ~GpuService() = default;
+
+  virtual void stop() = 0;  // afterwards it uses no block
+  [[nodiscard]] virtual const Gpu& gpu() const = 0;
+};
 
 // Everything that pipelines share. Callable from any thread; must outlive them and their batches.
 class Runtime {
@@ -48,12 +59,22 @@ class Runtime {
 
   // The first call for a GPU takes up its primary context, which can take seconds.
   [[nodiscard]] Uploader& uploader(std::string_view operation, int index);
-  [[nodiscard]] Downloader& downloader(int index);
+  template <class Service>
+  [[nodiscard]] Service& service(int index) {
+    const auto make = [&](const Driver& driver) {
+      return std::make_unique<Service>(driver, index, *blocks_, threads_);
+    };
+    return static_cast<Service&>(find_service(Service::kOperation, {typeid(Service), index}, make));
+  }
 
   [[nodiscard]] MemoryStats memory_stats() const;
 
  private:
+  using ServiceKey = std::pair<std::type_index, int>;
+  using MakeService = std::function<std::unique_ptr<GpuService>(const Driver&)>;
+
   const Driver& driver_for(std::string_view operation, int index);
+  GpuService& find_service(std::string_view operation, ServiceKey key, const MakeService& make);
 
   const ForkGuard fork_guard_;
   ThreadPool threads_;
@@ -65,7 +86,7 @@ class Runtime {
   std::unique_ptr<Driver> driver_;
   mutable std::mutex mutex_;  // changing the maps takes both; reading them, either
   std::map<int, std::unique_ptr<Uploader>> uploaders_;
-  std::map<int, std::unique_ptr<Downloader>> downloaders_;
+  std::map<ServiceKey, std::unique_ptr<GpuService>> services_;
 };
 
 }  // namespace forebay::detail

@@ -6,7 +6,6 @@
 
 #include "core/layout.hpp"
 #include "ops/copy.hpp"
-#include "table/deferred.hpp"
 
 namespace forebay::detail {
 namespace {
@@ -99,7 +98,7 @@ Layout lay_out(BlockSource& blocks, std::span<const Input> inputs) {
 }
 
 void stage(Lane& lane, Ticket ticket, std::span<const Input> inputs,
-           const std::function<void()>& poll) {
+           const Commit& commit_deferred) {
   std::optional<Stopwatch::Interval> copying(lane.counters().copy);
   for (const Input& input : inputs) dense_bytes(lane.operation(), input.view);
   LaneBlocks blocks(lane);
@@ -108,8 +107,9 @@ void stage(Lane& lane, Ticket ticket, std::span<const Input> inputs,
 
   // Big leaves for one GPU are copied last, so that their upload can follow close behind.
   // Deferred rows come later still, and take their place.
-  const auto defers = [](const Input& input) { return input.deferral.table != 0; };
-  if (lane.shards() > 1 || std::ranges::any_of(inputs, defers)) layout.trailing_bytes = 0;
+  const bool defers =
+      std::ranges::any_of(inputs, [](const Input& input) { return input.deferral.table != 0; });
+  if (lane.shards() > 1 || defers) layout.trailing_bytes = 0;
   CopyJob first;
   CopyJob last;
   for (std::size_t i = 0; i < inputs.size(); ++i) {
@@ -122,7 +122,8 @@ void stage(Lane& lane, Ticket ticket, std::span<const Input> inputs,
   first.run(lane.runtime().threads());
   if (layout.trailing_bytes == 0) {
     copying.reset();
-    return commit_with_rows(lane, ticket, std::move(layout.staged), poll);
+    if (defers) return commit_deferred(lane, ticket, std::move(layout.staged));
+    return lane.commit(ticket, std::move(layout.staged));
   }
 
   std::size_t total = 0;

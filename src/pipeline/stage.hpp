@@ -62,10 +62,12 @@ struct Layout {
 // Reads no input's data.
 Layout lay_out(BlockSource& blocks, std::span<const Input> inputs);
 
-// Copies the inputs into pooled blocks and commits them. Afterwards, only borrowed memory is still
-// in use. If it throws, the ticket is still open. `poll` may throw, to end a gather of deferred
-// rows.
+// Commits a batch that has deferred leaves. If it throws, the ticket is still open.
+using Commit = std::function<void(Lane&, Ticket, std::shared_ptr<StagedBatch>)>;
+
+// Copies the inputs into pooled blocks and commits them: through `commit_deferred`, if any has a
+// deferral. Afterwards, only borrowed memory is still in use. If it throws, the ticket stays open.
 void stage(Lane& lane, Ticket ticket, std::span<const Input> inputs,
-           const std::function<void()>& poll = {});
+           const Commit& commit_deferred = {});
 
 }  // namespace forebay::detail

@@ -3,10 +3,12 @@
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
+#include <exception>
 #include <memory>
 #include <span>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "core/thread_pool.hpp"
@@ -14,6 +16,7 @@
 #include "forebay/batch.hpp"
 #include "memory/block_pool.hpp"
 #include "memory/slot_pool.hpp"
+#include "pipeline/device_op.hpp"
 
 namespace forebay::detail {
 
@@ -27,7 +30,8 @@ struct Deferral {
   bool ids_from_device = false;
 };
 
-// One array of a batch: in a host block, or at an offset in the batch's slot.
+// One array of a batch, in its delivered form: in a host block, or at an offset in the batch's
+// slot. If it is stored in another form, the batch has a Conversion that makes this of that.
 struct Leaf {
   DType dtype = {};
   Shape shape = {};
@@ -49,19 +53,18 @@ struct Transfer {
   std::shared_ptr<Nanoseconds> clock = nullptr;    // if set, is told how long the device took
 };
 
-// A gather for the uploader to run in the slot, once all transfers are there.
-struct Assembly {
-  DeviceGather job;  // `to` and `codes` are offsets in the slot
-  bool far_in_slot = false;
-  std::shared_ptr<const void> holds = nullptr;  // what the job reads outside the slot
+// An op for the uploader to run, once all transfers are in the slot.
+struct Conversion {
+  std::shared_ptr<const DeviceOp> op;
+  std::size_t offset = 0;  // of the leaf that it makes
   std::shared_ptr<Nanoseconds> clock = nullptr;
 };
 
 // A batch on its way through a lane.
 struct StagedBatch {
   std::vector<Leaf> leaves;
-  std::vector<Transfer> transfers;   // the uploader's to empty; none if all stays on the host
-  std::vector<Assembly> assemblies;  // likewise
+  std::vector<Transfer> transfers;      // the uploader's to empty; none if all stays on the host
+  std::vector<Conversion> conversions;  // likewise
   std::size_t slot_bytes = 0;
   std::shared_ptr<Slot> slot;
   std::vector<std::shared_ptr<StagedBatch>> shards;  // for several GPUs: these travel in its place
@@ -72,7 +75,18 @@ struct StagedBatch {
   // and raise this as it writes, so that the link starts early.
   std::atomic<std::size_t> filled = SIZE_MAX;
 
+  // For such a producer, if it cannot write the rest: the consumer gets this in the batch's place.
+  void abandon(std::exception_ptr error) {
+    error_ = std::move(error);
+    abandoned_ = true;
+  }
+  [[nodiscard]] std::exception_ptr error() const { return abandoned_ ? error_ : nullptr; }
+
   [[nodiscard]] void* data(const Leaf& leaf) const;
+
+ private:
+  std::exception_ptr error_;
+  std::atomic<bool> abandoned_ = false;
 };
 
 // Rows [begin, end) of a staged batch whose leaves all have `rows` of them. By default, all of it.

@@ -31,8 +31,7 @@ class Uploader::Channel {
   std::deque<Job> queued;
   std::uint64_t first = 0;
   std::size_t window = 0;
-  bool stalled =
-      false;  // there was no room for its current staged batch, which waits for another try
+  bool stalled = false;  // there was no room for its current batch, which waits for another try
   bool closed = false;
 
   // The uploader's thread alone uses these.
@@ -186,7 +185,7 @@ Uploader::Step Uploader::visit(const std::shared_ptr<Channel>& channel) {
   }
   lock.unlock();
 
-  std::exception_ptr error = fault_;
+  std::exception_ptr error = fault_ ? fault_ : job->staged->error();
   try {
     if (!error && !job->staged->slot) {
       if (const Step step = take_slot(*channel, *job); step != Step::kAdvanced) return step;
@@ -197,15 +196,15 @@ Uploader::Step Uploader::visit(const std::shared_ptr<Channel>& channel) {
   if (!error) {
     StagedBatch& staged = *job->staged;
     if (job->transfer == staged.transfers.size()) {
-      assemble_piece(*channel, *job);
+      convert_piece(*channel, *job);
     } else if (!send_piece(*channel, *job)) {
       return Step::kIdle;
     }
-    if (job->transfer < staged.transfers.size() || job->assembly < staged.assemblies.size()) {
+    if (job->transfer < staged.transfers.size() || job->conversion < staged.conversions.size()) {
       return Step::kAdvanced;
     }
     staged.transfers.clear();
-    staged.assemblies.clear();
+    staged.conversions.clear();
   }
 
   const std::uint64_t ticket = job->ticket;
@@ -245,7 +244,7 @@ Uploader::Step Uploader::take_slot(Channel& channel, Job& job) {
 
   // On a nearly full device, make do with the slots that there are, the last epoch's included.
   if (had_spare || slots_.has_spare()) return Step::kNeedsSlot;
-  // A producer may be waiting for a settled staged batch, so that one cannot wait for the consumer.
+  // A producer may be waiting for a settled batch, so that one cannot wait for the consumer.
   if (ahead > 0 && !channel.client.settle) return Step::kIdle;
   refuse(channel.client.operation, bytes);
 }
@@ -320,25 +319,23 @@ bool Uploader::send_piece(Channel& channel, Job& job) {
 }
 
 // A kernel that reads the host takes the bus as a copy does, so it too goes in pieces.
-void Uploader::assemble_piece(const Channel& channel, Job& job) {
-  const Assembly& assembly = job.staged->assemblies[job.assembly];
+void Uploader::convert_piece(const Channel& channel, Job& job) {
+  const Conversion& conversion = job.staged->conversions[job.conversion];
+  const DeviceOp& op = *conversion.op;
   Slot& slot = *job.staged->slot;
-  DeviceGather part = assembly.job;
-  part.count = std::clamp<std::size_t>(kPieceBytes / part.row_bytes, 1, part.count - job.within);
-  part.to += slot.address() + job.within * part.row_bytes;
-  part.codes += slot.address() + job.within * part.code_bytes;
-  if (assembly.far_in_slot) part.far += slot.address();
+  const auto rows =
+      std::clamp<std::size_t>(kPieceBytes / op.row_bytes(), 1, op.rows() - job.within);
 
   const Gpu::Scope scope(gpu_);
   Piece& piece = add_piece(channel);
-  piece.sources.push_back(assembly.holds);
-  piece.clock = assembly.clock;
+  piece.sources.push_back(conversion.op);
+  piece.clock = conversion.clock;
   begin(piece, 0);  // how much it reads over the link is not known here
-  gpu_.gather(part, stream_);
+  op.enqueue(gpu_, stream_, slot.address(), slot.address() + conversion.offset, job.within, rows);
   end(piece, slot);
-  job.within += part.count;
-  if (job.within == assembly.job.count) {
-    ++job.assembly;
+  job.within += rows;
+  if (job.within == op.rows()) {
+    ++job.conversion;
     job.within = 0;
   }
 }

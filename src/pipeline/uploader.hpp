@@ -25,7 +25,7 @@ namespace forebay::detail {
 // The only code that copies to a GPU: one thread and one stream, which serve the device's lanes
 // in turn, a piece at a time. It never waits on a consumer's stream, so no consumer delays another.
 //
-// The first failure of the driver is final: it is the answer to every staged batch from then on.
+// The first failure of the driver is final: it is the answer to every batch from then on.
 class Uploader {
  public:
   // Bounded, because copies in one direction run one at a time, and ours must not keep the
@@ -39,9 +39,9 @@ class Uploader {
     std::shared_ptr<Counters> counters;
     bool settle = false;  // answer when the copy has finished, not when it is enqueued
 
-    // Called for each staged batch, or each try, on the uploader's thread, with no lock held.
+    // Called for each batch, or each try, on the uploader's thread, with no lock held.
     std::function<void(std::uint64_t ticket, std::exception_ptr error)> answer;
-    // Called likewise once the driver has failed, whether or not the lane has a staged batch here.
+    // Called likewise once the driver has failed, whether or not the lane has a batch here.
     std::function<void(std::exception_ptr error)> faulted;
   };
   class Channel;
@@ -55,13 +55,13 @@ class Uploader {
   // None of these blocks or calls the driver.
   [[nodiscard]] std::shared_ptr<Channel> open(Client client);
   void submit(Channel& channel, std::uint64_t ticket, std::shared_ptr<StagedBatch> staged);
-  // StagedBatches from ticket `first` on are undelivered; `count` of them may be on the device.
+  // Batches from ticket `first` on are undelivered; `count` of them may be on the device.
   void set_window(Channel& channel, std::uint64_t first, std::size_t count);
-  // A staged batch that is answered with OutOfMemory holds up the later ones, until this has it
-  // tried again or the window moves past it.
+  // A batch that is answered with OutOfMemory, or was abandoned, holds up the later ones until
+  // this has it tried again or the window moves past it.
   void retry(Channel& channel);
   void close(Channel& channel);
-  void wake();  // a staged batch was filled further
+  void wake();  // a batch was filled further, or abandoned
 
   // These two are for a user's thread, since they may call FrameworkCaches::release.
   // Gives the driver back all unused device memory, ours and the frameworks'.
@@ -76,10 +76,10 @@ class Uploader {
   struct Job {
     std::uint64_t ticket = 0;
     std::shared_ptr<StagedBatch> staged = nullptr;
-    std::size_t transfer = 0;  // the next byte to send is in this transfer,
-    std::size_t within = 0;    // this far in,
-    std::size_t sent = 0;      // and this far into all of them
-    std::size_t assembly = 0;  // after those, the next row is in this one, `within` rows in
+    std::size_t transfer = 0;    // the next byte to send is in this transfer,
+    std::size_t within = 0;      // this far in,
+    std::size_t sent = 0;        // and this far into all of them
+    std::size_t conversion = 0;  // after those, the next row is in this one, `within` rows in
   };
 
   // Copies, or a kernel, that end with one event, and the memory that they read until then.
@@ -100,7 +100,7 @@ class Uploader {
   Step visit(const std::shared_ptr<Channel>& channel);
   Step take_slot(Channel& channel, Job& job);
   bool send_piece(Channel& channel, Job& job);
-  void assemble_piece(const Channel& channel, Job& job);
+  void convert_piece(const Channel& channel, Job& job);
   Piece& add_piece(const Channel& channel);
   void begin(Piece& piece, std::size_t bytes);
   void end(Piece& piece, Slot& slot);

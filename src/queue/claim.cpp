@@ -74,8 +74,7 @@ void Claim::hand_over(std::span<void* const> to, Stream stream) const {
 }
 
 Batch Claim::deliver(Stream stream, bool batched) {
-  // A staged batch that is just these rows is the batch already. Otherwise they are joined in a new
-  // one.
+  // A staged batch that is just these rows is the batch already. Otherwise they are joined.
   const bool is_batch = arrivals_.size() == 1 && arrivals_[0].part.rows == rows_;
   auto batch = std::make_shared<StagedBatch>();
   std::vector<bool> needs_copy;

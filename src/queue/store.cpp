@@ -11,8 +11,7 @@ namespace {
 // Unless batch_size says otherwise: a chunk is held until its last row is taken.
 constexpr std::size_t kLargestChunk = std::size_t{512} << 20U;
 
-// A resident queue's chunks only carry rows to the link, and its staged batches need not match the
-// gets.
+// A resident queue's chunks only carry rows to the link, so they need not match the gets.
 constexpr std::size_t kResidentChunk = std::size_t{16} << 20U;
 constexpr std::size_t kResidentBatch = std::size_t{4} << 20U;
 

@@ -20,6 +20,7 @@
 #include "device/gpu.hpp"
 #include "memory/block_pool.hpp"
 #include "memory/slot_pool.hpp"
+#include "pipeline/runtime.hpp"
 #include "readback/download.hpp"
 #include "readback/runs.hpp"
 #include "trace/span.hpp"
@@ -31,7 +32,7 @@ namespace forebay::detail {
 // stream that is paused delays no other.
 //
 // The first failure of the driver on that thread is final: it ends every download, then and later.
-class Downloader {
+class Downloader final : public GpuService {
  public:
   static constexpr std::string_view kOperation = "readback";
 
@@ -61,9 +62,9 @@ class Downloader {
 
   Downloader(const Driver& driver, int index, BlockPool& blocks, ThreadPool& threads);
   Downloader(const Downloader&) = delete;
-  ~Downloader() { stop(); }
+  ~Downloader() override { stop(); }
 
-  void stop();  // what is unfinished ends with Closed
+  void stop() override;  // what is unfinished ends with Closed
 
   // Reads the sources as they are at this point of `stream`. Waits only for room in the backlog.
   // Throws Error, having enqueued nothing, if the stream is capturing a graph. Unless it throws,
@@ -74,7 +75,7 @@ class Downloader {
   // Waits and throws as start() would: for callers about to take a snapshot of their own.
   void prepare(Stream stream, const Wait& wait);
 
-  [[nodiscard]] const Gpu& gpu() const { return gpu_; }
+  [[nodiscard]] const Gpu& gpu() const override { return gpu_; }
 
  private:
   // The per-thread handle names another stream on each thread.

@@ -7,7 +7,7 @@
 #include "core/text.hpp"
 #include "forebay/error.hpp"
 #include "ops/copy.hpp"
-#include "pipeline/runtime.hpp"
+#include "readback/downloader.hpp"
 
 namespace forebay {
 namespace {
@@ -43,7 +43,7 @@ std::shared_ptr<Download> snapshot_on_gpu(const std::vector<ArrayView>& arrays,
     }
     sources.push_back({reinterpret_cast<detail::DeviceAddress>(arrays[i].data), sizes[i]});
   }
-  auto started = detail::Runtime::get().downloader(gpu).start(sources, stream, {});
+  auto started = detail::Runtime::get().service<Downloader>(gpu).start(sources, stream, {});
   if (started.in_place) std::ignore = started.download->await(Downloader::kOperation, {});
   return std::move(started.download);
 }

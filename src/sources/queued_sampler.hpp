@@ -11,7 +11,7 @@
 
 namespace forebay::detail {
 
-// Row numbers that one thread chooses, ticket by ticket, for a Gatherer's threads to take.
+// Row numbers that one thread chooses, ticket by ticket, for an executor's threads to take.
 class QueuedSampler {
  public:
   explicit QueuedSampler(std::int64_t rows) : rows_(rows) {}

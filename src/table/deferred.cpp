@@ -1,6 +1,7 @@
 #include "table/deferred.hpp"
 
 #include <algorithm>
+#include <exception>
 #include <map>
 #include <mutex>
 #include <optional>
@@ -10,7 +11,6 @@
 
 #include "core/layout.hpp"
 #include "forebay/error.hpp"
-#include "pipeline/stage.hpp"
 #include "table/table.hpp"
 
 namespace forebay::detail {
@@ -32,6 +32,32 @@ std::size_t encode_ids(const HotRows& hot, std::span<std::int64_t> ids, bool dir
   return misses;
 }
 
+// Rows of a table, which are stored in the slot as a code each, and the misses if they are staged.
+class GatherOp final : public DeviceOp {
+ public:
+  // The job's `codes` is an offset in the slot, and so is `far` with `far_in_slot`.
+  GatherOp(std::shared_ptr<const Table> table, const DeviceGather& job, bool far_in_slot)
+      : table_(std::move(table)), job_(job), far_in_slot_(far_in_slot) {}
+
+  [[nodiscard]] std::size_t rows() const override { return job_.count; }
+  [[nodiscard]] std::size_t row_bytes() const override { return job_.row_bytes; }
+
+  void enqueue(Gpu& gpu, Stream stream, DeviceAddress slot, DeviceAddress to, std::size_t first,
+               std::size_t count) const override {
+    DeviceGather part = job_;
+    part.count = count;
+    part.to = to + first * part.row_bytes;
+    part.codes += slot + first * part.code_bytes;
+    if (far_in_slot_) part.far += slot;
+    gpu.gather(part, stream);
+  }
+
+ private:
+  std::shared_ptr<const Table> table_;  // the kernel reads its cache and its pinned rows
+  DeviceGather job_;
+  bool far_in_slot_;
+};
+
 // Tells the uploader how far a staged batch is filled, as pieces finish in any order.
 class FillTracker {
  public:
@@ -51,6 +77,11 @@ class FillTracker {
   }
 
   void finish() { tell(SIZE_MAX); }
+
+  void abandon(std::exception_ptr error) {
+    staged_.abandon(std::move(error));
+    uploader_.wake();
+  }
 
  private:
   void tell(std::size_t bytes) {
@@ -87,13 +118,12 @@ class DeferredRows {
       staged_->transfers.push_back(*lookup.upload);
       trailing += lookup.upload->bytes;
     }
-    // A committed staged batch cannot fail, so it may wait only for reads that cannot, and that
-    // nobody will want to interrupt.
-    const auto may_fail = [](const Lookup& lookup) {
+    // Nobody can interrupt the reads of a committed batch, so they must not wait for storage.
+    const auto may_wait = [](const Lookup& lookup) {
       return lookup.upload && !(lookup.table->rows().dense_rows() && lookup.table->is_warm());
     };
     const bool early = trailing > Uploader::kPieceBytes && lane_.shards() == 1 &&
-                       std::ranges::none_of(lookups_, may_fail);
+                       std::ranges::none_of(lookups_, may_wait);
     for (const Lookup& lookup : lookups_) {
       if (early && lookup.upload) continue;
       read(lookup, [&](std::size_t /*first*/, std::size_t /*count*/) { lane_.check_open(); }, poll);
@@ -103,7 +133,11 @@ class DeferredRows {
 
     FillTracker tracker(*staged_, lane_.uploader(), ready);
     lane_.commit(ticket, staged_);
-    follow(tracker, ready);
+    try {
+      follow(tracker, ready);
+    } catch (...) {  // such as a mapped file that has shrunk
+      tracker.abandon(std::current_exception());
+    }
   }
 
  private:
@@ -170,7 +204,6 @@ class DeferredRows {
     lookup.hits = lookup.rows - misses;
     if (!direct && lookup.hits == 0) return false;
 
-    job.to = to;
     job.codes = reserve(code_bytes);
     staged_->transfers.push_back(transfer_of(lookup, codes, code_bytes, job.codes));
     lookup.bus_bytes = code_bytes + (direct ? misses * job.row_bytes : 0);
@@ -181,7 +214,8 @@ class DeferredRows {
       job.far_rows = misses;
       stage_to(lookup, job.far);
     }
-    staged_->assemblies.push_back({job, !direct, lookup.table, table.tally().upload});
+    staged_->conversions.push_back(
+        {std::make_shared<GatherOp>(lookup.table, job, !direct), to, table.tally().upload});
     return true;
   }
 
@@ -217,7 +251,7 @@ class DeferredRows {
   }
 
   // `begin` is where the first of these uploads starts, among the staged batch's transfers.
-  void follow(FillTracker& tracker, std::size_t begin) noexcept {
+  void follow(FillTracker& tracker, std::size_t begin) {
     for (const Lookup& lookup : lookups_) {
       if (!lookup.upload) continue;
       const std::size_t width = lookup.table->rows().row_bytes();

@@ -4,7 +4,7 @@
 
 #include "core/layout.hpp"
 #include "forebay/table.hpp"
-#include "pipeline/stage.hpp"
+#include "table/deferred.hpp"
 #include "table/table.hpp"
 
 namespace forebay {
@@ -71,7 +71,7 @@ Batch FeatureTable::gather(std::span<const std::int64_t> ids, Stream stream) con
   const detail::Input input{.view = {ids.data(), dtype_of<std::int64_t>(), {std::ssize(ids)}},
                             .deferral = {state_->table->id(), device.is_cuda()}};
   const detail::Ticket ticket = lane->claim();
-  detail::stage(*lane, ticket, {&input, 1});
+  detail::stage_with_rows(*lane, ticket, {&input, 1});
   // NOLINTNEXTLINE(bugprone-unchecked-optional-access): this lane never ends
   Batch batch = detail::lend(State::kOperation, lane->front()->staged, stream);
   lane->pop(ticket);

@@ -30,8 +30,7 @@ class WorkerClient final : public BatchWriter, BlockSource {
 
   WorkerClient(std::string operation, Descriptor socket);
 
-  // Waits for a task that is still wanted, which put() must answer. Nothing once the worker pool
-  // has gone.
+  // Waits for a task that is still wanted, which put() must answer. Nothing once the pool has gone.
   [[nodiscard]] std::optional<Task> next_task(const Wait& wait = {});
 
   // If it throws, the task is still open. Throws Closed if the worker pool has gone.

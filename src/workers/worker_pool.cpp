@@ -53,15 +53,14 @@ WorkerPool::WorkerPool(Runtime& runtime, std::string operation, std::vector<Desc
       operation_(std::move(operation)),
       bell_(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)),
       watched_(epoll_create1(EPOLL_CLOEXEC)) {
-  if (sockets.empty())
-    throw InvalidArgument(operation_, "a worker_pool needs at least one worker.");
+  if (sockets.empty()) throw InvalidArgument(operation_, "a pool needs at least one worker.");
   if (!bell_ || !watched_) throw std::system_error(errno, std::generic_category(), operation_);
   for (Descriptor& socket : sockets) workers_.emplace_back(workers_.size(), std::move(socket));
   for (const Worker& worker : workers_)
     watch(EPOLL_CTL_ADD, worker.connection.socket(), worker.number);
   watch(EPOLL_CTL_ADD, bell_.get(), workers_.size());
   for (Worker& worker : workers_) worker.worker_id = runtime_.blocks().add_worker();
-  thread_ = start_thread("forebay-worker_pool", [this] { run(); });
+  thread_ = start_thread("forebay-pool", [this] { run(); });
 }
 
 // Only adding needs resources, and so can fail.

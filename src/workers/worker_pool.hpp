@@ -11,8 +11,8 @@
 #include <unordered_map>
 #include <vector>
 
-#include "pipeline/committer.hpp"
 #include "pipeline/lane.hpp"
+#include "table/committer.hpp"
 #include "workers/connection.hpp"
 
 namespace forebay::detail {

@@ -1,4 +1,4 @@
-// Random images and all_options, for the tests and the fuzzer.
+// Random images and options, for the tests and the fuzzer.
 #pragma once
 
 #include <cstdint>
@@ -31,15 +31,14 @@ inline std::int64_t random_side(std::mt19937_64& random) {
 inline ImageOptions random_options(std::mt19937_64& random) {
   const auto coin = [&] { return random() % 2 == 0; };
   const auto side = [&] { return draw_from(random, 1, coin() ? 4 : 40); };
-  ImageOptions image_options{.crop_options = {.height = side(),
-                                              .width = side(),
-                                              .random_crop = coin(),
-                                              .resize = {side(), coin() ? 0 : side()},
-                                              .random_flip = coin(),
-                                              .exif_rotate = coin()}};
-  if (random() % 4 == 0) image_options.crop_options.scale = {0, coin() ? 1e-3 : 1e30};
-  if (random() % 4 == 0)
-    image_options.crop_options.ratio = {coin() ? 1e-300 : 9, coin() ? 10 : 1e300};
+  ImageOptions image_options{.crop = {.height = side(),
+                                      .width = side(),
+                                      .random_crop = coin(),
+                                      .resize = {side(), coin() ? 0 : side()},
+                                      .random_flip = coin(),
+                                      .exif_rotate = coin()}};
+  if (random() % 4 == 0) image_options.crop.scale = {0, coin() ? 1e-3 : 1e30};
+  if (random() % 4 == 0) image_options.crop.ratio = {coin() ? 1e-300 : 9, coin() ? 10 : 1e300};
   if (random() % 4 == 0) image_options.normalisation = {{1, 2, 3}, {-1, 0, 1}};
   return image_options;
 }

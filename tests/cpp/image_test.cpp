@@ -10,7 +10,8 @@
 #include "image_support.hpp"
 #include "ops/image/jpeg.hpp"
 #include "ops/image/markers.hpp"
-#include "sources/image_gatherer.hpp"
+#include "sources/image_source.hpp"
+#include "sources/native_executor.hpp"
 #include "support.hpp"
 
 #ifdef FOREBAY_HAS_JPEG
@@ -63,7 +64,7 @@ TEST(Resize, EveryKernelGivesTheSameBytes) {
 }
 
 TEST(Resize, AFlatImageKeepsItsLevelAtAnyScale) {
-  const ImageOptions image_options{.crop_options = {.height = 5, .width = 9, .resize = {5, 9}}};
+  const ImageOptions image_options{.crop = {.height = 5, .width = 9, .resize = {5, 9}}};
   for (const std::int64_t width : {1, 8, 9, 1000, 200'000}) {
     for (const std::uint8_t level : {1, 255}) {
       const ImageBytes rgb(3 * width, level);
@@ -147,11 +148,11 @@ TEST(Jpeg, AFileThatIsCutAnywhereIsLeftToTheCallerWithNothingWritten) {
 
 // Every third file is a JPEG, where those can be decoded. The others hold one pixel, and so are
 // fallback decodes. File kMissing is not there.
-class ImageGatherers : public WithRuntime {
+class ImageSources : public WithRuntime {
  protected:
   static constexpr std::int64_t kFiles = 40, kMissing = 13;
   static constexpr ImageOptions kImageOptions{
-      .crop_options = {.height = 8, .width = 8, .random_crop = true, .random_flip = true}};
+      .crop = {.height = 8, .width = 8, .random_crop = true, .random_flip = true}};
 
   void SetUp() override {
     WithRuntime::SetUp();
@@ -179,32 +180,40 @@ class ImageGatherers : public WithRuntime {
     WithRuntime::TearDown();
   }
 
-  void start(std::size_t threads, bool page_cache) {
+  [[nodiscard]] std::shared_ptr<ByteSource> on_disk(bool page_cache) const {
+    return std::make_shared<FileBytes>(FileList{folder_ + "/", names_, bounds_, page_cache});
+  }
+
+  [[nodiscard]] std::shared_ptr<ByteSource> in_memory() {
+    views_.assign(files_.begin(), files_.end());
+    views_[kMissing] = {};
+    return std::make_shared<MemoryBytes>(views_);
+  }
+
+  void start(std::size_t threads, std::shared_ptr<ByteSource> files) {
     stop();
     lane_ = Lane::open(*runtime, {.operation = "test", .depth = 1 + threads});
     const ArrayView labels{labels_.data(), dtype_of<std::int64_t>(), {kFiles}};
-    gatherer_ = std::make_unique<ImageGatherer>(
-        lane_,
-        ImageSet{{folder_ + "/", names_, bounds_, page_cache},
-                 std::make_shared<MemoryRows>("test", labels),
-                 kImageOptions},
-        sampler_, ImageGatherer::Options{.threads = threads, .skips = true});
+    source_ = std::make_shared<ImageSource>(
+        ImageSet{std::move(files), std::make_shared<MemoryRows>("test", labels), kImageOptions},
+        sampler_, ImageSource::Options{.threads = threads, .skips = true});
+    executor_ = std::make_unique<NativeExecutor>(lane_, source_, threads);
     while (owners_.size() < threads) {
       owners_.emplace_back([this] {
-        while (const auto fallback = gatherer_->take_fallback()) run(*fallback);
+        while (const auto fallback = executor_->take_fallback()) run(*fallback);
       });
     }
   }
 
   void stop() {
-    if (gatherer_) gatherer_->stop();
+    if (executor_) executor_->stop();
     owners_.clear();
-    gatherer_.reset();
+    executor_.reset();
   }
 
   void help() {
-    while (owners_.empty() && gatherer_->help()) {
-      if (const auto fallback = gatherer_->open_fallback()) run(*fallback);
+    while (owners_.empty() && executor_->help()) {
+      if (const auto fallback = executor_->open_fallback()) run(*fallback);
     }
   }
 
@@ -223,15 +232,18 @@ class ImageGatherers : public WithRuntime {
           ImageDecoder(kImageOptions).from_file(file, sampler_->key(step, place), sample.data());
       images.insert(images.end(), sample.begin(), sample.end());
     }
-    EXPECT_EQ(gatherer_->failures(ticket).size(), std::erase(ids, kMissing));
+    EXPECT_EQ(source_->failures(ticket).size(), std::erase(ids, kMissing));
     const auto labels = std::as_bytes(std::span(ids));
     EXPECT_TRUE(holds(batch[0], images)) << ticket;
     EXPECT_TRUE(holds(batch[1], {labels.begin(), labels.end()})) << ticket;
   }
 
  private:
-  void run(const ImageGatherer::FallbackDecode& fallback) {
-    gatherer_->finish_fallback(fallback.number, {{1, 1}, 1, fallback.file->bytes()});
+  void run(const NativeExecutor::FallbackDecode& fallback) {
+    executor_->end_fallback(fallback.number, [&](const SampleTask& task) {
+      if (task.bytes.empty()) throw BadSample("is no image.");
+      source_->write(task, {{1, 1}, 1, task.bytes});
+    });
   }
 
   std::string folder_;
@@ -239,24 +251,34 @@ class ImageGatherers : public WithRuntime {
   std::vector<std::int64_t> bounds_{0};
   std::vector<std::int64_t> labels_;
   std::vector<ImageBytes> files_;
+  std::vector<ByteView> views_;
   std::shared_ptr<KeyedSampler> sampler_ = std::make_shared<KeyedSampler>(
       KeyedSampler::Options{.length = kFiles, .batch_size = 7, .shuffle = true});
   std::shared_ptr<Lane> lane_;
-  std::unique_ptr<ImageGatherer> gatherer_;
+  std::shared_ptr<ImageSource> source_;
+  std::unique_ptr<NativeExecutor> executor_;
   std::vector<std::jthread> owners_;
 };
 
-TEST_F(ImageGatherers, BatchesAreWholeAndInOrderHoweverTheWorkIsShared) {
+TEST_F(ImageSources, BatchesAreWholeAndInOrderHoweverTheWorkIsShared) {
   for (const std::size_t threads : {0, 1, 4}) {
     for (const bool page_cache : {true, false}) {
-      start(threads, page_cache);
+      start(threads, on_disk(page_cache));
       for (Ticket ticket = 0; ticket < 30; ++ticket) expect_batch(ticket);
     }
   }
 }
 
-TEST_F(ImageGatherers, SeveralThreadsMayHelpAtOnce) {
-  start(0, true);
+TEST_F(ImageSources, ImagesInMemoryGiveWhatTheirFilesGive) {
+  const auto files = in_memory();
+  for (const std::size_t threads : {0, 2}) {
+    start(threads, files);
+    for (Ticket ticket = 0; ticket < 12; ++ticket) expect_batch(ticket);
+  }
+}
+
+TEST_F(ImageSources, SeveralThreadsMayHelpAtOnce) {
+  start(0, on_disk(true));
   for (Ticket ticket = 0; ticket < 200; ++ticket) {
     {
       const std::jthread other([this] { help(); });
@@ -266,10 +288,10 @@ TEST_F(ImageGatherers, SeveralThreadsMayHelpAtOnce) {
   }
 }
 
-TEST_F(ImageGatherers, StoppingEndsEveryThreadWhateverItIsDoing) {
+TEST_F(ImageSources, StoppingEndsEveryThreadWhateverItIsDoing) {
   const std::size_t descriptors = open_descriptors();
   for (Ticket batches = 0; batches < 40; ++batches) {
-    start(3, batches % 2 == 0);
+    start(3, on_disk(batches % 2 == 0));
     for (Ticket ticket = 0; ticket < batches % 3; ++ticket) expect_batch(ticket);
   }
   stop();

@@ -53,10 +53,11 @@ TEST_F(Lanes, ClosingEndsWhatABatchHoldsWithNoLockHeld) {
   std::jthread other;
   std::atomic<bool> entered = false;
   auto staged = std::make_shared<StagedBatch>();
-  staged->assemblies.emplace_back().holds.reset(this, [&](const void*) {
-    other = std::jthread([&] { entered = lane->has_front(); });
-    EXPECT_TRUE(eventually([&] { return entered.load(); }));
-  });
+  staged->conversions.emplace_back().op =
+      std::shared_ptr<const DeviceOp>(nullptr, [&](const void*) {
+        other = std::jthread([&] { entered = lane->has_front(); });
+        EXPECT_TRUE(eventually([&] { return entered.load(); }));
+      });
   lane->commit(claim(), std::move(staged));
   lane->close();
   other.join();

@@ -11,7 +11,9 @@ class WithDownloader : public WithRuntime {
   using Source = Downloader::Source;
   using Pending = std::shared_ptr<Download>;
 
-  [[nodiscard]] Downloader& downloader(int device = 0) const { return runtime->downloader(device); }
+  [[nodiscard]] Downloader& downloader(int device = 0) const {
+    return runtime->service<Downloader>(device);
+  }
 
   // Device memory that holds these bytes from this point of the stream.
   Source on_device(const Bytes& bytes, Stream stream, bool stays = false, int device = 0) {

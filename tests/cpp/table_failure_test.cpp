@@ -103,6 +103,47 @@ TEST_F(TableFailures, ALargeReadThatFailsIsNeverDelivered) {
   EXPECT_EQ(standin_count("h2d_bytes"), 0U);
 }
 
+// Memory whose last row can go, as a mapped file's does when the file shrinks.
+class Shrinking final : public Rows {
+ public:
+  explicit Shrinking(const ArrayView& view)
+      : Rows("test", view.dtype, view.shape), inner_("test", view) {}
+  void read(RowIds ids, std::byte* to, std::size_t total) const override {
+    if (shrunk && std::ranges::count(ids, shape()[0] - 1) > 0) throw Error("test", "it shrank");
+    inner_.read(ids, to, total);
+  }
+  [[nodiscard]] std::optional<Run> dense_rows() const override { return inner_.dense_rows(); }
+
+  bool shrunk = false;
+
+ private:
+  MemoryRows inner_;
+};
+
+TEST_F(TableFailures, AReadThatFailsWhileTheUploadFollowsItFailsItsBatchAndNoOther) {
+  const Features features(4, kMiB);
+  const auto rows = std::make_shared<Shrinking>(features.view);
+  const auto table = Table::open(*runtime, rows, {"test"}, {kGpu, kStaged});
+  const Ids few{2, 0};
+  Ids many(20);
+  many.back() = 3;
+  for (const bool settle : {false, true}) {
+    rows->shrunk = false;
+    EXPECT_TRUE(eventually([&] {  // only then does the upload start early
+      expect_rows(*table, features, few);
+      return table->is_warm();
+    }));
+    rows->shrunk = true;
+    const auto lane = open(2, 0, settle);
+    ask(*lane, {deferred_rows(*table, many)});
+    ask(*lane, {deferred_rows(*table, few)});
+    EXPECT_TRUE(mentions(message_of<Error>([&] { front_of(*lane); }), "it shrank"));
+    const Stream stream = new_stream();
+    step(stream, take(*lane, stream), {features.rows_at(few)});
+    check_steps();
+  }
+}
+
 // Memory that takes as long as a mapped file on slow storage.
 class SlowToPageIn final : public Rows {
  public:

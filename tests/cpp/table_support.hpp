@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "rows_support.hpp"
+#include "table/deferred.hpp"
 #include "table/table.hpp"
 
 namespace forebay::detail {
@@ -42,7 +43,7 @@ class WithTables : public WithRuntime {
   static void ask(Lane& lane, const std::vector<Input>& inputs) {
     const Ticket ticket = lane.claim(Wait(kTimeout));
     try {
-      stage(lane, ticket, inputs);
+      stage_with_rows(lane, ticket, inputs);
     } catch (...) {
       lane.fail(ticket, std::current_exception());
     }

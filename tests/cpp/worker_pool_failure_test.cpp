@@ -1,4 +1,4 @@
-// Workers that die, stall or are refused, and worker_pools that close at any moment.
+// Workers that die, stall or are refused, and pools that close at any moment.
 #include <random>
 
 #include "worker_pool_support.hpp"

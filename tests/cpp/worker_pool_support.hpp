@@ -89,7 +89,7 @@ class WithWorkerPool : public WithRuntime, public testing::WithParamInterface<bo
   // For a test that plays the worker itself.
   WorkerClient::Task task_for(std::size_t worker) {
     auto task = clients.at(worker)->next_task();
-    if (!task) throw std::logic_error("the worker_pool has gone");
+    if (!task) throw std::logic_error("the pool has gone");
     return std::move(*task);
   }
 

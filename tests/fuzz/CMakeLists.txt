@@ -7,7 +7,6 @@ if(NOT FOREBAY_HAS_JPEG)
 endif()
 
 file(GLOB fuzzed CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/src/ops/image/*.cpp)
-list(FILTER fuzzed EXCLUDE REGEX "image_files.cpp$")
 add_library(fuzzed_decoder OBJECT EXCLUDE_FROM_ALL ${fuzzed}
   ${PROJECT_SOURCE_DIR}/src/ops/shuffle.cpp)
 set_target_properties(fuzzed_decoder PROPERTIES UNITY_BUILD ON EXPORT_COMPILE_COMMANDS OFF)

@@ -79,11 +79,11 @@ bool would_be_slow(const ImageBytes& file) {
   std::int64_t pixels = 0;
   const auto look = [&](const ImageHeader& header) -> JpegPart {
     pixels = header.width * header.height;
-    throw BadImage("");
+    throw BadSample("");
   };
   try {
     JpegDecoder().decode(file, look);
-  } catch (const BadImage&) {  // NOLINT(bugprone-empty-catch)
+  } catch (const BadSample&) {  // NOLINT(bugprone-empty-catch)
   }
   return pixels > kMaxFuzzedPixels && pixels <= kMaxPixels;
 }
@@ -97,7 +97,7 @@ bool decodes(const ImageBytes& file, const ImageOptions& image_options, bool pla
     const ResizeKernels& kernels = plain ? portable_resize_kernels() : best_resize_kernels();
     return ImageDecoder(image_options, kernels, plain ? SIZE_MAX : 0)
         .from_file(file, current_case, to);
-  } catch (const BadImage&) {
+  } catch (const BadSample&) {
     return false;
   }
 }

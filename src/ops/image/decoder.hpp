@@ -14,7 +14,7 @@ namespace forebay::detail {
 
 // What is made of each image.
 struct ImageOptions {
-  CropOptions crop_options;
+  CropOptions crop;
   std::optional<Normalisation> normalisation = std::nullopt;
   bool decodes_jpeg = true;  // or leaves that, like every other format, to the caller
 
@@ -22,7 +22,7 @@ struct ImageOptions {
     return normalisation ? dtype_of<float>() : dtype_of<std::uint8_t>();
   }
   [[nodiscard]] std::size_t image_bytes() const {
-    return static_cast<std::size_t>(3 * crop_options.height * crop_options.width) * dtype().bytes;
+    return static_cast<std::size_t>(3 * crop.height * crop.width) * dtype().bytes;
   }
 };
 
@@ -35,14 +35,14 @@ struct DecodedImage {
 
 // Makes samples of images, with memory that it keeps from one to the next. For one thread.
 //
-// `key` decides what is random, and `to` has room for image_bytes(). The calls throw BadImage, and
+// `key` decides what is random, and `to` has room for image_bytes(). The calls throw BadSample, and
 // have then written nothing.
 class ImageDecoder {
  public:
-  explicit ImageDecoder(const ImageOptions& image_options,
+  explicit ImageDecoder(const ImageOptions& options,
                         const ResizeKernels& kernels = best_resize_kernels(),
                         std::size_t least_own_scan = JpegDecoder::kMinOwnScan)
-      : image_options_(image_options), resizer_(kernels), jpeg_(least_own_scan) {}
+      : options_(options), resizer_(kernels), jpeg_(least_own_scan) {}
 
   // False if something else has to decode this file.
   [[nodiscard]] bool from_file(std::span<const std::uint8_t> file, std::uint64_t key,
@@ -54,7 +54,7 @@ class ImageDecoder {
                                                   std::uint64_t key);
 
  private:
-  const ImageOptions image_options_;
+  const ImageOptions options_;
   Resizer resizer_;
   JpegDecoder jpeg_;
 };

@@ -38,14 +38,14 @@ class CropDraws {
 std::int64_t nearest_pixel(double value) { return std::llrint(std::min(value, 0x1p40)); }
 
 // The columns and the rows.
-std::pair<PixelRange, PixelRange> draw_crop(const CropOptions& crop_options, std::int64_t width,
+std::pair<PixelRange, PixelRange> draw_crop(const CropOptions& crop, std::int64_t width,
                                             std::int64_t height, CropDraws& draws) {
   constexpr int kAttempts = 10;
-  const auto [narrowest, widest] = crop_options.ratio;
+  const auto [narrowest, widest] = crop.ratio;
   const auto across = static_cast<double>(width);
   const auto down = static_cast<double>(height);
   for (int attempt = 0; attempt < kAttempts; ++attempt) {
-    const double area = across * down * draws.between(crop_options.scale[0], crop_options.scale[1]);
+    const double area = across * down * draws.between(crop.scale[0], crop.scale[1]);
     const double ratio = std::exp(draws.between(std::log(narrowest), std::log(widest)));
     const std::int64_t w = nearest_pixel(std::sqrt(area * ratio));
     const std::int64_t h = nearest_pixel(std::sqrt(area / ratio));
@@ -67,21 +67,19 @@ WindowAxis centre_of(std::int64_t extent, std::int64_t resized, std::int64_t wan
   return {{0, extent}, resized, {begin, begin + wanted}};
 }
 
-Window upright_window(const CropOptions& crop_options, std::int64_t width, std::int64_t height,
+Window upright_window(const CropOptions& crop, std::int64_t width, std::int64_t height,
                       CropDraws& draws) {
-  if (crop_options.random_crop) {
-    const auto [columns, rows] = draw_crop(crop_options, width, height, draws);
-    return {{columns, crop_options.width, {0, crop_options.width}},
-            {rows, crop_options.height, {0, crop_options.height}}};
+  if (crop.random_crop) {
+    const auto [columns, rows] = draw_crop(crop, width, height, draws);
+    return {{columns, crop.width, {0, crop.width}}, {rows, crop.height, {0, crop.height}}};
   }
-  auto [down, across] = crop_options.resize;
+  auto [down, across] = crop.resize;
   if (across == 0) {
     const std::int64_t shorter = std::min(width, height);
-    across = crop_options.resize[0] * width / shorter;
-    down = crop_options.resize[0] * height / shorter;
+    across = crop.resize[0] * width / shorter;
+    down = crop.resize[0] * height / shorter;
   }
-  return {centre_of(width, across, crop_options.width),
-          centre_of(height, down, crop_options.height)};
+  return {centre_of(width, across, crop.width), centre_of(height, down, crop.height)};
 }
 
 void mirror(WindowAxis& axis, std::int64_t extent) {
@@ -97,20 +95,19 @@ int Window::reduction() const {
   return room >= 8 ? 8 : room >= 4 ? 4 : room >= 2 ? 2 : 1;
 }
 
-Window choose_window(const CropOptions& crop_options, const ImageHeader& header,
-                     std::uint64_t key) {
-  if (header.width <= 0 || header.height <= 0) throw BadImage("has no pixels. Remove it.");
+Window choose_window(const CropOptions& crop, const ImageHeader& header, std::uint64_t key) {
+  if (header.width <= 0 || header.height <= 0) throw BadSample("has no pixels. Remove it.");
   if (header.width > kMaxPixels / header.height) {
-    throw BadImage(concat("claims ", header.width, " x ", header.height,
-                          " pixels, and the limit is ", kMaxPixels,
-                          ". If that is true, scale it down."));
+    throw BadSample(concat("claims ", header.width, " x ", header.height,
+                           " pixels, and the limit is ", kMaxPixels,
+                           ". If that is true, scale it down."));
   }
-  const int orientation = crop_options.exif_rotate ? header.orientation : 1;
+  const int orientation = crop.exif_rotate ? header.orientation : 1;
   const bool transposed = orientation >= 5;
   CropDraws draws(key);
-  Window window = transposed ? upright_window(crop_options, header.height, header.width, draws)
-                             : upright_window(crop_options, header.width, header.height, draws);
-  window.x.reversed = crop_options.random_flip && draws.flips();
+  Window window = transposed ? upright_window(crop, header.height, header.width, draws)
+                             : upright_window(crop, header.width, header.height, draws);
+  window.x.reversed = crop.random_flip && draws.flips();
   if (transposed) window = {window.y, window.x, true};
   if (orientation == 2 || orientation == 3 || orientation >= 7) mirror(window.x, header.width);
   if (orientation == 3 || orientation == 4 || orientation == 6 || orientation == 7) {

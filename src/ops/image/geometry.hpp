@@ -45,7 +45,7 @@ struct Window {
 };
 
 // `key` decides the crop and the flip. Saved loader states resume those, so they must never change.
-// Throws BadImage for an image of no pixels, or of more than kMaxPixels.
-Window choose_window(const CropOptions& crop_options, const ImageHeader& header, std::uint64_t key);
+// Throws BadSample for an image of no pixels, or of more than kMaxPixels.
+Window choose_window(const CropOptions& crop, const ImageHeader& header, std::uint64_t key);
 
 }  // namespace forebay::detail

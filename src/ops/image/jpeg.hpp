@@ -39,7 +39,7 @@ class JpegDecoder {
   //
   // Returns nothing if `choose` does, and for a file that is no JPEG, is of a kind that this build
   // cannot decode, or has a flaw that could change that part or make Pillow refuse the whole.
-  // Throws BadImage for one of too many scans.
+  // Throws BadSample for one of too many scans.
   std::optional<Pixels> decode(std::span<const std::uint8_t> file, const Choose& choose);
 
   // How many files HuffmanScan has read to the end of their part.

@@ -68,7 +68,7 @@ int xmp_orientation(std::span<const std::uint8_t> xmp) {
 
 void JpegOutline::check() const {
   if (scans > kMaxScans) {
-    throw BadImage(
+    throw BadSample(
         concat("has ", scans, " scans, and the limit is ", kMaxScans, ". Encode it again."));
   }
 }

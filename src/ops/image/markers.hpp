@@ -16,7 +16,7 @@ struct JpegOutline {
   std::size_t scans = 0;
   int orientation = 1;  // as Pillow finds it in EXIF or else in XMP, or kUnclearOrientation
 
-  // Throws BadImage for a file that no decoder should be given.
+  // Throws BadSample for a file that no decoder should be given.
   void check() const;
 };
 

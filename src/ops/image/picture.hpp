@@ -1,29 +1,18 @@
 #pragma once
 
 #include <cerrno>
-#include <cstddef>
 #include <cstdint>
-#include <memory>
-#include <span>
-#include <stdexcept>
-#include <string>
+
+#include "core/byte_buffer.hpp"
+#include "ops/bad_sample.hpp"
 
 namespace forebay::detail {
 
 // No image may have more. It is where Pillow, too, refuses one.
 inline constexpr std::int64_t kMaxPixels = 178'956'970;
 
-// One image cannot be had. what() goes on from the file's name: "is truncated. ..."
-class BadImage : public std::runtime_error {
- public:
-  explicit BadImage(const std::string& problem, int error_number = 0)
-      : std::runtime_error(problem), code(error_number) {}
-
-  int code;  // errno, if a system call failed
-};
-
-inline BadImage image_needs_memory() {
-  return BadImage("needs more memory than is left. Use fewer workers.", ENOMEM);
+inline BadSample image_needs_memory() {
+  return BadSample("needs more memory than is left. Use fewer workers.", ENOMEM);
 }
 
 // The orientation of a file whose metadata is too unusual to be read here.
@@ -54,29 +43,6 @@ struct Pixels {
   [[nodiscard]] const std::uint8_t* at(std::int64_t x, std::int64_t y) const {
     return data + (y - top) * stride + (x - left) * 3;
   }
-};
-
-// Bytes that are used over and over. Resizing neither keeps nor clears them.
-class ByteBuffer {
- public:
-  std::uint8_t* resize(std::size_t size) {
-    constexpr std::size_t kMaxKept = std::size_t{32} << 20U;  // after one outsize image
-    if (size > capacity_ || (capacity_ > kMaxKept && size < capacity_ / 4)) {
-      data_.reset();
-      size_ = capacity_ = 0;
-      data_ = std::make_unique_for_overwrite<std::uint8_t[]>(size);
-      capacity_ = size;
-    }
-    size_ = size;
-    return data_.get();
-  }
-
-  [[nodiscard]] std::span<const std::uint8_t> bytes() const { return {data_.get(), size_}; }
-
- private:
-  std::unique_ptr<std::uint8_t[]> data_;
-  std::size_t size_ = 0;
-  std::size_t capacity_ = 0;
 };
 
 }  // namespace forebay::detail

@@ -10,9 +10,8 @@
 
 namespace forebay::detail {
 
-// Commits staged batches for a thread that others wait for. Those with deferred rows go to a thread
-// of its own, which starts with the first. Callable from any thread; in a forked child, it must be
-// leaked.
+// Commits batches for a thread that others wait for. Those with deferred rows go to a thread of its
+// own, which starts with the first. Callable from any thread; in a forked child, it must be leaked.
 class Committer {
  public:
   Committer() = default;

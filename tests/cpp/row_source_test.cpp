@@ -1,10 +1,11 @@
 // Batches gathered by native threads and by the consumer.
-#include "sources/gatherer.hpp"
+#include "sources/row_source.hpp"
 
 #include <atomic>
 #include <thread>
 
 #include "rows_support.hpp"
+#include "sources/native_executor.hpp"
 
 namespace forebay::detail {
 namespace {
@@ -45,7 +46,7 @@ class WatchedRows final : public Rows {
   bool cold_;
 };
 
-class Gatherers : public WithRuntime {
+class RowSources : public WithRuntime {
  protected:
   struct Options {
     std::size_t threads = 2;
@@ -57,7 +58,7 @@ class Gatherers : public WithRuntime {
   };
 
   void TearDown() override {
-    gatherer.reset();
+    executor.reset();
     lane.reset();
     WithRuntime::TearDown();
   }
@@ -71,7 +72,7 @@ class Gatherers : public WithRuntime {
   }
 
   void start(const Options& options) {
-    gatherer.reset();
+    executor.reset();
     to_device_ = options.to_device;
     lane = Lane::open(*runtime, {.operation = "test",
                                  .device = to_device_ ? Device::cuda(0) : Device::cpu(),
@@ -79,13 +80,14 @@ class Gatherers : public WithRuntime {
                                  .most_on_device = 2});
     lane->set_limit(options.limit);
     wide = std::make_shared<WatchedRows>(options.width, options.cold);
-    gatherer = std::make_unique<Gatherer>(
-        lane, std::vector<Gatherer::Field>{{wide, to_device_}, {narrow_}},
+    auto source = std::make_shared<RowSource>(
+        std::vector<RowSource::Field>{{wide, to_device_}, {narrow_}},
         [](Ticket ticket, Ids& ids) { ids = ids_for(ticket); }, options.threads);
+    executor = std::make_unique<NativeExecutor>(lane, std::move(source), options.threads);
   }
 
   void expect_batch(Ticket ticket) {
-    gatherer->help({});
+    executor->help({});
     const Batch batch = take(*lane);
     const Ids ids = ids_for(ticket);
     EXPECT_EQ(batch[0].shape, (Shape{std::ssize(ids), wide->shape()[1]}));
@@ -97,14 +99,14 @@ class Gatherers : public WithRuntime {
 
   std::shared_ptr<Lane> lane;
   std::shared_ptr<WatchedRows> wide;
-  std::unique_ptr<Gatherer> gatherer;
+  std::unique_ptr<NativeExecutor> executor;
 
  private:
   std::shared_ptr<WatchedRows> narrow_ = std::make_shared<WatchedRows>(8, false);
   bool to_device_ = false;
 };
 
-TEST_F(Gatherers, BatchesAreWholeAndInOrderHoweverTheWorkIsShared) {
+TEST_F(RowSources, BatchesAreWholeAndInOrderHoweverTheWorkIsShared) {
   for (const std::int64_t width : {0, 100, 20'000, 150'000}) {
     for (const std::size_t threads : {0, 1, 3}) {
       for (const bool cold : {false, true}) {
@@ -115,7 +117,7 @@ TEST_F(Gatherers, BatchesAreWholeAndInOrderHoweverTheWorkIsShared) {
   }
 }
 
-TEST_F(Gatherers, ADeepLaneKeepsFewBatchesOnTheDevice) {
+TEST_F(RowSources, ADeepLaneKeepsFewBatchesOnTheDevice) {
   standin_schedule_random(1);
   start({.depth = 12, .width = 5000, .to_device = true});
   ASSERT_TRUE(eventually([&] { return lane->room() == 0 && lane->has_front(); }));
@@ -124,10 +126,10 @@ TEST_F(Gatherers, ADeepLaneKeepsFewBatchesOnTheDevice) {
   for (Ticket ticket = 0; ticket < 30; ++ticket) expect_batch(ticket);
 }
 
-TEST_F(Gatherers, NothingIsReadPastTheLimitUntilItIsRaised) {
+TEST_F(RowSources, NothingIsReadPastTheLimitUntilItIsRaised) {
   start({.limit = 0});
   for (Ticket limit = 0; limit < 6; limit += 3) {
-    gatherer->help({});
+    executor->help({});
     EXPECT_TRUE(stays([&] { return !lane->has_front(); }));
     lane->set_limit(limit + 3);
     ASSERT_TRUE(eventually([&] { return lane->has_front(); }));
@@ -135,7 +137,7 @@ TEST_F(Gatherers, NothingIsReadPastTheLimitUntilItIsRaised) {
   }
 }
 
-TEST_F(Gatherers, AFailedReadFailsItsBatchAndNoOther) {
+TEST_F(RowSources, AFailedReadFailsItsBatchAndNoOther) {
   for (const bool cold : {false, true}) {
     start({.cold = cold, .limit = 0});
     wide->broken = kRows - 1;
@@ -147,7 +149,7 @@ TEST_F(Gatherers, AFailedReadFailsItsBatchAndNoOther) {
   }
 }
 
-TEST_F(Gatherers, StoppingAtAnyMomentGivesNoBatchWithHolesAndEndsAllReading) {
+TEST_F(RowSources, StoppingAtAnyMomentGivesNoBatchWithHolesAndEndsAllReading) {
   for (std::uint64_t seed = 0; seed < 200; ++seed) {
     std::mt19937_64 random(seed);
     start({.threads = random() % 4,
@@ -157,7 +159,7 @@ TEST_F(Gatherers, StoppingAtAnyMomentGivesNoBatchWithHolesAndEndsAllReading) {
     const Ticket moment = random() % 8;
     const auto stop = [&] {
       while (lane->popped() < moment) std::this_thread::yield();
-      gatherer->stop();
+      executor->stop();
     };
     {
       const std::jthread stoppers[] = {std::jthread(stop), std::jthread(stop)};

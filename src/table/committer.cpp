@@ -1,4 +1,4 @@
-#include "pipeline/committer.hpp"
+#include "table/committer.hpp"
 
 #include <exception>
 #include <utility>

@@ -1,0 +1,341 @@
+#include "sources/native_executor.hpp"
+
+#include <sys/resource.h>
+
+#include <algorithm>
+#include <exception>
+#include <system_error>
+#include <utility>
+
+#include "core/system.hpp"
+#include "forebay/error.hpp"
+
+namespace forebay::detail {
+namespace {
+
+constexpr std::size_t kSampleReaders = 16;  // storage needs as many reads in flight
+constexpr std::size_t kSamplesReadAhead = 2 * kSampleReaders;
+constexpr std::size_t kBytesReadAhead = std::size_t{16} << 20U;  // or one for each decoder
+
+// A read that waits adds to the coldness, and any other takes one off. A stray wait, as for a page
+// fault, is not enough.
+constexpr int kColdnessOfAWait = 16;
+constexpr int kCold = 3 * kColdnessOfAWait;
+
+long times_asleep() {
+  rusage usage{};
+  getrusage(RUSAGE_THREAD, &usage);
+  return usage.ru_nvcsw;
+}
+
+std::exception_ptr error_from(const auto& work) {
+  try {
+    work();
+    return nullptr;
+  } catch (...) {
+    return std::current_exception();
+  }
+}
+
+}  // namespace
+
+// A batch whose samples the threads share. The lock guards the counts and the errors.
+struct NativeExecutor::SharedBatch : OpenBatch {
+  std::size_t begun = 0;
+  std::size_t ended = 0;
+};
+
+struct NativeExecutor::Job : SampleTask {
+  std::exception_ptr error;
+  std::optional<Stopwatch::Interval> making;   // while it is a fallback that somebody has,
+  std::optional<Stopwatch::Interval> waiting;  // and if that is the consumer
+};
+
+NativeExecutor::NativeExecutor(std::shared_ptr<Lane> lane, std::shared_ptr<NativeSource> source,
+                               std::size_t threads)
+    : lane_(std::move(lane)),
+      source_(std::move(source)),
+      encoded_(dynamic_cast<EncodedSource*>(source_.get())),
+      thread_count_(threads) {
+  if (threads == 0) return;
+  try {
+    const Lock lock(mutex_);
+    threads_.reserve(1 + threads + kSampleReaders);
+    if (encoded_ != nullptr) {
+      threads_.push_back(start_thread("forebay-images", [this] { open_batches(); }));
+    }
+    for (std::size_t i = 0; i < threads; ++i) {
+      threads_.push_back(encoded_ != nullptr
+                             ? start_thread("forebay-decode", [this, i] { decode_samples(i); })
+                             : start_thread("forebay-gather", [this] { make_batches(); }));
+    }
+  } catch (...) {
+    stop();
+    throw;
+  }
+}
+
+void NativeExecutor::stop() {
+  lane_->close();  // first, so that a batch with holes is committed to no effect
+  const Lock joining(join_mutex_);
+  Lock lock(mutex_);
+  stopping_ = true;
+  for (auto* changed : {&opener_wanted_, &decoder_wanted_, &reader_wanted_, &fallback_arrived_}) {
+    changed->notify_all();
+  }
+  for (std::thread& thread : std::exchange(threads_, {})) {
+    const Unlocked unlocked(lock);
+    thread.join();
+  }
+  open_.clear();
+  read_.clear();
+  fallbacks_.clear();
+  spare_buffers_.clear();
+}
+
+void NativeExecutor::make_batches() {
+  OpenBatch batch;
+  try {
+    for (;;) make(lane_->claim(), batch);
+  } catch (const Closed&) {  // NOLINT(bugprone-empty-catch): nobody wants more
+  }
+}
+
+void NativeExecutor::make(Ticket ticket, OpenBatch& batch) {
+  const Stopwatch::Interval making(lane_->counters().source, trace::Kind::kGather);
+  batch.ticket = ticket;
+  if (const auto error = error_from([&] { source_->open(*lane_, batch); })) {
+    return lane_->fail(ticket, error);
+  }
+  deliver(batch);
+}
+
+void NativeExecutor::deliver(OpenBatch& batch) {
+  try {
+    source_->fill(*lane_, batch, stopping_);
+    lane_->commit(batch.ticket, std::move(batch.layout.staged));
+  } catch (...) {
+    batch.layout = {};
+    lane_->fail(batch.ticket, std::current_exception());
+  }
+}
+
+// A thread of its own waits for the lane, so that no sample waits for that thread.
+void NativeExecutor::open_batches() {
+  try {
+    for (;;) {
+      open(lane_->claim());
+      Lock lock(mutex_);
+      opener_wanted_.wait(lock, [&] { return stopping_ || unbegun_ <= thread_count_; });
+    }
+  } catch (const Closed&) {  // NOLINT(bugprone-empty-catch): nobody wants more
+  }
+}
+
+void NativeExecutor::decode_samples(std::size_t thread) {
+  const sched_param priority{};  // waking one of these never takes the trainer's core
+  pthread_setschedparam(pthread_self(), SCHED_BATCH, &priority);
+  Lock lock(mutex_);
+  for (;;) {
+    decoder_wanted_.wait(lock, [&] { return stopping_ || !read_.empty() || can_begin(); });
+    if (stopping_) return;
+    const bool is_read = !read_.empty();
+    JobPtr job = is_read ? std::move(read_.front()) : begin_job();
+    if (is_read) read_.pop_front();
+    if (wants_reading()) reader_wanted_.notify_one();
+    bool waited = false;
+    {
+      const Unlocked unlocked(lock);
+      if (!is_read) waited = read(*job);
+      decode(std::move(job), thread);
+    }
+    if (!is_read) record_read(waited);
+  }
+}
+
+void NativeExecutor::read_samples() {
+  Lock lock(mutex_);
+  for (;;) {
+    reader_wanted_.wait(lock, [&] { return stopping_ || wants_reading(); });
+    if (stopping_) return;
+    JobPtr job = begin_job();
+    ++reading_;
+    if (wants_reading()) reader_wanted_.notify_one();
+    bool waited = false;
+    {
+      const Unlocked unlocked(lock);
+      waited = read(*job);
+    }
+    --reading_;
+    record_read(waited);
+    read_.push_back(std::move(job));
+    decoder_wanted_.notify_one();
+  }
+}
+
+// Samples that wait for the owner take memory, so only a few do.
+bool NativeExecutor::can_begin() const {
+  return !open_.empty() && fallbacks_made_ - fallbacks_taken_ < 2 * thread_count_;
+}
+
+bool NativeExecutor::wants_reading() const {
+  const std::size_t fitting = std::max(kBytesReadAhead / (sample_bytes_ + 1), thread_count_);
+  return coldness_ >= kCold && read_.size() + reading_ < std::min(kSamplesReadAhead, fitting) &&
+         can_begin();
+}
+
+void NativeExecutor::record_read(bool waited) {
+  coldness_ = std::clamp(coldness_ + (waited ? kColdnessOfAWait : -1), 0, 2 * kCold);
+  if (coldness_ < kCold || stopping_ || std::exchange(has_readers_, true)) return;
+  try {
+    for (std::size_t i = 0; i < kSampleReaders; ++i) {
+      threads_.push_back(start_thread("forebay-read", [this] { read_samples(); }));
+    }
+  } catch (const std::system_error&) {  // NOLINT(bugprone-empty-catch): the decoders read too
+  }
+}
+
+NativeExecutor::JobPtr NativeExecutor::begin_job() {
+  auto job = std::make_shared<Job>();
+  job->batch = open_.front();
+  SharedBatch& batch = *open_.front();
+  job->place = batch.begun++;
+  if (!spare_buffers_.empty()) {
+    job->buffer = std::move(spare_buffers_.back());
+    spare_buffers_.pop_back();
+  }
+  if (batch.begun == batch.ids.size()) open_.pop_front();
+  if (--unbegun_ == thread_count_) opener_wanted_.notify_one();
+  return job;
+}
+
+void NativeExecutor::open(Ticket ticket) {
+  try {
+    auto batch = std::make_shared<SharedBatch>();
+    batch->ticket = ticket;
+    source_->open(*lane_, *batch);
+    if (batch->ids.empty()) return deliver(*batch);
+    const Lock lock(mutex_);
+    if (stopping_) return;
+    open_.push_back(batch);
+    unbegun_ += batch->ids.size();
+    for (std::size_t i = 0; i < std::min(batch->ids.size(), thread_count_); ++i) {
+      decoder_wanted_.notify_one();
+    }
+  } catch (...) {
+    lane_->fail(ticket, std::current_exception());
+  }
+}
+
+// Says whether it waited for storage.
+bool NativeExecutor::read(Job& job) {
+  const Stopwatch::Interval making(lane_->counters().source, trace::Kind::kRead);
+  const long before = times_asleep();
+  job.error = error_from([&] { encoded_->read(job); });
+  return times_asleep() != before;
+}
+
+void NativeExecutor::decode(JobPtr job, std::size_t thread) {
+  bool decoded = false;
+  if (!job->error) {
+    const Stopwatch::Interval making(lane_->counters().source, trace::Kind::kDecode);
+    job->error = error_from([&] { decoded = encoded_->decode(*job, thread); });
+  }
+  if (decoded || job->error) {
+    end(*job);
+    const Lock lock(mutex_);
+    sample_bytes_ = job->bytes.size();
+    spare_buffers_.push_back(std::move(job->buffer));
+    return;
+  }
+  const Lock lock(mutex_);
+  if (stopping_) return;
+  sample_bytes_ = job->bytes.size();
+  fallbacks_.emplace(fallbacks_made_++, std::move(job));
+  fallback_arrived_.notify_one();
+}
+
+void NativeExecutor::end(Job& job) {
+  const auto batch = std::static_pointer_cast<SharedBatch>(std::exchange(job.batch, nullptr));
+  {
+    const Lock lock(mutex_);
+    if (job.error) batch->errors.emplace(job.place, std::move(job.error));
+    if (++batch->ended < batch->ids.size()) return;
+  }
+  deliver(*batch);
+}
+
+bool NativeExecutor::help(const Wait& wait) {
+  if (encoded_ != nullptr) return help_with_samples();
+  help_with_batches(wait);
+  return false;
+}
+
+void NativeExecutor::help_with_batches(const Wait& wait) {
+  using Cost = NativeSource::Cost;
+  OpenBatch batch;
+  do {
+    // A long batch would keep the consumer from the one it waits for, and from Ctrl-C.
+    const Cost cost = source_->cost();
+    if ((thread_count_ > 0 && cost == Cost::kLong) || lane_->has_front()) return;
+    const auto ticket = lane_->try_claim();
+    if (!ticket) return;
+    const Stopwatch::Interval waiting(lane_->counters().consumer_wait);
+    if (cost != Cost::kTiny) wait.slow_work_begins();
+    make(*ticket, batch);
+  } while (thread_count_ > 0);
+}
+
+bool NativeExecutor::help_with_samples() {
+  const Stopwatch::Interval waiting(lane_->counters().consumer_wait);
+  const Lock helping(helper_mutex_);
+  for (const auto until = Clock::now() + Wait::kCheckPeriod; Clock::now() < until;) {
+    Lock lock(mutex_);
+    if (!fallbacks_.empty()) break;
+    const JobPtr job = open_.empty() ? nullptr : begin_job();
+    lock.unlock();
+    if (job) {
+      std::ignore = read(*job);
+      decode(job, thread_count_);
+      continue;
+    }
+    const auto ticket = lane_->has_front() ? std::nullopt : lane_->try_claim();
+    if (!ticket) return false;
+    open(*ticket);
+  }
+  return true;
+}
+
+NativeExecutor::FallbackDecode NativeExecutor::hand_out(std::uint64_t number) {
+  const JobPtr& job = fallbacks_.at(number);
+  job->making.emplace(lane_->counters().source, trace::Kind::kDecode);
+  if (thread_count_ == 0) job->waiting.emplace(lane_->counters().consumer_wait);
+  return {number, job->key(), job};
+}
+
+std::optional<NativeExecutor::FallbackDecode> NativeExecutor::take_fallback() {
+  Lock lock(mutex_);
+  fallback_arrived_.wait(lock, [&] { return stopping_ || fallbacks_taken_ < fallbacks_made_; });
+  if (stopping_) return std::nullopt;
+  decoder_wanted_.notify_one();
+  return hand_out(fallbacks_taken_++);
+}
+
+std::optional<NativeExecutor::FallbackDecode> NativeExecutor::open_fallback() {
+  const Lock lock(mutex_);
+  if (fallbacks_.empty()) return std::nullopt;
+  return hand_out(fallbacks_.begin()->first);
+}
+
+void NativeExecutor::end_fallback(std::uint64_t number,
+                                  const std::function<void(const SampleTask&)>& write) {
+  Lock lock(mutex_);
+  const auto found = fallbacks_.extract(number);
+  lock.unlock();
+  if (!found) return;
+  Job& job = *found.mapped();
+  job.error = error_from([&] { write(job); });
+  end(job);
+}
+
+}  // namespace forebay::detail

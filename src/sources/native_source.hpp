@@ -1,0 +1,70 @@
+#pragma once
+
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+#include <exception>
+#include <map>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "core/byte_buffer.hpp"
+#include "pipeline/stage.hpp"
+
+namespace forebay::detail {
+
+// A batch between the claim of its ticket and its commit.
+struct OpenBatch {
+  Ticket ticket = 0;
+  std::vector<std::int64_t> ids;    // of its samples
+  std::vector<std::uint64_t> keys;  // their random keys, if the source draws anything
+  Layout layout;
+  std::map<std::size_t, std::exception_ptr> errors;  // of the samples that failed, by place
+};
+
+// Makes batches without Python, for a NativeExecutor. Any number of threads call it, each about a
+// batch of its own. What a call throws fails that batch and no other.
+class NativeSource {
+ public:
+  // How long the next batch is likely to take.
+  enum class Cost {
+    kTiny,   // less than it costs to let go of an interpreter's lock
+    kShort,  // a consumer that would wait does better to make it
+    kLong,
+  };
+
+  virtual ~NativeSource() = default;
+
+  // Chooses the ticket's samples, and lays out their blocks.
+  virtual void open(Lane& lane, OpenBatch& batch) = 0;
+
+  // Writes all that is still unwritten. It may leave holes once `stopping` is set.
+  virtual void fill(Lane& lane, OpenBatch& batch, const std::atomic<bool>& stopping) = 0;
+
+  [[nodiscard]] virtual Cost cost() const { return Cost::kLong; }
+};
+
+// One sample of an open batch, which one thread at a time works on.
+struct SampleTask {
+  std::shared_ptr<OpenBatch> batch;
+  std::size_t place = 0;
+  std::span<const std::uint8_t> bytes;  // encoded: in the buffer, or in the source's own memory
+  ByteBuffer buffer;
+
+  [[nodiscard]] std::int64_t id() const { return batch->ids[place]; }
+  [[nodiscard]] std::uint64_t key() const { return batch->keys[place]; }
+};
+
+// A source whose samples are slow enough for threads to share each batch. Between open() and
+// fill(), each sample is read and then decoded. What those two throw goes to the batch's `errors`.
+class EncodedSource : public NativeSource {
+ public:
+  virtual void read(SampleTask& task) = 0;  // sets its bytes, and may wait for storage
+
+  // Writes the sample at its place. False if the executor's owner has to decode it. `thread` is at
+  // most the executor's number of threads, and no two calls at once have the same.
+  [[nodiscard]] virtual bool decode(const SampleTask& task, std::size_t thread) = 0;
+};
+
+}  // namespace forebay::detail
