@@ -13,7 +13,7 @@ from .._frameworks.numbers import as_numbers
 from .._tree import tensordicts
 from .._tree.containers import opener_for
 from .._tree.types import Nest
-from .._tree.walker import MAX_LEVELS
+from .._tree.walker import ATOMS, MAX_LEVELS
 from .collator import Collator, Packing, Writer, name_sample
 from .padding import Padding
 from .sample_spec import Build, Column, Mismatch
@@ -54,7 +54,9 @@ class LoaderRules:
         kind = type(node)
         if kind is tuple:
             return tuple
-        if not isinstance(node, Mapping | Sequence) or isinstance(node, str | bytes):
+        if kind in ATOMS or kind is np.ndarray or isinstance(node, (str, bytes)):
+            return None
+        if not isinstance(node, (Mapping, Sequence)):
             return None
         if tensordicts.is_collection(kind):
             return None  # it has its own way to be stacked

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._frameworks import DType, Shape, Array, Unsupported, foreign, kind_of, load, owner_of
+from .._frameworks import Array, DType, Shape, Unsupported, foreign, kind_of, load, owner_of
 from .._frameworks.deferred_rows import DeferredRows, gathered
 from .._tree.buffers import capture, capture_items
 from .._tree.walker import TreeSpec, flatten
@@ -16,7 +16,6 @@ from .leaves import LeafSpec, Mode, plan_leaf
 from .movable import CANNOT_SPLIT, Movable, is_movable, kinds_of
 from .placement import LeafPlacement, Placement, Target
 from .plan import HeldLeaf, PlanCache, Refused, TransferPlan
-
 
 _Signature = list[tuple[Shape, str, DType]]  # each array's shape, framework and dtype
 
