@@ -145,10 +145,10 @@ def test_the_demo_fails_if_the_loops_see_different_data(monkeypatch, capsys):
 def test_the_demo_compares_the_loader_with_the_usual_ways_on_numpy_alone():
     program = """
 import sys
-from forebay import _cli, _demo
-_demo.reading_ahead.SCENARIOS = ()
-_demo.loading.ROUNDS = _demo.loading.EPOCHS = 1
-status = _cli.main(["demo"])
+from forebay._tools import cli, demo
+demo.reading_ahead.SCENARIOS = ()
+demo.loading.ROUNDS = _demo.loading.EPOCHS = 1
+status = cli.main(["demo"])
 sys.exit(status or "torch" in sys.modules)
 """
     done = run([sys.executable, "-c", program])
