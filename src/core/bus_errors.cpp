@@ -6,20 +6,25 @@
 #include <csetjmp>
 #include <csignal>
 #include <tuple>
+#include <utility>
 
 namespace forebay::detail {
 namespace {
 
 // With any other model, a thread's first use would allocate, which a signal handler must not.
 [[gnu::tls_model("initial-exec")]] constinit thread_local sigjmp_buf* bus_error_target = nullptr;
-struct sigaction earlier_bus_action{};
+[[gnu::tls_model("initial-exec")]] constinit thread_local bool is_passing_on = false;
+struct sigaction first_action{};   // what we replaced at first
+struct sigaction latest_action{};  // what we replaced last, which may pass the signal back to us
 
 void on_bus_error(int number, siginfo_t* info, void* context) {
   if (bus_error_target != nullptr) siglongjmp(*bus_error_target, 1);
-  if ((earlier_bus_action.sa_flags & SA_SIGINFO) != 0) {
-    earlier_bus_action.sa_sigaction(number, info, context);
+  const struct sigaction& next = std::exchange(is_passing_on, true) ? first_action : latest_action;
+  if ((next.sa_flags & SA_SIGINFO) != 0) {
+    next.sa_sigaction(number, info, context);
+    is_passing_on = false;
   } else {
-    sigaction(number, &earlier_bus_action, nullptr);
+    sigaction(number, &next, nullptr);
     std::ignore = raise(number);
   }
 }
@@ -27,12 +32,15 @@ void on_bus_error(int number, siginfo_t* info, void* context) {
 }  // namespace
 
 void catch_bus_errors() {
-  static constinit std::atomic<bool> installed{false};
-  if (installed.exchange(true)) return;
   struct sigaction action{};
   action.sa_sigaction = on_bus_error;
   action.sa_flags = SA_SIGINFO | SA_ONSTACK;
-  sigaction(SIGBUS, &action, &earlier_bus_action);
+  struct sigaction replaced{};
+  sigaction(SIGBUS, &action, &replaced);
+  if (replaced.sa_sigaction == on_bus_error) return;
+  static constinit std::atomic<bool> was_installed{false};
+  if (!was_installed.exchange(true)) first_action = replaced;
+  latest_action = replaced;
 }
 
 bool try_reading(void (*read)(const void*), const void* context) {

@@ -3,7 +3,8 @@
 
 namespace forebay::detail {
 
-// Installs a handler for SIGBUS, once. It passes on every signal that try_reading does not expect.
+// Installs a handler for SIGBUS, also over one that a library has put in its place since the last
+// call. It passes on every signal that try_reading does not expect.
 void catch_bus_errors();
 
 // Runs `read`, and says whether it finished. After catch_bus_errors(), a bus error ends it without

@@ -169,3 +169,24 @@ def test_the_programs_own_bus_error_still_ends_it(tmp_path):
         print(os.WTERMSIG(os.waitpid(child, 0)[1]) == signal.SIGBUS)
     """
     assert run_script(script) == "True"
+
+
+def test_another_handler_of_bus_errors_gets_only_the_programs_own(tmp_path):
+    script = f"""{PRELUDE}
+        import faulthandler
+
+        x = np.memmap({str(tmp_path / "x")!r}, np.uint8, "w+", shape=(64, 4096))
+        list(fb.Loader(x, 16, device="cpu"))
+        faulthandler.enable(log := open({str(tmp_path / "log")!r}, "w"))
+        batches = iter(fb.Loader(x, 16, workers=0, device="cpu"))
+        os.truncate(x.filename, 0)
+        try:
+            list(batches)
+        except OSError:
+            print(os.path.getsize(log.name))
+        if (child := os.fork()) == 0:
+            os._exit(int(x.sum()))
+        print(os.WTERMSIG(os.waitpid(child, 0)[1]) == signal.SIGBUS)
+    """
+    assert run_script(script).split() == ["0", "True"]
+    assert "Bus error" in (tmp_path / "log").read_text()
