@@ -83,6 +83,7 @@ class TimedMethod:
     def __init__(
         self, method: Any, locate: Any, look: Any, opens: bool, meter: StepMeter, /
     ) -> None: ...
+    def __call__(self, *arguments: object) -> Any: ...
 
 class Lane:
     """An ordered stream of batches to the CPU or some GPUs, with one consumer."""

@@ -10,7 +10,7 @@ import torch
 from torch.utils import data
 
 import forebay as fb
-from forebay._integrations.torch import tensor_datasets
+from forebay._integrations.torch import rows
 from loading import Gated, flat, listed
 from twins import DataLoader, Made, Stock, Stream, global_state, outcomes, seed_all
 
@@ -93,7 +93,7 @@ def test_changed_tensors_show_at_once_without_workers_and_only_to_new_workers(ch
 
 
 def test_tensors_too_large_to_copy_go_to_real_workers(monkeypatch):
-    monkeypatch.setattr(tensor_datasets, "MAX_SNAPSHOT_BYTES", 8)
+    monkeypatch.setattr(rows, "MAX_SNAPSHOT_BYTES", 8)
     assert len(iter(DataLoader(tensors(), num_workers=1))._workers) == 1
     assert_same_after(TENSOR_CHANGES["in place"], tensors, sampler=[3, 1, -1, 0, 99], num_workers=1)
 

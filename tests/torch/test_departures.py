@@ -39,7 +39,7 @@ either = pytest.mark.parametrize("workers", [0, 2])
 
 
 def copied_bytes(loader):
-    return state_of(loader).delivery(loader.device, loader.keep_on_host).counters.copied_bytes()
+    return state_of(loader).context(loader.device, loader.keep_on_host).counters.copied_bytes()
 
 
 def test_a_batch_that_will_not_pickle_raises_and_later_ones_follow():

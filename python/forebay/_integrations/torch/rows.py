@@ -38,6 +38,8 @@ def obstacle_in(source: Source) -> str | None:
             if source.is_native
             else source.why_not_native
         )
+    if not torch_private.knows_collation():
+        return "this release of torch collates in a way that Forebay does not know"
     if torch_private.collation_for(tuple) or torch_private.collation_for(dict):
         return "default_collate_fn_map has an entry for the samples' container"
     if not all(_is_just_stacked(array) for part in source.parts for array in part.arrays):
