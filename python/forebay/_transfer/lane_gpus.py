@@ -5,7 +5,6 @@ from collections.abc import Sequence
 
 from .. import _native
 from .._frameworks import Framework, imported
-from .._tools import gpus
 from .devices import Device
 
 # The innermost launcher comes first: torchrun may run under mpirun or srun, and mpirun under srun.
@@ -58,7 +57,7 @@ def _rank_gpu(operation: str) -> int:
     rank = local_rank()
     if rank == 0 or _native.has_context(operation, 0):
         return 0
-    return rank % len(gpus.visible())
+    return rank % len(_native.describe_driver()["gpus"])
 
 
 def for_slots(operation: str, sender: Framework, devices: Sequence[object]) -> tuple[int, ...]:
