@@ -119,6 +119,7 @@ class ThreadExecutor(Executor):
                 guard.made(ticket)
             self._arrived[ticket] = BatchError(not_an_ending(self.context.operation, error))
             writer.put([], [], False)
+            reader.forget_error()
         except BaseException:
             writer.stop_clocks()
             raise

@@ -22,12 +22,13 @@ class IterableReader(BatchReader):
         self._batches, self._packer, self._states = batches, packer, states
         self._on_close: Callable[[], None] | None = on_close
         self._taken: tuple[int, object] | None = None  # kept until it is in the lane
+        self._error: BaseException | None = None  # and so is this, in its place
         self.made = 0
         self.is_cancelled = self.has_ended = False
 
     def read(self, task: int) -> Packed | None:
         if self._taken is None or self._taken[0] != task:
-            self._taken = None
+            self._taken = self._error = None
             if self.is_cancelled:
                 return None
             if self._states:
@@ -40,13 +41,20 @@ class IterableReader(BatchReader):
                 else:
                     self.has_ended = True
                     return None
+            except Exception as error:
+                self._taken, self._error = (task, None), error
             except BaseException:
                 self._count(task)
                 raise
         try:
+            if self._error is not None:
+                raise self._error
             return self._packer.pack(self._taken[1])
         finally:
             self._count(task)
+
+    def forget_error(self) -> None:
+        self._error = None
 
     def _count(self, ticket: int) -> None:
         self.made = ticket + 1
@@ -58,7 +66,7 @@ class IterableReader(BatchReader):
 
     def close(self) -> None:
         on_close, self._on_close = self._on_close, None
-        self._taken, self._batches = None, iter(())
+        self._taken, self._error, self._batches = None, None, iter(())
         if self._states:
             self._states.release_source()
         if on_close:

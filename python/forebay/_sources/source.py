@@ -60,6 +60,9 @@ class BatchReader:
     def release(self) -> None:
         """The batch has been put, or has failed."""
 
+    def forget_error(self) -> None:
+        """The error that `read` raised is in the lane, where Ctrl-C cannot lose it."""
+
     def cancel(self) -> None:
         """No further sample is wanted. Called from any thread."""
 
