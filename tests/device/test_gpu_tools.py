@@ -44,10 +44,10 @@ def only_uploads(monkeypatch):
 def test_the_demo_uses_a_gpu_with_no_framework_and_shows_no_simulated_time():
     printed = run_script("""
         import sys
-        from forebay import _cli, _demo
+        from forebay._tools import cli, demo
         sys.modules.update(dict.fromkeys(["torch", "jax", "tensorflow", "cupy"]))
-        _demo.reading_ahead.run = _demo.loading.run = lambda: None
-        sys.exit(_cli.main(["demo"]))
+        demo.reading_ahead.run = demo.loading.run = lambda: None
+        sys.exit(cli.main(["demo"]))
     """)
     assert gpus.SIMULATED in printed
     assert "byte for byte" in printed

@@ -147,7 +147,7 @@ def test_the_demo_compares_the_loader_with_the_usual_ways_on_numpy_alone():
 import sys
 from forebay._tools import cli, demo
 demo.reading_ahead.SCENARIOS = ()
-demo.loading.ROUNDS = _demo.loading.EPOCHS = 1
+demo.loading.ROUNDS = demo.loading.EPOCHS = 1
 status = cli.main(["demo"])
 sys.exit(status or "torch" in sys.modules)
 """
