@@ -5,7 +5,7 @@ import sys
 
 from .._base.warning import warn
 
-_OLDEST = {"torch": "2.6", "jax": "0.5.3", "tensorflow": "2.16", "keras": "3.7", "cupy": "13.0"}
+_OLDEST = {"torch": "2.6", "jax": "0.6.2", "tensorflow": "2.16", "keras": "3.7", "cupy": "13.0"}
 
 
 def require_supported(name: str) -> None:
