@@ -225,7 +225,7 @@ class Queue(Pipeline):
         leading: tuple[int, ...],
         objects: dict[int, tuple[object, ...]],
     ) -> Nest:
-        """Builds the batch, and notes in `objects` the entries that it used."""
+        """Builds the batch, and records in `objects` the entries that it used."""
         schema = self._defined()
         plan = schema.plan(leading)
         try:
