@@ -37,7 +37,9 @@ bool look_up_items(PyObject* const* items, Found found) {
   // A shuffled list's numbers lie all over the heap, so their loads must overlap.
   constexpr std::size_t kAhead = 16;
   for (std::size_t i = 0; i < found.size(); ++i) {
-    if (i + 2 * kAhead < found.size()) __builtin_prefetch(items + found[i + 2 * kAhead]);
+    if (i + 2 * kAhead < found.size()) {
+      __builtin_prefetch(static_cast<const void*>(items + found[i + 2 * kAhead]));
+    }
     if (i + kAhead < found.size()) __builtin_prefetch(items[found[i + kAhead]]);
     if (!read_integer(items[found[i]], found[i])) return false;
   }
