@@ -8,16 +8,7 @@ from types import EllipsisType
 
 import cupy
 
-from .base import (
-    ApplySettings,
-    Array,
-    DType,
-    Framework,
-    Pending,
-    Shape,
-    Snapshot,
-    Unsupported,
-)
+from .base import ApplySettings, Array, DType, Framework, Pending, Shape, Snapshot, Unsupported
 from .numpy_adapter import NUMPY
 
 _PER_THREAD_STREAM = 2

@@ -6,14 +6,7 @@ import numpy as np
 
 from .. import _native
 from . import imported, kind_of, load
-from .base import (
-    Array,
-    DType,
-    Framework,
-    Pending,
-    Snapshot,
-    Unsupported,
-)
+from .base import Array, DType, Framework, Pending, Snapshot, Unsupported
 from .deferred_rows import DeferredRows
 from .numpy_adapter import NUMPY
 
@@ -85,8 +78,8 @@ class DLPack(Framework):
         # Its library may rewrite it next, on a stream that knows nothing of the one that reads it.
         snapshot.held.append(view)
         snapshot.must_wait = True
-        arrival = snapshot.take(view)
-        return lambda: np.asarray(arrival())
+        pending = snapshot.take(view)
+        return lambda: np.asarray(pending())
 
 
 DLPACK = DLPack()

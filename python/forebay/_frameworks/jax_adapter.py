@@ -227,8 +227,8 @@ class Jax(Framework):
                 raise
             return NUMPY.read_back(np.asarray(array), snapshot)
         gpu = self._gpu_to_download_from(held) if held.nbytes >= _native.BIG_LEAF_BYTES else None
-        if gpu is not None and (arrival := download(held, held.dtype, gpu, snapshot)):
-            return arrival
+        if gpu is not None and (pending := download(held, held.dtype, gpu, snapshot)):
+            return pending
         held.copy_to_host_async()
         # What JAX gives is read-only, and on the CPU it is the device's own buffer.
         return snapshot.fetch(frozenset(held.devices()), lambda: NUMPY.copy(self.to_numpy(held)))

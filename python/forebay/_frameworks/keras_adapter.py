@@ -3,13 +3,7 @@
 import importlib
 from contextlib import ExitStack
 
-from .base import (
-    ApplySettings,
-    Array,
-    Framework,
-    Pending,
-    Snapshot,
-)
+from .base import ApplySettings, Array, Framework, Pending, Snapshot
 
 # The rest of Keras's thread-local state belongs to the call of a layer that is in progress.
 _SETTINGS = (

@@ -11,13 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from .. import _native
-from .base import (
-    Array,
-    Device,
-    DType,
-    Framework,
-    Shape,
-)
+from .base import Array, Device, DType, Framework, Shape
 from .numpy_adapter import NUMPY
 from .transfer_thread import TransferThread
 

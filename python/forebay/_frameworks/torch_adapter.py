@@ -14,35 +14,14 @@ import torch.utils.dlpack
 from torch import Tensor
 
 from .. import _native
-from .base import (
-    ApplySettings,
-    Array,
-    Buffer,
-    Device,
-    Pending,
-    Shape,
-    Snapshot,
-    Unsupported,
-)
+from .base import ApplySettings, Array, Buffer, Device, Pending, Shape, Snapshot, Unsupported
 from .torch_elsewhere import TorchSender, record_stream
 
 _CPU = torch.device("cpu")
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
-_IN_NUMPY = {
-    getattr(torch, name): np.dtype(name).type
-    for name in (
-        "bool",
-        "uint8",
-        "int8",
-        "int16",
-        "int32",
-        "int64",
-        "float16",
-        "float32",
-        "float64",
-    )
-}
-PLAIN_TYPES = frozenset({Tensor, torch.nn.Parameter})
+_SHARED_DTYPES = "bool", "uint8", "int8", "int16", "int32", "int64", "float16", "float32", "float64"
+_IN_NUMPY = {getattr(torch, name): np.dtype(name).type for name in _SHARED_DTYPES}
+_PLAIN_TYPES = frozenset({Tensor, torch.nn.Parameter})
 _CAPTURING = (
     "readback: the stream is capturing a CUDA graph, so the arrays have no values yet. Read the "
     "graph's outputs back after each replay."
@@ -99,7 +78,7 @@ class Torch(TorchSender):
     # In
 
     def is_plain(self, array: Tensor) -> bool:
-        return type(array) in PLAIN_TYPES and array.is_cpu and _is_strided(array)
+        return type(array) in _PLAIN_TYPES and array.is_cpu and _is_strided(array)
 
     def expose(self, array: Tensor, keep_format: bool) -> tuple[Array, int, bool]:
         # Not through numpy(), which would forbid the source to resize its buffer.
@@ -135,12 +114,8 @@ class Torch(TorchSender):
     def from_numpy(self, array: Array) -> Tensor:
         """A copy, whatever the strides and byte order."""
         native = np.array(array, array.dtype.newbyteorder("="), order="C")
-        return self.wrap(
-            native.reshape(-1).view(np.uint8),
-            array.shape,
-            self.dtype_named(array.dtype.name),
-            False,
-        )
+        dtype = self.dtype_named(array.dtype.name)
+        return self.wrap(native.reshape(-1).view(np.uint8), array.shape, dtype, False)
 
     # Out
 
@@ -200,7 +175,7 @@ class Torch(TorchSender):
     def stacks_plainly(self, tensor: Tensor) -> bool:
         """Whether `torch.stack` of such tensors is a plain one that holds their numbers."""
         kind = type(tensor)
-        ordinary = kind in PLAIN_TYPES or kind.__module__.startswith("torchvision.tv_tensors.")
+        ordinary = kind in _PLAIN_TYPES or kind.__module__.startswith("torchvision.tv_tensors.")
         return ordinary and tensor.is_cpu and _is_strided(tensor) and not tensor.requires_grad
 
     def promote(self, arrays: list[Array]) -> list[Tensor]:
@@ -233,12 +208,10 @@ class Torch(TorchSender):
         return NotImplemented
 
     def become_worker(self) -> None:
-        """OpenMP hangs after a fork unless it has one thread. And `default_collate`, if a collate
-        function calls it, must not stack into /dev/shm."""
-        torch.set_num_threads(1)
         from . import torch_private
 
-        torch_private.stack_privately()
+        torch.set_num_threads(1)  # with more, OpenMP hangs after a fork
+        torch_private.stack_privately()  # or `default_collate` would stack into /dev/shm
 
     def seeder(self) -> Callable[[int], object]:
         return torch.default_generator.manual_seed  # torch.manual_seed takes twenty times as long
@@ -252,7 +225,7 @@ class Torch(TorchSender):
             return lambda: held
         if array.is_cuda and torch.version.hip is None:
             kind = type(array)
-            if kind in PLAIN_TYPES:
+            if kind in _PLAIN_TYPES:
                 return _download(array, snapshot)
             if kind.__torch_dispatch__ is Tensor.__torch_dispatch__:
                 plain, attributes = _download(array.as_subclass(Tensor), snapshot), {**vars(array)}
@@ -260,7 +233,7 @@ class Torch(TorchSender):
         return _fetch(array.detach(), snapshot)
 
     def _copy_on_host(self, tensor: Tensor) -> Tensor:
-        if type(tensor) not in PLAIN_TYPES or tensor.nbytes < _native.BIG_LEAF_BYTES:
+        if type(tensor) not in _PLAIN_TYPES or tensor.nbytes < _native.BIG_LEAF_BYTES:
             return tensor.clone()
         exposed, _, channels_last = self.expose(tensor, True)
         return self.wrap(_native.snapshot(exposed), tensor.shape, tensor.dtype, channels_last)

@@ -12,11 +12,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from .base import (
-    Device,
-    Framework,
-    Unavailable,
-)
+from .base import Device, Framework, Unavailable
 from .transfer_thread import TransferThread
 
 _WITH_STREAMS = ("cuda", "xpu")  # ROCm goes by "cuda"

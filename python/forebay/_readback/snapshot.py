@@ -100,12 +100,12 @@ class _Fetch:
 class Snapshot:
     """One readback in the making. Each array's framework copies it, or asks for a transfer."""
 
-    __slots__ = ("_arrays", "_arrivals", "_fetches", "_streams", "_tree", "held", "must_wait")
+    __slots__ = ("_arrays", "_fetches", "_pending", "_streams", "_tree", "held", "must_wait")
 
     def __init__(self, tree: object) -> None:
         self._streams: dict[tuple[int, int], _Stream] = {}
         self._fetches: dict[object, _Fetch] = {}
-        self._arrivals: list[Pending] = []
+        self._pending: list[Pending] = []
         self.held: list[object] = []  # until the transfers are done
         self.must_wait = False  # or the user's array could change before it has been read
         if _reader_of(type(tree)) is not None:
@@ -114,7 +114,7 @@ class Snapshot:
             self._arrays, self._tree = walker.flatten_with("readback", tree, _open)
         try:
             for array in self._arrays:
-                self._arrivals.append(self.take(array))
+                self._pending.append(self.take(array))
         except Unsupported as problem:
             raise TypeError(self._about(problem)) from None
         except MemoryError as problem:
@@ -122,7 +122,7 @@ class Snapshot:
             raise MemoryError(self._about(f"has no room for its snapshot. {remedy}")) from problem
 
     def _about(self, problem: object) -> str:
-        path = walker.array_paths(self._tree)[len(self._arrivals)]
+        path = walker.array_paths(self._tree)[len(self._pending)]
         return f"readback: {walker.describe(path)} {problem}"
 
     def take(self, value: object) -> Pending:
@@ -162,7 +162,7 @@ class Snapshot:
 
     def send(self) -> Readback:
         if not (self._streams or self._fetches):
-            return finished(_assemble(self._tree, self._arrivals))
+            return finished(_assemble(self._tree, self._pending))
         here = dispatcher.current
         future = Readback()
         future._held = self.held, self._arrays
@@ -182,11 +182,11 @@ class Snapshot:
                 if stream.download.in_place:  # so that the next snapshot has room
                     release_caches(gpu)
         future._held = self.held
-        future._expect(parts, functools.partial(_assemble, self._tree, self._arrivals))
+        future._expect(parts, functools.partial(_assemble, self._tree, self._pending))
         return future
 
 
-def _assemble(tree: walker.TreeSpec, arrivals: list[Pending]) -> object:
+def _assemble(tree: walker.TreeSpec, pending: list[Pending]) -> object:
     if tree is None:
-        return arrivals[0]()
-    return walker.unflatten(tree, iter([arrival() for arrival in arrivals]))
+        return pending[0]()
+    return walker.unflatten(tree, iter([each() for each in pending]))
