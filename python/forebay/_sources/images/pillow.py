@@ -2,6 +2,8 @@
 
 import errno
 import io
+import os
+import threading
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -18,11 +20,21 @@ _JPEG_START = b"\xff\xd8\xff"
 _BITS_PER_SAMPLE, _PHOTOMETRIC, _ORIENTATION = 258, 262, 274  # TIFF's tags, which EXIF shares
 _WHITE_IS_ZERO = 0
 
+# A child that is forked in the middle of an import would wait for that module for ever.
+_importing = threading.RLock()
+os.register_at_fork(
+    before=_importing.acquire, after_in_parent=_importing.release, after_in_child=_importing.release
+)
+
 
 def decode(images: _native.ImageSet, file: bytes, key: int) -> Decoded:
     """Raises nothing of its own but `BadImage`."""
     try:
-        from PIL import Image, UnidentifiedImageError
+        with _importing:
+            from PIL import Image, UnidentifiedImageError
+
+            Image.preinit()  # the common formats, which are then tried first
+            Image.init()
     except ImportError:
         problem = "needs Pillow, as all but intact JPEG files do. Run `pip install pillow`."
         raise _native.BadImage(0, problem) from None
