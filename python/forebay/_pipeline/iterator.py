@@ -97,6 +97,7 @@ class BatchIterator:
             elif not isinstance(item, BatchError):
                 return front
             elif type(item) is LostWorker:
+                exit_if_daemon_at_exit()  # when multiprocessing ends the workers
                 self._on_lost_worker(executor, item.take())
             elif item.warnings and sampler.may_leave_out(ticket):
                 executor.warn(ticket, item)

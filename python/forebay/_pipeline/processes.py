@@ -1,5 +1,6 @@
 """The executor that runs a source in worker processes."""
 
+import contextlib
 import pickle
 import time
 
@@ -50,7 +51,8 @@ class ProcessExecutor(Executor):
             self._pool.fill(1)
 
     def submit(self, ticket: int, worker: int, task: object) -> None:
-        self._pool.submit(ticket, worker, pickle.dumps(task))
+        with contextlib.suppress(_native.Closed):  # the wait for the batch will say so
+            self._pool.submit(ticket, worker, pickle.dumps(task))
 
     def _await_front(self) -> tuple[int, Arrival]:
         self.is_waiting = self._has_sampler and not self.lane.has_front()

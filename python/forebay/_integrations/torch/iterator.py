@@ -15,7 +15,7 @@ from ..._base.warning import warn
 from ..._frameworks.torch_private import profiler, range_name
 from ..._pipeline.context import PipelineContext, count_samples, name_of
 from ..._pipeline.executor import STOP_TIMEOUT_S, Executor, Front
-from ..._pipeline.iterator import BatchIterator
+from ..._pipeline.iterator import BatchIterator, exit_if_daemon_at_exit
 from ..._pipeline.processes import ProcessExecutor, WorkerTimeout
 from ..._pipeline.threads import ThreadExecutor
 from ..._pipeline.workers import generators
@@ -99,6 +99,7 @@ class LoaderIterator(BatchIterator):
 
     def _reset(self, _loader: object = None, _first_iter: bool = False) -> None:
         """Begins an epoch. It is torch's name, which its loader and others' wrappers call."""
+        exit_if_daemon_at_exit()
         if self._state.closed:
             raise closed_error(OPERATION)
         self._promised, self._yielded = self._state.promised_length, set()
