@@ -74,7 +74,7 @@ test-cpp: build
 
 test-python: build $(VENV)/.group-test
 	tools/system-packages chromium
-	CUDA_VISIBLE_DEVICES= $(PYTEST) tests/python tests/queue tests/torch
+	CUDA_VISIBLE_DEVICES= $(PYTEST) tests/python tests/contract tests/queue tests/torch
 	CUDA_VISIBLE_DEVICES= $(PYTEST) tests/frameworks
 
 test-standin: build $(VENV)/.group-test

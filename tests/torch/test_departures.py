@@ -2,12 +2,8 @@
 
 # ruff: noqa: B023 (each lambda is called within its loop)
 
-import gc
 import os
 import resource
-import signal
-import subprocess
-import sys
 import threading
 import warnings
 
@@ -23,16 +19,14 @@ from loading import (
     WIDE,
     Counted,
     Epochal,
-    Gated,
     Opaque,
     flat,
-    is_running,
     is_wide,
     listed,
     wide,
     worker_pids,
 )
-from support import eventually, interrupted, run_script
+from support import eventually, run_script
 from twins import DataLoader, Made, Stock, Stream, assert_same, noisy, outcomes, plain
 
 either = pytest.mark.parametrize("workers", [0, 2])
@@ -61,39 +55,6 @@ def test_stop_iteration_from_a_sample_is_an_error_with_its_index(workers, batch_
         next(iterator)
     assert isinstance(caught.value.__cause__, StopIteration)
     assert len(list(iterator)) == (1 if batch_size else 3)
-
-
-@pytest.mark.parametrize("death", [signal.SIGTERM, signal.SIGKILL])
-def test_workers_end_with_a_trainer_that_is_killed(death):
-    script = """if True:
-        import os, time
-        from forebay.torch import DataLoader
-        def collate(batch):
-            time.sleep(3600 * (batch[0] > 1))
-            return os.getpid()
-        batches = iter(DataLoader(range(9), num_workers=2, collate_fn=collate))
-        print(next(batches), next(batches), flush=True)
-        next(batches)"""
-    with subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE) as trainer:
-        workers = list(map(int, trainer.stdout.readline().split()))
-        trainer.send_signal(death)
-    assert len(set(workers)) == 2
-    eventually(lambda: not any(map(is_running, workers)), 5)
-
-
-def test_ctrl_c_ends_the_wait_and_the_iterator_can_go_on_or_be_dropped():
-    before = worker_pids()
-    for goes_on in (True, False):
-        dataset = Gated(4, at=0)
-        iterator = iter(DataLoader(dataset, num_workers=1))
-        with interrupted():
-            next(iterator)
-        if goes_on:
-            dataset.open()
-            assert flat(iterator) == [0, 1, 2, 3]
-        del iterator
-        gc.collect()
-        eventually(lambda: worker_pids() <= before, 4)
 
 
 @pytest.mark.parametrize("collate", [None, lambda batch: data.default_collate(batch)])
@@ -327,18 +288,6 @@ def test_a_private_name_that_torch_has_dropped_costs_only_speed(module, name, mo
         assert_same(
             lambda: {"dataset": dataset, "batch_size": 2, "shuffle": True, "num_workers": 1}, [9]
         )
-
-
-def test_closing_ends_the_workers_and_every_iterator():
-    before = worker_pids()
-    with DataLoader(range(9), num_workers=2) as loader:
-        iterator = iter(loader)
-        next(iterator)
-    assert worker_pids() <= before
-    for use in (lambda: next(iterator), lambda: iter(loader)):
-        with pytest.raises(fb.Closed):
-            use()
-    assert loader.stats()["batches"] == 1
 
 
 @either

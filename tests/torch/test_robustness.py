@@ -1,12 +1,8 @@
-"""The drop-in under Ctrl-C, errors and long use."""
+"""What only the drop-in has, under Ctrl-C and errors. The rest is in tests/contract."""
 
-import contextlib
 import gc
-import inspect
 import itertools
-import os
 import signal
-import stat
 import sys
 import threading
 import warnings
@@ -18,35 +14,13 @@ from torch.utils.data import TensorDataset
 
 import forebay as fb
 from forebay.torch import DataLoader
-from support import eventually, run_script
+from interrupting import ctrl_c_at
+from support import eventually
 from twins import Made, Stream, outcomes
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
 
-PACKAGE = os.path.dirname(fb.__file__)
 PERSISTENT = {"num_workers": 2, "persistent_workers": True, "prefetch_factor": 1}
-
-
-@contextlib.contextmanager
-def ctrl_c_at(place):
-    """At that one of the calls in Forebay where Python looks for a signal. Says if it came."""
-    places, came = itertools.count(), []
-
-    def watch(frame, event, _argument):
-        code = frame.f_code
-        is_generator = event == "call" and code.co_flags & inspect.CO_GENERATOR  # or its clean-up
-        looks = event in ("call", "c_return") and not is_generator
-        if looks and code.co_filename.startswith(PACKAGE) and next(places) == place:
-            came.append(place)
-            raise KeyboardInterrupt
-
-    gc.disable()  # a finaliser would swallow it
-    sys.setprofile(watch)
-    try:
-        yield came
-    finally:
-        sys.setprofile(None)
-        gc.enable()
 
 
 def each_interrupted_epoch(loader, at_interrupt=lambda seen: None):
@@ -98,8 +72,8 @@ def pinned(monkeypatch):
 @pytest.mark.usefixtures("pinned")
 @pytest.mark.parametrize(
     "options",
-    [{}, PERSISTENT, PERSISTENT | {"in_order": False}, PERSISTENT | {"pin_memory": True}],
-    ids=["no workers", "workers", "out of order", "pinned"],
+    [PERSISTENT | {"in_order": False}, PERSISTENT | {"pin_memory": True}],
+    ids=["out of order", "pinned"],
 )
 def test_ctrl_c_anywhere_loses_no_batch_and_no_error(options):
     with DataLoader(Made(4, fails_at_one), **options) as loader:
@@ -108,12 +82,6 @@ def test_ctrl_c_anywhere_loses_no_batch_and_no_error(options):
                 assert seen == [0, -1, 2, 3]
             assert sorted(seen) == [-1, 0, 2, 3]
         eventually(lambda: not pin_threads())
-
-
-@pytest.mark.parametrize("workers", [0, 1])
-def test_ctrl_c_anywhere_loses_no_gathered_batch(workers):
-    loader = DataLoader(TensorDataset(torch.arange(4)), num_workers=workers)
-    assert all(seen == [0, 1, 2, 3] for seen in each_interrupted_epoch(loader))
 
 
 class Sized(Stream):
@@ -196,27 +164,9 @@ def test_a_batch_that_the_gather_leaves_to_torch_is_pinned_too(pinned):
     assert any(leaf is each for each in pinned)
 
 
-def test_a_loader_between_epochs_holds_no_sockets():
-    def sockets():
-        with os.scandir("/proc/self/fd") as files, contextlib.suppress(FileNotFoundError):
-            return sum(stat.S_ISSOCK(file.stat().st_mode) for file in files)
-        return sockets()  # one was closed meanwhile
-
-    before = sockets()
-    loaders = [DataLoader(range(2), num_workers=2) for _ in range(4)]
-    assert all(len(list(loader)) == 2 for loader in loaders)
-    eventually(lambda: sockets() <= before, 10)
-
-
-def test_workers_and_batches_are_freed_without_the_cycle_collector():
+def test_batches_are_freed_without_the_cycle_collector():
     gc.disable()
     try:
-        iterator = iter(DataLoader(Made(9, fails_at_one), num_workers=1))
-        workers = iterator._workers
-        assert outcomes(iterator, 2)[1] is ValueError
-        del iterator
-        eventually(lambda: not workers[0].is_alive())
-
         named = DataLoader(Made(4, lambda index: (torch.tensor(index), "name")), 2)
         leaves = [weakref.ref(batch[0]) for batch in named]
         assert [leaf() for leaf in leaves] == [None, None]
@@ -256,28 +206,3 @@ def test_ctrl_c_during_the_shuffle_leaves_the_order_as_the_seed_has_it(own, monk
     with pytest.raises(KeyboardInterrupt):
         next(iterator)
     assert next(iterator).tolist() == expected
-
-
-def test_blocks_that_unfinished_generators_leave_at_exit_end_in_silence():
-    run_script("""
-        import ctypes, sys
-        import numpy as np
-        import forebay as fb
-        from forebay.torch import DataLoader
-
-        def inside(block):
-            with block:
-                yield
-
-        def started(pipeline):
-            next(iter(pipeline))
-            return pipeline
-
-        rows = [np.ones(3)] * 100
-        pipelines = [fb.Loader(rows, 2, workers=1), DataLoader(rows, 2), fb.prefetch(rows)]
-        blocks = [*map(started, pipelines), fb.FeatureTable(rows[0]), fb.Queue(4), fb.profile()]
-        generators = list(map(inside, blocks))
-        list(map(next, generators))
-        for module in list(sys.modules.values()):  # so Python empties each, the script's last
-            ctypes.pythonapi.Py_IncRef(ctypes.py_object(module))
-    """)
