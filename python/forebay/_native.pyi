@@ -8,6 +8,8 @@ SPAN_KINDS: tuple[str, ...]
 FIRST_WORKER_TRACK: int
 FIRST_SPANS: int
 
+_Array = Any  # an object with the buffer protocol, or what `Framework.expose` gives
+_Stats = dict[str, Any]
 # An array's swap unit, and whether it goes to the device. For int64 ids that stand for their rows,
 # also the table's id, and whether the ids came from a GPU.
 _Mode = tuple[int, bool] | tuple[int, bool, int, bool]
@@ -51,18 +53,18 @@ class Offer:
 
     def __init__(self, export: Export, /) -> None: ...
     @property
-    def capsule(self) -> Any: ...
+    def capsule(self) -> object: ...
 
 class Counters:
     def __init__(self, operation: str) -> None: ...
-    def read(self) -> dict[str, Any]: ...
+    def read(self) -> _Stats: ...
     def copied_bytes(self) -> int: ...
     def trace_as(self, subject: int, /) -> None: ...
 
 class Recording:
     def start(self) -> None: ...
     def stop(self) -> None: ...
-    def read(self) -> dict[str, Any]: ...
+    def read(self) -> _Stats: ...
 
 class StepMeter:
     def catch_up(self) -> bool:
@@ -78,10 +80,10 @@ class TimedMethod:
     GPU (or -1) and stream, or else None. `look` now and then gets the subject and a batch.
     """
 
-    __wrapped__: Any
+    __wrapped__: object
 
     def __init__(
-        self, method: Any, locate: Any, look: Any, opens: bool, meter: StepMeter, /
+        self, method: object, locate: object, look: object, opens: bool, meter: StepMeter, /
     ) -> None: ...
     def __call__(self, *arguments: object) -> Any: ...
 
@@ -106,7 +108,7 @@ class Lane:
 
     def origin(self) -> int: ...
     def share(self, index: int, /) -> Memory: ...
-    def hand_over(self, targets: list[Any], stream: int, /) -> None:
+    def hand_over(self, targets: list[_Array], stream: int, /) -> None:
         """Copies each leaf of the front batch to an array or an address, or skips it for None."""
 
     def hand_over_shares(
@@ -139,7 +141,7 @@ class BatchWriter:
     def claim(self) -> int:
         """Waits for room, and returns the same ticket until `put` ends it."""
 
-    def put(self, arrays: list[Any] | Stacker, modes: list[_Mode], borrow: bool, /) -> None:
+    def put(self, arrays: list[_Array] | Stacker, modes: list[_Mode], borrow: bool, /) -> None:
         """If it raises, the ticket stays open."""
 
     def holds_ticket(self) -> bool: ...
@@ -154,7 +156,7 @@ class WorkerClient:
     def next_task(self) -> tuple[int, bytes, bytes | None] | None:
         """Waits for a ticket, its text, and the broadcast if that is new. None once hung up on."""
 
-    def put(self, arrays: list[Any] | Stacker, modes: list[_Mode], note: bytes, /) -> None: ...
+    def put(self, arrays: list[_Array] | Stacker, modes: list[_Mode], note: bytes, /) -> None: ...
 
 class WorkerPool:
     """The parent's end of the workers' sockets, which it takes over."""
@@ -182,10 +184,10 @@ class Stacker:
     """
 
     def __init__(
-        self, writer: BatchWriter | WorkerClient, nest: Any, columns: list[Any]
+        self, writer: BatchWriter | WorkerClient, nest: object, columns: list[Any]
     ) -> None: ...
     def begin(self, expected_rows: int, /) -> None: ...
-    def add(self, sample: Any, /) -> list[tuple[int, Any]] | Literal[False] | None:
+    def add(self, sample: object, /) -> list[tuple[int, Any]] | Literal[False] | None:
         """Returns the leaves that it did not take, with their columns; None if it took all.
 
         False, with nothing done, if the nest differs, or a batch's first sample does in any way.
@@ -194,7 +196,7 @@ class Stacker:
     def add_from(self, samples: list[Any], position: int, /) -> tuple[int, Any]:
         """Adds samples until `add` returns other than None. Returns where, and what."""
 
-    def add_leaves(self, leaves: list[Any], /) -> list[tuple[int, Any]] | None: ...
+    def add_leaves(self, leaves: list[_Array], /) -> list[tuple[int, Any]] | None: ...
     def spill(self, column: int, /) -> None:
         """Makes it take no more of the column in this batch."""
 
@@ -230,7 +232,7 @@ class KeyedSampler:
 
 class Rows:
     @staticmethod
-    def in_memory(operation: str, array: Any, swap_unit: int, /) -> Rows: ...
+    def in_memory(operation: str, array: _Array, swap_unit: int, /) -> Rows: ...
     @staticmethod
     def in_file(
         operation: str,
@@ -250,13 +252,13 @@ class Rows:
     def joined(operation: str, parts: tuple[Rows, ...], /) -> Rows:
         """The rows of the parts, end to end. They have one dtype and row shape."""
 
-    def picked(self, operation: str, numbers: Any, /) -> Rows:
+    def picked(self, operation: str, numbers: _Array, /) -> Rows:
         """Row i is row `numbers[i]` of this. They are a dense array of int64, all in range."""
 
-    def read(self, ids: Any, to: Any, /) -> None:
+    def read(self, ids: _Array, to: _Array, /) -> None:
         """`ids` is a dense array of int64, all in range."""
 
-def look_up(table: Any, indices: Any, found: Any, /) -> bool:
+def look_up(table: _Array, indices: _Array, found: _Array, /) -> bool:
     """`found[:] = table[indices]`, for a list, a tuple, a range, or a vector of int32 or int64.
 
     False if an index is out of range, or an item is not a plain integer.
@@ -273,15 +275,15 @@ class Table:
         gpu: int | None,
         method: int,
         device_cache: int,
-        hot: Any,
+        hot: _Array,
         allocation: tuple[int, int] = (0, 0),
         /,
     ) -> None: ...
     def id(self) -> int: ...
-    def read(self, ids: Any, to: Any, /) -> None:
+    def read(self, ids: _Array, to: _Array, /) -> None:
         """Gathers on the host. `ids` is a dense vector of int64, which it checks."""
 
-    def stats(self) -> dict[str, Any]: ...
+    def stats(self) -> _Stats: ...
     def is_mapped(self) -> bool: ...
     def burdens_forks(self) -> bool: ...
     def fallback_reason(self) -> str: ...
@@ -291,7 +293,7 @@ class QueuedSampler:
     """Row numbers for a gatherer, given ticket by ticket."""
 
     def __init__(self, rows: int, /) -> None: ...
-    def put(self, ticket: int, ids: Any, /) -> bool:
+    def put(self, ticket: int, ids: _Array, /) -> bool:
         """`ids` is a dense array of int64. One out of range gives False, and no rows."""
 
 class Gatherer:
@@ -330,7 +332,7 @@ class ImageSet:
         self,
         prefix: bytes,
         names: bytes,
-        bounds: Any,
+        bounds: _Array,
         labels: Rows,
         page_cache: bool,
         size: tuple[int, int],
@@ -345,10 +347,10 @@ class ImageSet:
     ) -> None: ...
     @property
     def exif_rotate(self) -> bool: ...
-    def from_file(self, index: int, key: int, target: Any, /) -> bytes | None:
+    def from_file(self, index: int, key: int, target: _Array, /) -> bytes | None:
         """Writes the image, or else returns the file for another decoder."""
 
-    def from_pixels(self, image: _Decoded, key: int, target: Any, /) -> None: ...
+    def from_pixels(self, image: _Decoded, key: int, target: _Array, /) -> None: ...
     def reduction(self, header: _Header, key: int, /) -> int:
         """How many times smaller the image may be decoded. Raises for one that is too large."""
 
@@ -403,7 +405,7 @@ class Claim:
     def hand_over_shares(
         self, shard: int, shares: list[tuple[int, int, int]], stream: int, /
     ) -> None: ...
-    def hand_over(self, targets: list[Any], stream: int, /) -> None: ...
+    def hand_over(self, targets: list[_Array], stream: int, /) -> None: ...
     def give_back(self) -> None: ...
 
 class Queue:
@@ -415,11 +417,15 @@ class Queue:
 
     def recognise(self, tree: object, dtypes: list[Any]) -> None: ...
     def trace_as(self, subject: int, /) -> None: ...
-    def try_put(self, sample: Any, timeout: float | None) -> bool:
+    def try_put(self, sample: object, timeout: float | None) -> bool:
         """False, with nothing done, unless the sample is just as `recognise` was told."""
 
     def put(
-        self, leaves: list[tuple[Any, int]], batched: bool, timeout: float | None, stored: list[int]
+        self,
+        leaves: list[tuple[_Array, int]],
+        batched: bool,
+        timeout: float | None,
+        stored: list[int],
     ) -> None:
         """Appends to `stored` how many samples went in, however it ends."""
 
@@ -429,7 +435,7 @@ class Queue:
     ) -> Claim: ...
     def close(self, cancel: bool, /) -> None: ...
     def size(self) -> int: ...
-    def stats(self) -> dict[str, Any]: ...
+    def stats(self) -> _Stats: ...
 
 class Download:
     """The leaves of one readback, on their way from one stream."""
@@ -441,7 +447,7 @@ class Download:
     def done(self) -> bool: ...
     def wait(self, timeout: float | None) -> bool: ...
     def share(self, leaf: int, /) -> Memory: ...
-    def copy_out(self, leaf: int, destination: Any, /) -> None: ...
+    def copy_out(self, leaf: int, destination: _Array, /) -> None: ...
 
 class Downloads:
     def start(
@@ -477,24 +483,24 @@ class Rig:
     ) -> float:
         """One step's time. Both arrays are rows of uint8; `seen` gets what the last steps read."""
 
-def describe_driver() -> dict[str, Any]:
+def describe_driver() -> _Stats:
     """Its version and GPUs. Raises RuntimeError with the reason why it does not start."""
 
-def snapshot(array: Any, /) -> Memory: ...
+def snapshot(array: _Array, /) -> Memory: ...
 def set_main_thread(identifier: int, /) -> None: ...
 def expect_device(writer: BatchWriter | WorkerClient, /) -> None:
     """Has even its first batch stacked in blocks that may be pinned."""
 
-def check_ids(operation: str, ids: Any, rows: int, /) -> None: ...
+def check_ids(operation: str, ids: _Array, rows: int, /) -> None: ...
 def begin_collation(writer: BatchWriter | WorkerClient, /) -> None: ...
 def this_track() -> int: ...
 def wait_for_front(lane: Lane, timeout: float, /) -> bool: ...
 def die_with(parent: int, /) -> None: ...
 def exit_on_deadlock(timeout: float, status: int, /) -> None: ...
 def catch_bus_errors() -> None: ...
-def instances_among(objects: list[Any], types: tuple[type, ...], /) -> list[Any]: ...
+def instances_among(objects: list[object], types: tuple[type, ...], /) -> list[Any]: ...
 def paths_to_instances(
-    root: object, types: tuple[type, ...], barriers: list[Any], limit: int, /
+    root: object, types: tuple[type, ...], barriers: list[object], limit: int, /
 ) -> list[list[Any]]:
     """The objects on a shortest way from `root` to each instance that passes no barrier.
 
@@ -512,5 +518,5 @@ def has_context(operation: str, index: int, /) -> bool: ...
 def relax_capture_mode() -> None: ...
 def new_stream(operation: str, gpu: int, /) -> int: ...
 def pooled_memory(operation: str, size: int, /) -> Memory: ...
-def narrow(array: Any, kind: str, target: Any, /) -> int | None:
+def narrow(array: _Array, kind: str, target: _Array, /) -> int | None:
     """Halves the width of dense numbers. Returns the position of an integer that does not fit."""

@@ -12,7 +12,7 @@ from steps import noise, saw, step
 import forebay as fb
 import forebay.torch
 import standin
-from forebay._table import source
+from forebay._table import storage
 from loading import load
 from tables import FEATURES, Nodes, rows_of_nodes, tables_and_ids
 
@@ -121,7 +121,7 @@ def test_closing_gives_back_the_cache_and_the_pin():
 
 
 def test_a_fork_warns_once_of_a_pinned_table_that_it_would_copy(monkeypatch):
-    monkeypatch.setattr(source, "_HEAVY_FORK_BYTES", 400_000)
+    monkeypatch.setattr(storage, "_HEAVY_FORK_BYTES", 400_000)
     shared = torch.from_numpy(noise(0, (100, 4096))).share_memory_()
     with (
         on_gpu(shared, method="direct"),

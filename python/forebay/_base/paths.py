@@ -3,12 +3,12 @@
 import os
 import reprlib
 
+from .types import FilePath
+
 MAX_PATH_LENGTH = 4096  # Linux's
 
 
-def check_path(
-    operation: str, what: str, given: "str | bytes | os.PathLike[str] | os.PathLike[bytes]"
-) -> str:
+def check_path(operation: str, what: str, given: FilePath) -> str:
     """Returns it as text. Refuses what no file can be named, such as a file's contents."""
     path = os.fsdecode(given)
     if "\0" in path or len(path) > MAX_PATH_LENGTH:

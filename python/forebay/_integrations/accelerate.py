@@ -32,7 +32,7 @@ def enable(trainer_or_loader: _Target) -> _Target:
 
     It changes its argument, and returns it. Batches and their order stay as they were.
     """
-    target: Any = trainer_or_loader
+    target: object = trainer_or_loader
     if is_prepared_by_accelerate(target):
         if not go_beneath(target):
             base = vars(target).get("base_dataloader", target)
@@ -54,12 +54,12 @@ def enable(trainer_or_loader: _Target) -> _Target:
     return trainer_or_loader
 
 
-def _build_enabled(method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def _build_enabled(method: Callable[..., object], /, *args: object, **kwargs: object) -> object:
     loader = method(*args, **kwargs)
     return enable(loader) if is_prepared_by_accelerate(loader) else loader
 
 
-def go_beneath(prepared: Any, depth: Any = None) -> bool:
+def go_beneath(prepared: object, depth: int | str | None = None) -> bool:
     """With a `depth` above 0, as for `prefetch`, a loader that has no workers gets a thread."""
     base = vars(prepared).get("base_dataloader")
     if type(base) is torch.utils.data.DataLoader:
@@ -69,7 +69,7 @@ def go_beneath(prepared: Any, depth: Any = None) -> bool:
         # One that dispatches has no device of its own: it moves batches after it has joined them.
         device = vars(prepared).get("device")
         base._gpu = device if device is not None and torch.device(device).type == "cuda" else None
-        prepared.base_dataloader = base
+        vars(prepared)["base_dataloader"] = base
     if type(base) is not _Beneath:
         return False
     # Of a loader that dispatches, every rank makes an iterator, and only the first reads it.
@@ -79,7 +79,7 @@ def go_beneath(prepared: Any, depth: Any = None) -> bool:
     return True
 
 
-class _Beneath(torch.utils.data.DataLoader[Any]):
+class _Beneath(torch.utils.data.DataLoader[object]):
     """It has no `state_dict`: Accelerate would take one for torchdata's, and call it at each batch.
 
     Nor has it `__getstate__`, to which the outer loader would forward before Python 3.11.
@@ -87,8 +87,8 @@ class _Beneath(torch.utils.data.DataLoader[Any]):
 
     stats = DataLoader.stats
     close = DataLoader.close
-    _gpu: Any = None
-    _thread_depth: Any = 0
+    _gpu: torch.device | str | None = None
+    _thread_depth: int | str = 0
 
     def __iter__(self) -> Any:
         loader_state = state_of(self)
@@ -108,5 +108,5 @@ class _Beneath(torch.utils.data.DataLoader[Any]):
         context.placement.tensors_only = True  # as Accelerate's own move
         return context
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> tuple[object, ...]:
         return object.__new__, (_Beneath,), attributes_for_a_copy(self)

@@ -4,12 +4,13 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Literal
 
+from .._frameworks.base import Device
 from .._prefetch.prefetcher import Prefetcher, is_prepared_by_accelerate
 
 
 def prefetch(
-    source: Iterable[Any] | Callable[[], Iterable[Any]],
-    device: Any = "auto",
+    source: Iterable[object] | Callable[[], Iterable[object]],
+    device: Device = "auto",
     *,
     framework: str | None = None,
     depth: int | Literal["auto"] = "auto",

@@ -10,8 +10,10 @@ from typing import Any, Literal
 from .. import _native
 from .._base import lifetime
 from .._base.arguments import check_choice, whole_number
+from .._base.types import Stats
 from .._collate.padding import Padding
 from .._frameworks import is_array
+from .._frameworks.base import Device
 from .._pipeline.base import Pipeline
 from .._pipeline.context import DirectLoader, PipelineContext
 from .._pipeline.explain import explain
@@ -19,8 +21,9 @@ from .._sampling import order, ranks
 from .._sampling.order import MAX_SAMPLES, OPERATION, Order, Position
 from .._sources.npy import NpyFile
 from .._sources.recognise import as_source
-from .._sources.source import NativeSource
+from .._sources.source import Dataset, NativeSource
 from .._transfer.placement import Placement
+from .._tree.types import Nest
 from .reader import Batching
 from .state import LoaderState, WorkerOptions
 
@@ -65,14 +68,14 @@ class Loader(Pipeline):
         drop_last: bool = False,
         workers: int | Literal["auto"] = "auto",
         mode: Literal["process", "spawn", "forkserver", "thread"] = "process",
-        collate: Callable[[list[Any]], Any] | None = None,
+        collate: Callable[[list[Nest]], Nest] | None = None,
         pad: float | Mapping[Any, float] | None = None,
         pad_multiple: int = 1,
         persistent: bool = False,
         shard: tuple[int, int] | Literal["auto"] | EllipsisType | None = ...,
         equal_shards: bool | Literal["auto"] = "auto",
         on_error: Literal["raise", "skip"] = "raise",
-        device: Any = "auto",
+        device: Device = "auto",
         framework: str | None = None,
         depth: int | Literal["auto"] = "auto",
         keep_on_host: Iterable[str | int] = (),
@@ -182,7 +185,7 @@ class Loader(Pipeline):
         """
         self._state.restore(order.restore(self._order(), state))
 
-    def stats(self) -> dict[str, Any]:
+    def stats(self) -> Stats:
         """Totals over all epochs so far. The manual explains each."""
         return self._state.context.stats()
 
@@ -191,7 +194,7 @@ class Loader(Pipeline):
         """Drops what was read ahead and ends the workers. Further iteration raises `Closed`."""
         self._state.close(wait=True)
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[Nest]:
         return self._state.iterate(self._state.context)
 
     def __len__(self) -> int:
@@ -258,11 +261,13 @@ def _holds_columns(dataset: Any) -> bool:
     return type(dataset) is tuple or len({len(shape) for shape in shapes}) > 1
 
 
-def _length(dataset: Any) -> int:
+def _length(dataset: Dataset) -> int:
     return whole_number(OPERATION, "the dataset's length", len(dataset), 0, MAX_SAMPLES)
 
 
-def _order_now(template: Order, dataset: Any, shard: ranks.Shard | EllipsisType | None) -> Order:
+def _order_now(
+    template: Order, dataset: Dataset, shard: ranks.Shard | EllipsisType | None
+) -> Order:
     if isinstance(shard, EllipsisType):
         if template.shuffle:
             ranks.refuse_several_ranks()
@@ -271,7 +276,7 @@ def _order_now(template: Order, dataset: Any, shard: ranks.Shard | EllipsisType 
     return template._replace(length=_length(dataset), rank=rank, world_size=world_size)
 
 
-def _padding(collate: Any, pad: Any, pad_multiple: Any) -> Padding | None:
+def _padding(collate: object, pad: object, pad_multiple: object) -> Padding | None:
     if collate is not None and not callable(collate):
         raise TypeError(
             f"{OPERATION}: collate is {collate!r}. Give a function of a list of samples."
@@ -284,7 +289,7 @@ def _padding(collate: Any, pad: Any, pad_multiple: Any) -> Padding | None:
     return None if pad is None else Padding(OPERATION, pad, multiple)
 
 
-def _count_workers(workers: Any, native: NativeSource | None, length: int) -> int:
+def _count_workers(workers: object, native: NativeSource | None, length: int) -> int:
     if not isinstance(workers, str):
         return whole_number(OPERATION, "workers", workers, 0, MAX_WORKERS)
     check_choice(OPERATION, "workers", workers, ("auto",))

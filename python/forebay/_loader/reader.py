@@ -18,6 +18,7 @@ from .._sources.recognise import fetches_batches
 from .._sources.source import BatchReader, Dataset
 from .._transfer.batch import BatchWarning, Packed
 from .._transfer.serialize import Unpicklable, pickles
+from .._tree.types import Nest
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,7 @@ class Batching:
     """A dataset, and how its samples become a batch."""
 
     dataset: Dataset
-    collate: Callable[[list[Any]], object] | None
+    collate: Callable[[list[Nest]], Nest] | None
     padding: Padding | None
     skips: bool
 
@@ -64,7 +65,7 @@ class DatasetReader(BatchReader):
         except Unpicklable as failure:
             raise _unpicklable(failure, indices, samples) from failure.__cause__ or failure
 
-    def _fetch_together(self, indices: list[int]) -> list[Any] | None:
+    def _fetch_together(self, indices: list[int]) -> list[object] | None:
         dataset: Any = self._batching.dataset
         if type(dataset) in (list, tuple) and max(indices) < len(dataset):
             picked = operator.itemgetter(*indices)(dataset)  # one loop, whose cache misses overlap
@@ -79,7 +80,7 @@ class DatasetReader(BatchReader):
         self._fetches_batches = type(samples) is list and len(samples) == len(indices)
         return samples if self._fetches_batches else None
 
-    def _fetch_each(self, indices: list[int], warnings: list[BatchWarning]) -> Iterator[Any]:
+    def _fetch_each(self, indices: list[int], warnings: list[BatchWarning]) -> Iterator[object]:
         dataset, skips, wanted = self._batching.dataset, self._batching.skips, indices[:]
         if skips:
             indices.clear()
@@ -100,7 +101,9 @@ class DatasetReader(BatchReader):
                 yield held.pop()  # a reference kept here would make it look shared
 
 
-def _unpicklable(failure: Unpicklable, indices: list[int], samples: Iterable[Any]) -> BaseException:
+def _unpicklable(
+    failure: Unpicklable, indices: list[int], samples: Iterable[object]
+) -> BaseException:
     found = (i for i, each in zip(indices, samples, strict=False) if not pickles(each))
     culprit = next(found, None)
     return failures.failed(

@@ -4,7 +4,6 @@ import random
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -60,7 +59,7 @@ class _Worker(DatasetReader):
         if sys.modules.get("torch") is None:
             return False
         child.prepare_torch()
-        adapter: Any = load("torch")
+        adapter = load("torch")
         self._seed_torch = adapter.seeder()
         return True
 

@@ -1,7 +1,8 @@
 """What `Prefetcher`, `Loader` and `Queue` have in common."""
 
-from typing import Any, TypeVar
+from typing import TypeVar
 
+from .._frameworks.base import Device
 from .._transfer.placement import Placement
 
 _Self = TypeVar("_Self", bound="Pipeline")
@@ -16,7 +17,7 @@ class Pipeline:
         raise NotImplementedError
 
     @property
-    def device(self) -> Any:
+    def device(self) -> Device:
         """Where batches arrive: "cpu", a name such as "cuda:0", a list of them, or a sharding."""
         return self._get_placement().device
 

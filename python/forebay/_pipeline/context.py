@@ -8,12 +8,15 @@ from typing import Any, Protocol
 
 from .. import _native
 from .._base.events import Description, RunsIn, Subject
+from .._base.types import Stats
 from .._base.warning import warn
+from .._frameworks.base import Device
 from .._transfer.batch import MAX_SKIP_WARNINGS, BatchWarning
 from .._transfer.devices import read_devices
 from .._transfer.packer import Packer
 from .._transfer.placement import Placement, can_live
 from .._tree.keep_on_host import KeepOnHost
+from .._tree.types import Nest
 from .depth_tuner import MAX_DEPTH, AutoDepth, DepthTuner
 from .random_guard import RandomGuard
 
@@ -102,7 +105,7 @@ class PipelineContext:
             warn(text)
         self.placement.issue_warning()
 
-    def stats(self) -> dict[str, Any]:
+    def stats(self) -> Stats:
         stats = self.counters.read()
         return stats | {
             "bytes": stats["bytes"] + self.unstaged_bytes,
@@ -127,8 +130,8 @@ def count_samples(dataset: object) -> int | None:
 
 
 def _inherit(
-    operation: str, device: Any, framework: str | None, inner: Placement
-) -> tuple[Any, str | None]:
+    operation: str, device: Device, framework: str | None, inner: Placement
+) -> tuple[Device, str | None]:
     made_as = inner.made_as()
     if isinstance(device, str) and device == "auto" and inner.is_named:
         device = "cpu" if framework == "numpy" else inner.pinned_down()
@@ -144,13 +147,13 @@ class DirectLoader(Protocol):
 
     context: PipelineContext
 
-    def iterate(self, context: PipelineContext) -> Iterator[Any]: ...
+    def iterate(self, context: PipelineContext) -> Iterator[Nest]: ...
 
     def release(self, context: PipelineContext) -> None:
         """Ends whatever is running for that context."""
 
 
-def direct_loader_of(source: Any) -> DirectLoader | None:
+def direct_loader_of(source: object) -> DirectLoader | None:
     # By its type, since wrappers that change the batches may forward attributes.
     hook = getattr(type(source), "_forebay_direct_loader", None)
     return hook(source) if hook else None

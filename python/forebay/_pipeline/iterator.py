@@ -3,12 +3,13 @@
 import sys
 import threading
 from collections.abc import Callable
-from typing import Any, NoReturn, TypeVar
+from typing import NoReturn, TypeVar
 
 from .._base import events, lifetime
 from .._base.errors import closed_error
 from .._sampling.sampler import Sampler
 from .._transfer.batch import END_OF_STREAM, BatchError, LostWorker
+from .._tree.types import Nest
 from .executor import Executor, Front, Stopped
 
 _Self = TypeVar("_Self", bound="BatchIterator")
@@ -36,7 +37,7 @@ class BatchIterator:
     def __bool__(self) -> bool:
         return True
 
-    def __next__(self, is_reported: bool = False) -> Any:
+    def __next__(self, is_reported: bool = False) -> Nest:
         if (listener := events.listener) and not is_reported:
             subject = self._pass[0].context.subject
             return listener.on_next(
@@ -45,7 +46,7 @@ class BatchIterator:
         while True:
             executor, sampler = self._pass
             try:
-                batch: Any = self._take(executor, sampler)
+                batch: Nest = self._take(executor, sampler)
                 break
             except Stopped:
                 pass
@@ -59,7 +60,7 @@ class BatchIterator:
             self._on_stop(executor, sampler)
         if batch.__class__ is BatchError:
             try:
-                raise batch.error
+                raise batch.error  # type: ignore[misc]
             finally:
                 batch.error = None  # or it would hold this frame, and so the workers, in a cycle
         return batch

@@ -30,7 +30,7 @@ class NativeExecutor(Executor):
         self._count, self._skips = count, skips
         self._packer = context.new_packer()
         _, modes, spec = self._packer.pack(source.example(1))
-        self._specs = {1: spec}  # by the number of samples
+        self._specs: dict[int, BatchSpec] = {1: spec}  # by the number of samples
         to_device = [mode[1] for mode in modes]
         producers = threads = context.count_threads(workers)
         if source.shares_batches:  # so a few batches keep all threads busy
@@ -72,7 +72,8 @@ class NativeExecutor(Executor):
         warnings = [failures.skipped(*each) for each in failed]
         if len(failed) == count:
             return BatchError(failures.batch_failed(*failed[-1], warnings))
-        return self._packer.pack(source.example(count - len(failed)), warnings)[2]
+        spec: BatchSpec = self._packer.pack(source.example(count - len(failed)), warnings)[2]
+        return spec
 
     def stop(self) -> None:
         super().stop()

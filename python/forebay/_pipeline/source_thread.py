@@ -5,7 +5,7 @@ import ctypes
 import sys
 import threading
 from collections.abc import Callable
-from typing import Any
+from contextlib import AbstractContextManager
 
 from .._frameworks.gpu_sharing import relax_capture_mode
 from .._frameworks.thread_settings import thread_state
@@ -23,12 +23,12 @@ class SourceThread:
         self._thread: threading.Thread | None = None
         self.started = False
 
-    def start(self, body: Callable[[Any], None]) -> None:
+    def start(self, body: Callable[[AbstractContextManager[None]], None]) -> None:
         """May be repeated if Ctrl-C cut it short. `body` gets the settings, to enter."""
         threading.Thread(target=self._run, args=(body,), name=self._name, daemon=True).start()
         self.started = True
 
-    def _run(self, body: Callable[[Any], None]) -> None:
+    def _run(self, body: Callable[[AbstractContextManager[None]], None]) -> None:
         if not self._once.acquire(blocking=False):
             return
         self._thread = threading.current_thread()

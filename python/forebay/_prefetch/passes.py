@@ -15,6 +15,7 @@ from .._pipeline.context import DirectLoader, PipelineContext
 from .._pipeline.executor import Executor
 from .._pipeline.iterator import BatchIterator
 from .._sampling.sampler import Sampler
+from .._tree.types import Nest
 from . import OPERATION, rewinding
 from .reading import Reading
 from .rewinding import Outcome
@@ -37,14 +38,14 @@ class Passes:
         self._latest: Reading | None = None
         self._closed = self._has_warned = False
         self._lock = threading.RLock()
-        self._held: Iterator[Any] | None = None  # what a bare next(), or a later loop, continues
+        self._held: Iterator[object] | None = None  # what a bare next(), or a later loop, continues
 
     def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
         if not is_finalizing():
             self.source = None  # first, so that the pass can tell whether anyone else has it
             self._held = None
 
-    def current(self) -> Iterator[Any]:
+    def current(self) -> Iterator[Nest]:
         """The pass that a bare `next()` reads, which starts if there is none."""
         if (held := self._held) is None:
             self.context.counters.read()  # raises in a forked child
@@ -52,12 +53,12 @@ class Passes:
                 held = self._held = self._held or self.iterate()
         return held
 
-    def iterate(self) -> Iterator[Any]:
+    def iterate(self) -> Iterator[Nest]:
         if self.loader:  # which reports the start itself
             return self._iterate()
         return events.start_pass(self.context.subject, self.context.describe, self._iterate)
 
-    def _iterate(self) -> Iterator[Any]:
+    def _iterate(self) -> Iterator[Nest]:
         self.context.counters.read()  # a forked child must not touch the source
         with self._lock:
             if self._closed:
@@ -185,7 +186,7 @@ class Passes:
 class PassIterator(BatchIterator):
     """One pass of a prefetcher. Dropping it ends the pass."""
 
-    def __init__(self, reading: Reading, source: object) -> None:
+    def __init__(self, reading: Reading, source: Any) -> None:
         # An iterator must be free to go with the pass, unless it has a length to tell.
         is_kept = isinstance(source, Sized) or not isinstance(source, Iterator)
         self._reading, self._source = reading, source if is_kept else iter(())
@@ -212,7 +213,7 @@ class PassIterator(BatchIterator):
         return self
 
 
-def _end(reading: Reading, source: object) -> None:
+def _end(reading: Reading, source: Any) -> None:
     if reading.executor.is_inherited:
         return
     if reading.end() and (left := reading.count_unread()):
@@ -220,11 +221,11 @@ def _end(reading: Reading, source: object) -> None:
             _left_by_source[source] = left
 
 
-def length_of(source: object) -> int:
+def length_of(source: Any) -> int:
     if not isinstance(source, Sized):
         raise TypeError(f"{OPERATION}: the source, a {type(source).__name__}, has no len().")
     return len(source)
 
 
-def is_iterable(source: object) -> bool:
+def is_iterable(source: Any) -> bool:
     return hasattr(type(source), "__iter__") or hasattr(type(source), "__getitem__")

@@ -5,10 +5,13 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Literal
 
 from .._base import lifetime
+from .._base.types import Stats
+from .._frameworks.base import Device
 from .._pipeline.base import Pipeline
 from .._pipeline.context import PipelineContext, direct_loader_of, name_of
 from .._sources.saved_state import GETTERS, SETTERS
 from .._transfer.placement import Placement
+from .._tree.types import Nest
 from . import OPERATION
 from .passes import Passes, PassIterator, is_iterable, length_of
 
@@ -24,8 +27,8 @@ class Prefetcher(Pipeline):
 
     def __init__(
         self,
-        source: Iterable[Any] | Callable[[], Iterable[Any]],
-        device: Any = "auto",
+        source: Iterable[object] | Callable[[], Iterable[object]],
+        device: Device = "auto",
         *,
         framework: str | None = None,
         depth: int | Literal["auto"] = "auto",
@@ -55,7 +58,7 @@ class Prefetcher(Pipeline):
     def _get_placement(self) -> Placement:
         return self._passes.context.placement
 
-    def stats(self) -> dict[str, Any]:
+    def stats(self) -> Stats:
         """Totals over all passes so far. The manual explains each."""
         context = self._passes.context
         stats = context.stats()
@@ -71,10 +74,10 @@ class Prefetcher(Pipeline):
         """Ends the thread, and the current pass. Further use raises `Closed`."""
         self._passes.close()
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[Nest]:
         return self._passes.iterate()
 
-    def __next__(self) -> Any:
+    def __next__(self) -> Nest:
         # After a call, Python could act on a Ctrl-C and lose the batch; not after a loop's own.
         for batch in self._passes.current():
             return batch
@@ -92,7 +95,7 @@ class Prefetcher(Pipeline):
             raise AttributeError(name)
         return getattr(self._passes.source, name)
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         if hasattr(type(self), name):
             object.__setattr__(self, name, value)
         else:

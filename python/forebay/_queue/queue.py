@@ -11,6 +11,7 @@ import numpy as np
 
 from .. import _native
 from .._base import events
+from .._base.types import Stats
 from .._pipeline.base import Pipeline
 from .._transfer.placement import Placement
 from .._transfer.plan import Refused
@@ -161,7 +162,7 @@ class Queue(Pipeline):
 
     # Consumers
 
-    def get(self, timeout: float | None = None) -> Any:
+    def get(self, timeout: float | None = None) -> Nest:
         """The oldest sample. Raises `TimeoutError`, or `Closed` once a closed queue is empty."""
         if self._placement.shares:
             raise ValueError("Queue.get: one sample cannot be split among devices. Use get_many.")
@@ -170,7 +171,9 @@ class Queue(Pipeline):
             return listener.on_next(self._subject, self._describe, self._take, *arguments).result
         return self._take("Queue.get", None, 1, False, timeout)
 
-    def get_many(self, n: int, timeout: float | None = None, *, at_least: int | None = None) -> Any:
+    def get_many(
+        self, n: int, timeout: float | None = None, *, at_least: int | None = None
+    ) -> Nest:
         """The oldest `n` samples, stacked. `n` may exceed the capacity.
 
         With `at_least`, returns as soon as that many are there, with up to `n`.
@@ -183,7 +186,7 @@ class Queue(Pipeline):
             return listener.on_next(self._subject, self._describe, self._take, *arguments).result
         return self._take(operation, n, least, False, timeout)
 
-    def batches(self, n: int | None = None, drop_last: bool = False) -> Iterator[Any]:
+    def batches(self, n: int | None = None, drop_last: bool = False) -> Iterator[Nest]:
         """Batches of `n`, by default `batch_size`, until the queue is closed and has run out.
 
         The last may be shorter. With `drop_last`, it is left in the queue instead.
@@ -266,7 +269,7 @@ class Queue(Pipeline):
             self._error = error
         self._rows.close(bool(cancel))
 
-    def stats(self) -> dict[str, Any]:
+    def stats(self) -> Stats:
         """Totals so far, where each get counts as a batch. The manual explains each."""
         stats = self._rows.stats()
         if self._schema is not None and self._schema.object_leaves:
@@ -302,7 +305,7 @@ class _Batches:
     def _forebay_stream(self) -> Queue:
         return self._queue
 
-    def __next__(self, is_reported: bool = False) -> Any:
+    def __next__(self, is_reported: bool = False) -> Nest:
         if (listener := events.listener) and not is_reported:
             queue = self._queue
             return listener.on_next(queue._subject, queue._describe, self.__next__, True).result

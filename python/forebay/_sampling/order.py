@@ -1,7 +1,7 @@
 """The order of a loader's samples, its share of them, and saved positions in it."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from .. import _native
 from .._base.arguments import whole_number
@@ -72,7 +72,7 @@ def save(order: Order, position: Position) -> dict[str, int]:
     }
 
 
-def restore(order: Order, state: Any) -> Position:
+def restore(order: Order, state: object) -> Position:
     operation = f"{OPERATION}.load_state_dict"
     if not isinstance(state, Mapping):
         raise TypeError(f"{operation}: the state is a {type(state).__name__}. Give a state_dict().")

@@ -1,8 +1,10 @@
 """The `Sampler` interface."""
 
-from typing import Protocol
+from typing import Any, Protocol, TypeAlias
 
 from .. import _native
+
+Task: TypeAlias = Any  # only a sampler and the reader that goes with it know what it holds
 
 
 class TaskQueue(Protocol):
@@ -14,7 +16,7 @@ class TaskQueue(Protocol):
     stopped: bool
     takes_arrays: bool
 
-    def submit(self, ticket: int, worker: int, task: object) -> None: ...
+    def submit(self, ticket: int, worker: int, task: Task) -> None: ...
 
     def origin(self, ticket: int) -> int: ...
 
@@ -33,7 +35,7 @@ class Sampler:
     exhausted = False
     ended_by: str | None = None  # the call that took the pass's place
 
-    def task(self, ticket: int) -> object:
+    def task(self, ticket: int) -> Task:
         """For any thread. Not asked of a sampler that submits its tasks."""
         return ticket
 

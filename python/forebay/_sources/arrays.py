@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 
 from .._frameworks import foreign, is_array, kind_of, owner_of
+from .._frameworks.base import Array
+from .._tree.types import Nest
 from .npy import NpyFile
 
 OPERATION = "Arrays"
@@ -23,7 +25,7 @@ class Arrays:
     `open_npy` file, and is not copied. A `Loader` gathers their rows on native threads.
     """
 
-    def __init__(self, /, *arrays: Any, **named: Any) -> None:
+    def __init__(self, /, *arrays: Array, **named: Array) -> None:
         if bool(arrays) == bool(named):
             raise TypeError(
                 f"{OPERATION}: give one or more arrays, all by position or all by name, as in "
@@ -38,7 +40,7 @@ class Arrays:
             listing = ", ".join(f'"{name}" has {length}' for name, length in lengths.items())
             raise ValueError(f"{OPERATION}: all must have as many rows, but {listing}.")
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         if type(self) is Arrays and not name.startswith("_") and name != "set_epoch":
             raise AttributeError(
                 f"{OPERATION}: setting .{name} would have no effect on the samples. Make a "
@@ -49,17 +51,17 @@ class Arrays:
     def __len__(self) -> int:
         return len(self._arrays[0])
 
-    def __getitem__(self, index: Any) -> Any:
+    def __getitem__(self, index: Any) -> Nest:
         return self._nest([array[index] for array in self._arrays])
 
-    def _nest(self, leaves: Sequence[Any]) -> Any:
+    def _nest(self, leaves: Sequence[object]) -> object:
         return dict(zip(self._names, leaves, strict=True)) if self._names else tuple(leaves)
 
     def __repr__(self) -> str:
         return f"<forebay.Arrays of {self._nest([tuple(each.shape) for each in self._arrays])}>"
 
 
-def as_array(name: object, value: Any) -> Any:
+def as_array(name: object, value: Array) -> Array:
     owner = owner_of(type(value))
     if owner == "torch" and not value.is_cpu:
         raise TypeError(
@@ -89,7 +91,7 @@ def as_array(name: object, value: Any) -> Any:
     return array
 
 
-def _is_in_memory(value: Any) -> bool:
+def _is_in_memory(value: Array) -> bool:
     """False for what may read or compute its rows when it is indexed."""
     kind = type(value)
     index = getattr(kind, "__getitem__", None)

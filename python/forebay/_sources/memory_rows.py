@@ -3,22 +3,21 @@
 import mmap
 import weakref
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from .. import _native
 from .._frameworks import load, owner_of
+from .._frameworks.base import Array
 
 
-class _HoldingView(np.ndarray[Any, Any]):
+class _HoldingView(np.ndarray):
     """A view with whatever keeps its memory in place."""
 
     hold: object
 
 
-def rows_in_memory(operation: str, array: Any) -> _native.Rows:
+def rows_in_memory(operation: str, array: Array) -> _native.Rows:
     """Copies nothing. Raises if the array's memory has been freed already."""
     if owner_of(type(array)) == "torch":
         return _tensor_rows(operation, array)
@@ -27,7 +26,7 @@ def rows_in_memory(operation: str, array: Any) -> _native.Rows:
     return _native.Rows.in_memory(operation, *load("numpy").expose(view, False)[:2])
 
 
-def _tensor_rows(operation: str, tensor: Any) -> _native.Rows:
+def _tensor_rows(operation: str, tensor: Array) -> _native.Rows:
     from .._frameworks import torch_storage
 
     view, _, shape, strides, item = load("torch").expose(tensor.detach(), False)[0]
@@ -40,7 +39,7 @@ def _tensor_rows(operation: str, tensor: Any) -> _native.Rows:
     return _native.Rows.in_memory(operation, layout, 0)
 
 
-def _hold_memory(operation: str, array: NDArray[Any]) -> object:
+def _hold_memory(operation: str, array: np.ndarray) -> object:
     """Something that keeps the array's memory from being freed or moved while it lives."""
     owner = _find_owner(array)
     hold: object
@@ -64,9 +63,9 @@ def _hold_memory(operation: str, array: NDArray[Any]) -> object:
     return hold
 
 
-def _find_owner(array: NDArray[Any]) -> Any:
+def _find_owner(array: np.ndarray) -> Array:
     """The last of the array's bases. None if that is an array over memory of unknown origin."""
-    owner: Any = array
+    owner: object = array
     while not (isinstance(owner, np.ndarray) and owner.flags.owndata):
         if isinstance(owner, memoryview):
             owner = owner.obj
@@ -77,7 +76,7 @@ def _find_owner(array: NDArray[Any]) -> Any:
     return owner
 
 
-def _hold_for_views(base: Any) -> Any:
+def _hold_for_views(base: Array) -> Array:
     """`numpy()` makes a tensor just to be the array's base. The bytes are kept with that, so the
     array stays valid between epochs too."""
     from .._frameworks import torch_storage

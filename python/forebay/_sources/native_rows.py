@@ -1,21 +1,22 @@
 """Rows of arrays, as native threads gather them."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from .. import _native
 from .._frameworks import load, numpy_adapter, owner_of
+from .._frameworks.base import Array
 from .memory_rows import rows_in_memory
 from .npy import NpyFile
 from .source import Gather
 
 OPERATION = "Arrays"
 
-Column = Any  # a NumPy array, a tensor or an NpyFile
-Nest = Callable[[Sequence[Any]], object]  # makes a sample or a batch of its leaves
+Column: TypeAlias = Array  # a NumPy array, a tensor or an NpyFile
+Nester = Callable[[Sequence[object]], object]  # makes a sample or a batch of its leaves
 
 
 class NativeRows:
@@ -27,7 +28,7 @@ class NativeRows:
         self,
         parts: Sequence[Sequence[Column]],
         numbers: NDArray[np.int64] | None,
-        nest: Nest,
+        nest: Nester,
         kinds: Sequence[str] | str,
         is_stale: Callable[[], bool],
     ) -> None:
@@ -39,7 +40,7 @@ class NativeRows:
         self._nest, self._kinds, self.is_stale = nest, kinds, is_stale
 
     def example(self, count: int) -> object:
-        leaves = []
+        leaves: list[Array] = []
         for owner, dtype, row_shape in self._forms:
             shape = (count, *row_shape)
             if "torch" in (owner, self._kinds):

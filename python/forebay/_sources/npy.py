@@ -11,10 +11,11 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.lib import format as npy
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
 from .. import _native
 from .._base.paths import check_path
+from .._base.types import FilePath
 from .._frameworks.numpy_adapter import swap_unit
 
 OPERATION = "open_npy"
@@ -34,9 +35,7 @@ class Origin(NamedTuple):
     version: tuple[int, int]  # its size and modification time
 
 
-def open_npy(
-    path: "str | bytes | os.PathLike[Any]", page_cache: bool | Literal["auto"] = "auto"
-) -> "NpyFile":
+def open_npy(path: FilePath, page_cache: bool | Literal["auto"] = "auto") -> "NpyFile":
     """Opens a `.npy` file for `Arrays` or `Loader`, and reads only its header.
 
     Args:
@@ -53,9 +52,7 @@ class NpyFile:
     Indexing gives copies. Once the file has been written to, reading raises `OSError`.
     """
 
-    def __init__(
-        self, path: "str | bytes | os.PathLike[Any]", page_cache: bool | Literal["auto"] = "auto"
-    ) -> None:
+    def __init__(self, path: FilePath, page_cache: bool | Literal["auto"] = "auto") -> None:
         if not isinstance(page_cache, bool | np.bool_) and page_cache != "auto":
             raise ValueError(
                 f'{OPERATION}: page_cache is {page_cache!r:.80}. Give True, False or "auto".'
@@ -69,7 +66,7 @@ class NpyFile:
 
     def _open(
         self,
-        where: "str | bytes | os.PathLike[Any]",
+        where: FilePath,
         path: str,
         name: str,
         page_cache: bool | Literal["auto"],
@@ -91,7 +88,7 @@ class NpyFile:
             self._check(stored, status.st_size - len(header))
 
             swapped = not stored.isnative and stored.kind in "fiuc"
-            self._dtype: np.dtype[Any] = stored.newbyteorder("=") if swapped else stored
+            self._dtype: np.dtype = stored.newbyteorder("=") if swapped else stored
             fits = status.st_size <= _native.resource_limits()[1] // 2
             page_cache = fits if isinstance(page_cache, str) else bool(page_cache)
             descriptor = os.dup(file.fileno())  # the rows own it
@@ -109,7 +106,7 @@ class NpyFile:
                 page_cache,
             )
 
-    def _read_header(self, file: io.FileIO) -> tuple[tuple[int, ...], bool, Any]:
+    def _read_header(self, file: io.FileIO) -> tuple[tuple[int, ...], bool, np.dtype]:
         try:
             version = npy.read_magic(file)
             if version not in ((1, 0), (2, 0), (3, 0)):
@@ -134,7 +131,7 @@ class NpyFile:
             ) from None
         return tuple(map(int, shape)), fortran_order, dtype
 
-    def _check(self, dtype: Any, size: int) -> None:
+    def _check(self, dtype: np.dtype, size: int) -> None:
         needed = math.prod(self._shape) * dtype.itemsize
         if dtype.hasobject:
             problem = "holds Python objects, which are pickled. Save an array of numbers"
@@ -161,7 +158,7 @@ class NpyFile:
         return self._shape
 
     @property
-    def dtype(self) -> np.dtype[Any]:
+    def dtype(self) -> np.dtype:
         """As rows are delivered: numbers are in native byte order."""
         return self._dtype
 
@@ -182,7 +179,7 @@ class NpyFile:
         self._rows.read(ids.ravel(), rows)
         return rows[(slice(None),) * ids.ndim + tuple(rest)] if rest or not rows.ndim else rows
 
-    def _ids(self, key: Any) -> NDArray[np.int64]:
+    def _ids(self, key: object) -> NDArray[np.int64]:
         length = len(self)
         if isinstance(key, slice):
             return np.arange(*key.indices(length), dtype=np.int64)
@@ -200,19 +197,19 @@ class NpyFile:
         ids = ids.astype(np.int64)
         return np.where(ids < 0, ids + length, ids)
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
         if copy is False:
             raise ValueError(f"{OPERATION}: {self._name} cannot become an array without a copy.")
         return np.asarray(self[:], dtype)
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> tuple[object, ...]:
         return open_again, (self._origin,)
 
     def __repr__(self) -> str:
         return f"<forebay.NpyFile {self._name}, shape={self._shape}, dtype={self._dtype}>"
 
 
-def _is_basic_index(part: Any) -> bool:
+def _is_basic_index(part: object) -> bool:
     return part is ... or (isinstance(part, slice | int | np.integer) and type(part) is not bool)
 
 

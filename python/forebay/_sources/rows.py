@@ -9,8 +9,9 @@ from numpy.typing import NDArray
 
 from .. import _native
 from .._frameworks import kind_of, load, owner_of
+from .._frameworks.base import Array
 from .arrays import Arrays, as_array
-from .native_rows import Column, NativeRows, Nest
+from .native_rows import Column, NativeRows, Nester
 from .npy import NpyFile
 from .source import Dataset, NotNative, Source, check_unchanged
 
@@ -46,7 +47,7 @@ class RowSource(Source):
         return self.by_row(self.parts[0].nest, None, numbers)
 
     def by_row(
-        self, nest: Nest, framework: str | None, numbers: Indices | None = None
+        self, nest: Nester, framework: str | None, numbers: Indices | None = None
     ) -> NativeRows:
         """Indexed by row number, or through `numbers`. Leaves arrive as `framework`'s, if given."""
         arrays, kinds = [part.arrays for part in self.parts], self.parts[0].kinds
@@ -76,7 +77,7 @@ class Columns(RowSource):
         self,
         dataset: Dataset,
         find: Callable[[], Sequence[Column]],
-        nest: Nest,
+        nest: Nester,
         kinds: Sequence[str] = (),
     ) -> None:
         """`kinds` are the arrays' frameworks, if any was converted to NumPy."""
@@ -230,7 +231,7 @@ def _look_up(table: object, indices: Indices) -> Indices | None:
     return found if _native.look_up(table, indices, found) else None
 
 
-def as_indices(indices: Any) -> Indices | None:
+def as_indices(indices: Array) -> Indices | None:
     """A dense array, or None unless they are plain integers."""
     if type(indices) in (list, tuple, range):
         return _look_up(indices, np.arange(len(indices)))
@@ -238,7 +239,7 @@ def as_indices(indices: Any) -> Indices | None:
     return None if array is None else np.ascontiguousarray(array, np.int64)
 
 
-def _as_array(indices: Any) -> NDArray[np.signedinteger[Any]] | None:
+def _as_array(indices: Array) -> NDArray[np.signedinteger] | None:
     """A view of an array or a tensor of 32 or 64 bits."""
     if owner_of(type(indices)) == "torch" and load("torch").is_plain(indices):
         indices = indices.numpy() if str(indices.dtype) in ("torch.int32", "torch.int64") else None

@@ -4,13 +4,15 @@ from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 from .. import _native
+from .._sampling.sampler import Task
 from .._transfer.batch import Packed
+from .._tree.types import Nest
 
 
 class Dataset(Protocol):
     def __len__(self) -> int: ...
 
-    def __getitem__(self, index: Any, /) -> Any: ...
+    def __getitem__(self, index: Any, /) -> Nest: ...
 
 
 class Source:
@@ -53,7 +55,7 @@ def check_unchanged(dataset: object, stock: type, *attributes: str) -> None:
 class BatchReader:
     """Makes batches in Python, for one thread or worker, and writes them where they travel."""
 
-    def read(self, task: Any) -> Packed | None:
+    def read(self, task: Task) -> Packed | None:
         """The batch for a sampler's task. None if the source has ended."""
         raise NotImplementedError
 

@@ -7,7 +7,7 @@ import time
 import warnings
 import weakref
 from collections.abc import Sequence
-from typing import Any, Literal, TypeVar
+from typing import Literal, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from .. import _native
 from .._base import lifetime
 from .._base.memory import parse_size
+from .._base.types import Stats
 from .._frameworks import Array, Device, DType, Unsupported, kind_of
 from .._frameworks.deferred_rows import DeferredRows, defer, deferring, gathered, stack_rows
 from .._pipeline.context import PipelineContext
@@ -96,7 +97,7 @@ class FeatureTable:
     ) -> None:
         self._storage, self._kind, self._own_gatherer = storage, kind, gatherer
         self._created_at = time.monotonic()
-        self._last_stats: dict[str, Any] | None = None
+        self._last_stats: Stats | None = None
         _tables[storage.id] = self
 
     @property
@@ -161,7 +162,7 @@ class FeatureTable:
             kind = "numpy"
         return defer(kind, self._storage, ids, is_on_gpu(given))
 
-    def stats(self) -> dict[str, Any]:
+    def stats(self) -> Stats:
         """Totals over `table[ids]` and every pipeline in this process. The manual explains each."""
         if self._last_stats is not None:
             return dict(self._last_stats)

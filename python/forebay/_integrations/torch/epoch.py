@@ -7,21 +7,22 @@ nothing, and checks that it gave the same batches.
 
 import zlib
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import torch
 
+from ..._sampling.sampler import Task
 from . import OPERATION, formats, random_state, samplers
 from .formats import Saved
 from .random_state import GLOBAL, States
+from .samplers import AnySampler
 from .sampling import END, ArrayCursor, SamplerCursor, draw_seed, is_stock
 
 
 class Epoch:
     """Tasks are numbered from 0. After a resume, they stand for the batches that were left."""
 
-    def __init__(self, sampler: Any, generator: torch.Generator | None) -> None:
+    def __init__(self, sampler: AnySampler, generator: torch.Generator | None) -> None:
         self.base_seed = 0
         self._sampler, self._generator = sampler, generator
         self.in_arrays = is_stock(sampler)  # whether tasks are slices of an array
@@ -29,16 +30,16 @@ class Epoch:
         self._generators = random_state.find(sampler, generator, self.in_arrays)
         self._own = samplers.OwnStates(None if self.in_arrays else sampler)
         self._sampler_epoch: int | None = None
-        self._own_at_iter: dict[str, Any] = {}
-        self._after_iter: tuple[int | None, dict[str, Any]] = None, {}  # those two, just after
+        self._own_at_iter: dict[str, object] = {}
+        self._after_iter: tuple[int | None, dict[str, object]] = None, {}  # those two, just after
         self._draws: SamplerCursor | None = None
         self._at_iter: States = {}
         self._at_first_draw: States | None = None
         self._used: set[str] = set()  # the global generators that the sampler has drawn from
-        self._first_batch: Any = None
-        self._last_batch: Any = None
+        self._first_batch: object = None
+        self._last_batch: object = None
         self._drawn, self._has_run_out = 0, False
-        self._replayed: dict[int, Any] = {}  # by place: drawn before the save, and not delivered
+        self._replayed: dict[int, object] = {}  # by place: drawn before the save, and not delivered
         self._missing: Sequence[int] = ()  # places before the next that are still to come
         self._next = 0
 
@@ -61,7 +62,7 @@ class Epoch:
         self._open()
         self.base_seed = draw_seed(self._generator) if base_seed is None else base_seed
 
-    def task(self, number: int) -> Any:
+    def task(self, number: int) -> Task:
         """Its indices, or END. Numbers must not go back."""
         place = self._place(number) if self._missing else self._next + number
         if place in self._replayed:
@@ -236,7 +237,7 @@ class Epoch:
         return all(expected in (None, _checksum(batch)) for expected, batch in pairs)
 
 
-def _kept(task: Any) -> Any:
+def _kept(task: Task) -> Task:
     """A sampler may refill its list, and a slice holds the whole order."""
     return task.copy() if type(task) in (list, np.ndarray) else task
 

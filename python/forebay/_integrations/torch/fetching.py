@@ -2,7 +2,7 @@
 
 import itertools
 import random
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +16,7 @@ from ..._collate.collator import Collator, Memo, Packing, Writer
 from ..._frameworks import torch_private
 from ..._frameworks.deferred_rows import DeferredRows, deferring
 from ..._pipeline.context import PipelineContext
+from ..._sampling.sampler import Task
 from ..._sources.recognise import as_source
 from ..._sources.rows import RowSource
 from ..._sources.source import BatchReader, Source
@@ -23,11 +24,12 @@ from ..._transfer.batch import BatchSpec, BatchWarning, Packed
 from ..._transfer.placement import Placement
 from ..._transfer.plan import TransferPlan
 from ..._transfer.serialize import Serializer, Unpicklable, error_message
+from ..._tree.types import Nest
 from ..._tree.walker import flatten, unflatten
 from . import OPERATION, rows
 from .rules import TorchRules, readable
 
-_NOTHING: Any = object()
+_NOTHING: object = object()
 _MAX_EXPECTED = 4096  # of an iterable's samples; its batch size may stand for "all of them"
 
 
@@ -35,14 +37,14 @@ _MAX_EXPECTED = 4096  # of an iterable's samples; its batch size may stand for "
 class Batching:
     """A dataset, and how its samples become a batch."""
 
-    dataset: Any
-    collate: Callable[[Any], Any]
+    dataset: Any  # indexed, perhaps with no length, or iterable
+    collate: Callable[[Nest], Nest]
     is_iterable: bool
     batched: bool
     drop_last: bool
 
     @staticmethod
-    def of(loader: torch.utils.data.DataLoader[Any]) -> "Batching":
+    def of(loader: torch.utils.data.DataLoader[object]) -> "Batching":
         is_iterable = isinstance(loader.dataset, torch.utils.data.IterableDataset)
         batched = loader.batch_sampler is not None
         return Batching(loader.dataset, loader.collate_fn, is_iterable, batched, loader.drop_last)
@@ -62,7 +64,7 @@ class Batching:
         source = as_source(self.dataset)
         return source if isinstance(source, RowSource) and not self.obstacle(source) else None
 
-    def open(self) -> Iterator[Any] | None:
+    def open(self) -> Iterator[object] | None:
         return iter(self.dataset) if self.is_iterable else None
 
 
@@ -81,19 +83,19 @@ class Fetcher(BatchReader):
         streams = batching.batched and batching.collate is default_collate
         self._streams = streams and torch_private.knows_collation()
         self._collator = Collator(writer, packing, TorchRules(), irregular=irregular, memo=memo)
-        self._samples: Iterator[Any] = iter(())
+        self._samples: Iterator[object] = iter(())
         self._ended = False
-        self._culprit: Any = _NOTHING  # the index of the sample that raised
+        self._culprit: object = _NOTHING  # the index of the sample that raised
         self._rows: RowSource | None = None  # if nothing can change the dataset
 
-    def start_epoch(self, samples: Iterator[Any] | None) -> None:
+    def start_epoch(self, samples: Iterator[object] | None) -> None:
         if samples is not None:
             self._samples, self._ended = samples, False
 
     def release(self) -> None:
         self._collator.release()
 
-    def read(self, task: Any) -> Packed | None:
+    def read(self, task: Task) -> Packed | None:
         task = task[1]
         self._culprit = _NOTHING
         try:
@@ -105,7 +107,7 @@ class Fetcher(BatchReader):
                 return None
             raise _stopped(f"the batch of {task!r:.200}") from error
 
-    def _from_map(self, task: Any) -> Packed:
+    def _from_map(self, task: Task) -> Packed:
         if not self._batching.batched:
             return self._pack(next(self._indexed([task])))
         if self._rows is not None and (batch := rows.select(self._rows, task)) is not None:
@@ -122,7 +124,7 @@ class Fetcher(BatchReader):
         names = task if type(task) is list else list(task)
         return self._collate(self._indexed(names), len(names), names) or self._pack([])
 
-    def _indexed(self, indices: Any) -> Iterator[Any]:
+    def _indexed(self, indices: Iterable[object]) -> Iterator[object]:
         dataset = self._batching.dataset
         for index in indices:
             try:
@@ -143,7 +145,7 @@ class Fetcher(BatchReader):
             return self._collate(self._next_samples(count), min(count, _MAX_EXPECTED), ())
         return self._pack(list(self._next_samples(count)))
 
-    def _next_samples(self, count: int) -> Iterator[Any]:
+    def _next_samples(self, count: int) -> Iterator[object]:
         taken = 0
         for sample in itertools.islice(map(next, itertools.repeat(self._samples)), count):
             taken += 1
@@ -152,7 +154,9 @@ class Fetcher(BatchReader):
         if self._ended and (taken == 0 or self._batching.drop_last):
             raise _Short
 
-    def _collate(self, samples: Any, count: int, names: Sequence[Any]) -> Packed | None:
+    def _collate(
+        self, samples: Iterable[Nest], count: int, names: Sequence[object]
+    ) -> Packed | None:
         try:
             return self._collator.collate(samples, count, names, [])
         except Exception:
@@ -160,7 +164,7 @@ class Fetcher(BatchReader):
                 pass
             raise
 
-    def _pack(self, data: Any) -> Packed:
+    def _pack(self, data: object) -> Packed:
         collate = self._batching.collate
         _native.begin_collation(self._writer)
         try:
@@ -175,7 +179,7 @@ class Fetcher(BatchReader):
         return self._packing.pack(batch, ())
 
 
-def _change_rows(batch: Any, change: Callable[[DeferredRows], Any]) -> Any:
+def _change_rows(batch: Nest, change: Callable[[DeferredRows], object]) -> object:
     """The same object, unless it has deferred rows."""
     if not deferring:
         return batch
@@ -207,7 +211,7 @@ class _AsItIs:
     def __init__(self, context: PipelineContext) -> None:
         self._plan, self.keep = TransferPlan(context.placement), context.placement.keep
 
-    def pack(self, batch: Any, warnings: Sequence[BatchWarning]) -> Packed:
+    def pack(self, batch: Nest, warnings: Sequence[BatchWarning]) -> Packed:
         batch = _change_rows(batch, DeferredRows.gather)
         return [], [], BatchSpec(self._plan, (None, batch, (), []), warnings)
 
@@ -218,7 +222,7 @@ def local_reader(
     moves: bool,
     writer: Writer,
     memo: Memo,
-    samples: Iterator[Any] | None,
+    samples: Iterator[object] | None,
 ) -> Fetcher:
     """For the loader's own process. With `moves`, every array of a batch goes through the lane."""
     irregular = None if moves else _AsItIs(context)
@@ -264,7 +268,7 @@ class _Worker(Fetcher):
         except Exception as error:
             self._failure = error
 
-    def read(self, task: tuple[int, Any]) -> Packed | None:
+    def read(self, task: tuple[int, object]) -> Packed | None:
         if self._failure:
             raise self._failure
         if task[0] != self._epoch:

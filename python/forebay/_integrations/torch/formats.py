@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from ..._base.types import StateDict
 from . import OPERATION
 
 VERSION = 2
@@ -58,7 +59,7 @@ def rank() -> int:
     return group.get_rank() if group.is_available() and group.is_initialized() else 0
 
 
-def write(saved: Saved) -> dict[str, Any]:
+def write(saved: Saved) -> StateDict:
     text = json.dumps({name: saved[name] for name in blank("") if name != "own"})
     has_own = any(saved["own"].values())
     leaf = (text, copy.deepcopy(saved["own"])) if has_own else text
@@ -91,12 +92,12 @@ def is_state(state: object) -> bool:
     return _read_leaf(state.get(_key(rank()), state.get(_key(0)))) is not None
 
 
-def gather(states: list[dict[str, Any]]) -> None:
+def gather(states: list[StateDict]) -> None:
     """Adds every rank's epochs to the first rank's states. All ranks must call it."""
     group = torch.distributed
     if not (group.is_available() and group.is_initialized()):
         return
-    gathered: list[Any] = [None] * group.get_world_size()
+    gathered: list[list[StateDict]] = [[]] * group.get_world_size()
     group.gather_object(states, gathered if rank() == 0 else None)
     for others in filter(None, gathered):
         for state, other in zip(states, others, strict=False):

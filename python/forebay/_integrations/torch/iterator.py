@@ -4,9 +4,11 @@ import multiprocessing
 import os
 import signal
 import threading
+from multiprocessing.process import BaseProcess
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from torch.profiler import record_function
+from torch.utils.data import DataLoader
 
 from ... import _native
 from ..._base import ctrl_c, events
@@ -56,7 +58,12 @@ class LoaderIterator(BatchIterator):
     """
 
     def __init__(
-        self, loader: Any, state: "LoaderState", context: PipelineContext, moves: bool, pins: bool
+        self,
+        loader: DataLoader[object],
+        state: "LoaderState",
+        context: PipelineContext,
+        moves: bool,
+        pins: bool,
     ) -> None:
         self.context = context
         self._pid = os.getpid()
@@ -65,7 +72,7 @@ class LoaderIterator(BatchIterator):
         self._processes: WorkerProcesses | None = None
         self._snapshot: RowSource | None = None  # which stands for the workers' own
         self._replacing = threading.Lock()
-        self._workers: list[Any] = []  # torch's name, by which training scripts watch them
+        self._workers: list[BaseProcess] = []  # torch's name, by which training scripts watch them
         self._closed = False
         self._failure: str | None = None  # a worker has died
         self._stop_timeout = WORKER_TIMEOUT_S
@@ -78,7 +85,7 @@ class LoaderIterator(BatchIterator):
                 f"{OPERATION}: prefetch_factor must be greater than 0 with workers; it is "
                 f"{loader.prefetch_factor}, and num_workers is {self._count}."
             )
-        self._window = self._count and min(self._count * loader.prefetch_factor, _native.MAX_DEPTH)
+        self._window = min(self._count * (loader.prefetch_factor or 0), _native.MAX_DEPTH)
         self._batching = Batching.of(loader)
         self._sampler = loader.batch_sampler if self._batching.batched else loader.sampler
         self._generator, self._init = loader.generator, loader.worker_init_fn
@@ -200,7 +207,7 @@ class LoaderIterator(BatchIterator):
     # Batches
 
     def __len__(self) -> int:
-        return len(self._sampler)
+        return len(self._sampler)  # type: ignore[arg-type]
 
     def _describe(self) -> events.Description:
         return describe(self.context, self._batching.dataset, self._count, self._persistent)
@@ -316,7 +323,7 @@ def describe(
     return events.Description("drop-in", name, runs_in, workers, persistent, count_samples(dataset))
 
 
-def _deaths(workers: list[Any]) -> str:
+def _deaths(workers: list[BaseProcess]) -> str:
     """A line for each worker that has died, in torch's words, which scripts look for."""
     return "".join(
         f"\nDataLoader worker (pid {process.pid}) "

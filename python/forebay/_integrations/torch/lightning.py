@@ -6,22 +6,25 @@ Each function looks at something private, and does nothing if that is not as exp
 import functools
 import importlib
 import inspect
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, TypeAlias
 
+from ..._base.types import StateDict
 from . import formats
 
+Trainer: TypeAlias = Any  # of either of Lightning's packages, neither of which need be installed
 
-def advertise(init: Any, options: Iterable[inspect.Parameter]) -> None:
+
+def advertise(init: Callable[..., None], options: Iterable[inspect.Parameter]) -> None:
     """Lightning takes a subclass's `**kwargs` to be torch's alone, and would drop ours."""
     signature = inspect.signature(init)
     *named, last = signature.parameters.values()
     added = [option for option in options if option.name not in signature.parameters]
     if added and last.kind is last.VAR_KEYWORD:
-        init.__signature__ = signature.replace(parameters=[*named, *added, last])
+        vars(init)["__signature__"] = signature.replace(parameters=[*named, *added, last])
 
 
-def replace_argument(loader: Any, spent: Any, replacement: Any) -> None:
+def replace_argument(loader: object, spent: object, replacement: object) -> None:
     """In a `*_dataloader` hook, Lightning records the arguments, to pass them a second time."""
     recorded = vars(loader).get("__pl_saved_kwargs", {})
     recorded.update({name: replacement for name, value in recorded.items() if value is spent})
@@ -51,19 +54,19 @@ class _LoaderStates:
 
     def __init__(self, package: str) -> None:
         self._package = package
-        self._loaded: list[Any] = []
+        self._loaded: list[StateDict] = []
         self._has_failed = False  # perhaps on this rank alone, so that no other would answer
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return callback, (self._package,)
 
     def on_fit_start(self, _trainer: object, _module: object) -> None:
         self._has_failed = False
 
-    def on_load_checkpoint(self, trainer: Any, _module: object, checkpoint: dict[str, Any]) -> None:
+    def on_load_checkpoint(self, trainer: Trainer, _module: object, checkpoint: StateDict) -> None:
         self._loaded = _loader_states(checkpoint) if trainer.state.fn == "fit" else []
 
-    def on_train_start(self, trainer: Any, _module: object) -> None:
+    def on_train_start(self, trainer: Trainer, _module: object) -> None:
         loaded, self._loaded, loop = self._loaded, [], trainer.fit_loop
         loaders = getattr(getattr(loop, "_combined_loader", None), "flattened", ())
         fetcher = getattr(loop, "_data_fetcher", None)
@@ -78,7 +81,7 @@ class _LoaderStates:
     def on_exception(self, _trainer: object, _module: object, _exception: object) -> None:
         self._has_failed = True
 
-    def on_save_checkpoint(self, trainer: Any, _module: object, checkpoint: dict[str, Any]) -> None:
+    def on_save_checkpoint(self, trainer: Trainer, _module: object, checkpoint: StateDict) -> None:
         progress = checkpoint.get("loops", {}).get("fit_loop", {}).get("epoch_loop.batch_progress")
         ours = list(filter(formats.is_state, _loader_states(checkpoint)))
         if not (ours and progress):
@@ -97,6 +100,6 @@ class _LoaderStates:
             formats.gather(ours)
 
 
-def _loader_states(checkpoint: dict[str, Any]) -> list[Any]:
+def _loader_states(checkpoint: StateDict) -> list[StateDict]:
     loop = checkpoint.get("loops", {}).get("fit_loop", {})
     return list(loop.get("state_dict", {}).get("combined_loader", ()))

@@ -4,19 +4,24 @@ import functools
 import inspect
 import multiprocessing
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from multiprocessing.context import BaseContext
 from typing import Any, TypeVar
 
 import torch.utils.data
 
 from ..._base import events, lifetime
 from ..._base.errors import closed_error
+from ..._base.types import StateDict, Stats
 from ..._frameworks import torch_private
+from ..._frameworks.base import Device
 from ..._pipeline.context import DirectLoader, PipelineContext
 from ..._pipeline.explain import explain
 from ..._prefetch.prefetcher import Prefetcher
 from ..._sources.recognise import as_source
 from ..._sources.rows import RowSource
+from ..._sources.source import Source
 from ..._tree.keep_on_host import KeepOnHost
+from ..._tree.types import Nest
 from . import OPERATION, lightning, pinning, resuming, rows
 from .fetching import Batching
 from .iterator import LoaderIterator, describe
@@ -24,7 +29,7 @@ from .state import attributes_for_a_copy, state_of
 from .stock import StockIterator
 
 _T_co = TypeVar("_T_co", covariant=True)
-_Self = TypeVar("_Self", bound="DataLoader[Any]")
+_Self = TypeVar("_Self", bound="DataLoader[object]")
 _OWN_OPTIONS = ("device", "keep_on_host")
 _PIPES = tuple(
     getattr(torch.utils.data, name)
@@ -37,7 +42,7 @@ class _NativeFlag:
     """Whether no Python runs for a sample."""
 
     # It has no __set__, since a subclass of torch's loader may have its own use for the name.
-    def __get__(self, loader: "DataLoader[Any] | None", _owner: object = None) -> Any:
+    def __get__(self, loader: "DataLoader[object] | None", _owner: object = None) -> Any:
         return self if loader is None else _obstacle(loader) is None
 
 
@@ -53,7 +58,7 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
     # A subclass of torch's loader may have its own use for any name. So this class reads only the
     # options that its constructor was given, and calls none of its new methods through `self`.
     framework = "torch"
-    device: Any
+    device: Device
     keep_on_host: Iterable[str | int]
     _forebay_options: tuple[str, ...] = ()
 
@@ -68,22 +73,22 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         dataset: torch.utils.data.Dataset[_T_co],
         batch_size: int | None = 1,
         shuffle: bool | None = None,
-        sampler: Iterable[Any] | None = None,
+        sampler: Iterable[object] | None = None,
         batch_sampler: Iterable[list[Any]] | None = None,
         num_workers: int = 0,
-        collate_fn: Callable[[list[Any]], Any] | None = None,
+        collate_fn: Callable[[list[Nest]], Nest] | None = None,
         pin_memory: bool = False,
         drop_last: bool = False,
         timeout: float = 0,
         worker_init_fn: Callable[[int], None] | None = None,
-        multiprocessing_context: Any = None,
+        multiprocessing_context: BaseContext | str | None = None,
         generator: torch.Generator | None = None,
         *,
         prefetch_factor: int | None = None,
         persistent_workers: bool = False,
         pin_memory_device: str = "",
         in_order: bool = True,
-        device: Any = None,
+        device: Device = None,
         keep_on_host: Iterable[str | int] = (),
     ) -> None:
         super().__init__(
@@ -149,7 +154,7 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         move = functools.partial(_moved, device, keep_on_host)
         return StockIterator(super()._get_iterator(), move, loader_state.lose_track)
 
-    def _iterate(self, context: PipelineContext, moves: bool) -> Iterator[Any]:
+    def _iterate(self, context: PipelineContext, moves: bool) -> Iterator[Nest]:
         return events.start_pass(
             context.subject,
             lambda: describe(context, self.dataset, self.num_workers, self.persistent_workers),
@@ -174,7 +179,7 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
             state_of(self).promised_length = len(self.dataset)  # type: ignore[arg-type]
         return super().__len__()
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> StateDict:
         """The latest iterator's position after its last delivered batch, as plain JSON."""
         return resuming.save(self)
 
@@ -189,9 +194,9 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         obstacle, count = _obstacle(self), self.num_workers
         count, kind = (count, "process") if obstacle else (rows.count_threads(count), "thread")
         device = _options(self)[0] or "the host, as they are made"
-        return explain(OPERATION, as_source(self.dataset), obstacle, count, kind, device)
+        return explain(OPERATION, _source_of(self), obstacle, count, kind, device)
 
-    def stats(self) -> dict[str, Any]:
+    def stats(self) -> Stats:
         """Totals over all epochs so far. The manual explains each."""
         return state_of(self).stats()
 
@@ -207,7 +212,7 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
     def __exit__(self, *_exception: object) -> None:
         DataLoader.close(self)
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return attributes_for_a_copy(self)
 
     def _forebay_direct_loader(self) -> DirectLoader | None:
@@ -215,7 +220,7 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         return _DirectLoader(self) if is_own and can_stand_in(self) else None
 
 
-def can_stand_in(loader: torch.utils.data.DataLoader[Any]) -> bool:
+def can_stand_in(loader: torch.utils.data.DataLoader[object]) -> bool:
     """DataPipes are seeded and sharded by code of torch's that only its iterator runs."""
     if isinstance(loader.dataset, _PIPES):
         return False
@@ -224,15 +229,19 @@ def can_stand_in(loader: torch.utils.data.DataLoader[Any]) -> bool:
     if not isinstance(loader, DataLoader):
         return True
     # A later base class may have an iterator of its own.
-    inherited: Any = super(DataLoader, loader)._get_iterator
-    return inherited.__func__ is torch.utils.data.DataLoader._get_iterator
+    inherited = super(DataLoader, loader)._get_iterator
+    return getattr(inherited, "__func__", None) is torch.utils.data.DataLoader._get_iterator
 
 
-def _obstacle(loader: DataLoader[Any]) -> str | None:
+def _source_of(loader: DataLoader[object]) -> Source:
+    return as_source(Batching.of(loader).dataset)
+
+
+def _obstacle(loader: DataLoader[object]) -> str | None:
     """What keeps it from being native."""
     if not can_stand_in(loader):
         return "torch's own iterator must run it"
-    source = as_source(loader.dataset)  # type: ignore[arg-type]
+    source = _source_of(loader)
     if (problem := Batching.of(loader).obstacle(source)) or not loader.num_workers:
         return problem
     if loader.worker_init_fn:
@@ -244,26 +253,28 @@ def _obstacle(loader: DataLoader[Any]) -> str | None:
     return None
 
 
-def _wraps_its_iterator(loader: DataLoader[Any]) -> bool:
+def _wraps_its_iterator(loader: DataLoader[object]) -> bool:
     return getattr(loader._get_iterator, "__func__", None) is not DataLoader._get_iterator
 
 
-def _class_provides(loader: DataLoader[Any], name: str) -> bool:
+def _class_provides(loader: DataLoader[object], name: str) -> bool:
     return hasattr(type(loader), name) or hasattr(type(loader), "__getattr__")
 
 
-def _options(loader: DataLoader[Any]) -> tuple[Any, Any]:
+def _options(loader: DataLoader[object]) -> tuple[Device, Iterable[str | int]]:
     """`device` and `keep_on_host`, as they are now."""
     own = {name: vars(loader)[name] for name in loader._forebay_options if name in vars(loader)}
     return own.get("device"), own.get("keep_on_host", ())
 
 
-def _destination(loader: DataLoader[Any]) -> tuple[PipelineContext, bool]:
+def _destination(loader: DataLoader[object]) -> tuple[PipelineContext, bool]:
     device, keep_on_host = _options(loader)
     return state_of(loader).context(device, keep_on_host), device is not None
 
 
-def _new_iterator(loader: DataLoader[Any], context: PipelineContext, moves: bool) -> LoaderIterator:
+def _new_iterator(
+    loader: DataLoader[object], context: PipelineContext, moves: bool
+) -> LoaderIterator:
     if loader.num_workers:
         loader.check_worker_number_rationality()
     on_gpu = moves and context.placement.leaves_host("torch")
@@ -275,7 +286,9 @@ def _new_iterator(loader: DataLoader[Any], context: PipelineContext, moves: bool
     return iterator
 
 
-def _moved(device: Any, keep_on_host: Any, batches: Iterator[Any]) -> Iterator[Any]:
+def _moved(
+    device: Device, keep_on_host: Iterable[str | int], batches: Iterator[Nest]
+) -> Iterator[Nest]:
     """For an iterator that is not Forebay's."""
     if device is None:
         return batches
@@ -287,11 +300,11 @@ def _moved(device: Any, keep_on_host: Any, batches: Iterator[Any]) -> Iterator[A
 
 
 class _DirectLoader:
-    def __init__(self, loader: DataLoader[Any]) -> None:
+    def __init__(self, loader: DataLoader[object]) -> None:
         self._loader = loader
         self.context, _ = _destination(loader)
 
-    def iterate(self, context: PipelineContext) -> Iterator[Any]:
+    def iterate(self, context: PipelineContext) -> Iterator[Nest]:
         return DataLoader._iterate(self._loader, context, True)
 
     def release(self, context: PipelineContext) -> None:

@@ -5,7 +5,6 @@ the copy is done. It could not do so for a block of ours.
 """
 
 import contextlib
-from typing import Any
 
 import torch
 
@@ -17,6 +16,7 @@ from ..._pipeline.executor import Executor, Front, Stopped
 from ..._pipeline.processes import ProcessExecutor
 from ..._pipeline.source_thread import SourceThread
 from ..._transfer.batch import BatchError, EndOfStream
+from ..._tree.types import Nest
 from . import OPERATION
 
 
@@ -36,7 +36,7 @@ def can_pin(device: str) -> bool:
     return True
 
 
-def pinned(batch: Any) -> Any:
+def pinned(batch: Nest) -> object:
     """The batch, or a BatchError."""
     try:
         return torch_private.pinner()(batch)

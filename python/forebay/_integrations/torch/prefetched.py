@@ -13,7 +13,10 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from ..._prefetch.prefetcher import Prefetcher
+from ..._tree.types import Nest
 from ..prefetch import prefetch
+
+Options = Mapping[str, Any]  # `prefetch`'s
 
 _LIGHTNINGS_RECORDS = ("__pl_", "__dataset")
 
@@ -21,7 +24,7 @@ _LIGHTNINGS_RECORDS = ("__pl_", "__dataset")
 class _LoaderPrefetcher(Prefetcher):
     """Not a DataLoader itself, or Lightning would patch its methods, and record each call twice."""
 
-    _options: Mapping[str, Any]  # `prefetch`'s
+    _options: Options
 
     def __getattribute__(self, name: str) -> Any:
         value = super().__getattribute__(name)
@@ -37,20 +40,20 @@ class _LoaderPrefetcher(Prefetcher):
     def __delattr__(self, name: str) -> None:
         delattr(self._passes.source, name)
 
-    def __reduce__(self) -> tuple[Callable[..., Prefetcher], tuple[Any, ...]]:
+    def __reduce__(self) -> tuple[object, ...]:
         """Trainers that spawn their ranks send each one the loader."""
         return functools.partial(prefetch, **self._options), (self._passes.source,)
 
-    def _get_iterator(self) -> Iterator[Any]:
+    def _get_iterator(self) -> Iterator[Nest]:
         return iter(self)
 
 
-def class_for(loader: DataLoader[Any], options: Mapping[str, Any]) -> type[Prefetcher]:
+def class_for(loader: DataLoader[object], options: Options) -> type[Prefetcher]:
     """A class that takes the arguments of the loader's, and prefetches with these options."""
-    kind = type(loader)
+    kind: Callable[..., DataLoader[object]] = type(loader)
 
-    @functools.wraps(kind.__init__)
-    def build(self: Prefetcher, *args: Any, **kwargs: Any) -> None:
+    @functools.wraps(type(loader).__init__)
+    def build(self: Prefetcher, *args: object, **kwargs: object) -> None:
         Prefetcher.__init__(self, kind(*args, **kwargs), **options)
 
     members = {"__init__": build, "__module__": __name__, "_options": options}

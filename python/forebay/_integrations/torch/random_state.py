@@ -3,21 +3,24 @@
 import base64
 import functools
 import random
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
 
-from .samplers import chain
+from .samplers import AnySampler, chain
 
 TORCH = "torch"
 GLOBAL = (TORCH, "random", "numpy")
-States = dict[str, Any]
+Generator: TypeAlias = Any  # torch's, Python's or NumPy's, or a module that stands for its own
+State: TypeAlias = Any  # each kind has its own
+Generators = dict[str, Generator]
+States = dict[str, State]
 
 _KINDS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
 
 
-def held(sampler: object) -> dict[str, Any]:
+def held(sampler: object) -> Generators:
     """The generators that are attributes of a sampler, or of one that it wraps, by path."""
     return {
         f"{path}.{name}": value
@@ -27,7 +30,7 @@ def held(sampler: object) -> dict[str, Any]:
     }
 
 
-def find(sampler: Any, generator: Any, is_stock: bool) -> dict[str, Any]:
+def find(sampler: AnySampler, generator: torch.Generator | None, is_stock: bool) -> Generators:
     """By name. `generator` is the loader's own."""
     found, own = {} if generator is None else {"generator": generator}, held(sampler)
     found |= {name: value for name, value in own.items() if value is not generator}
@@ -38,26 +41,26 @@ def find(sampler: Any, generator: Any, is_stock: bool) -> dict[str, Any]:
 
 
 @functools.lru_cache(maxsize=256)
-def _is_generator(kind: Any) -> bool:
+def _is_generator(kind: type) -> bool:
     return issubclass(kind, _KINDS) and not issubclass(kind, random.SystemRandom)
 
 
-def capture(generators: dict[str, Any]) -> States:
+def capture(generators: Generators) -> States:
     return {name: _get(generator) for name, generator in generators.items()}
 
 
-def apply(generators: dict[str, Any], states: States) -> None:
+def apply(generators: Generators, states: States) -> None:
     for name, generator in generators.items():
         if name in states:
             _set(generator, states[name])
 
 
-def moved(generators: dict[str, Any], since: States) -> list[str]:
+def moved(generators: Generators, since: States) -> list[str]:
     """The names of those whose states are other ones now."""
     return [name for name, state in since.items() if not _equal(state, _get(generators[name]))]
 
 
-def _equal(one: Any, other: Any) -> bool:
+def _equal(one: State, other: State) -> bool:
     if isinstance(one, dict):
         return all(_equal(each, other[key]) for key, each in one.items())
     if isinstance(one, torch.Tensor):
@@ -65,7 +68,7 @@ def _equal(one: Any, other: Any) -> bool:
     return bool(np.array_equal(one, other) if isinstance(one, np.ndarray) else one == other)
 
 
-def _get(generator: Any) -> Any:
+def _get(generator: Generator) -> State:
     if isinstance(generator, torch.Generator):
         return generator.get_state()
     if isinstance(generator, np.random.Generator):
@@ -73,7 +76,7 @@ def _get(generator: Any) -> Any:
     return generator.getstate() if hasattr(generator, "getstate") else generator.get_state(False)
 
 
-def _set(generator: Any, state: Any) -> None:
+def _set(generator: Generator, state: State) -> None:
     if isinstance(generator, torch.Generator):
         if isinstance(state, str):
             state = torch.frombuffer(bytearray(base64.b64decode(state)), dtype=torch.uint8)
@@ -86,7 +89,7 @@ def _set(generator: Any, state: Any) -> None:
         generator.set_state(state)
 
 
-def to_json(value: Any) -> Any:
+def to_json(value: object) -> object:
     """`apply` takes the result too."""
     if isinstance(value, torch.Tensor):
         return base64.b64encode(value.numpy().tobytes()).decode()

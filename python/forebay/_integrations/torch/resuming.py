@@ -5,6 +5,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
 
+from ..._base.types import StateDict
 from ..._base.warning import warn
 from . import formats, random_state, samplers
 from .formats import LOADING, Saved
@@ -13,7 +14,7 @@ from .state import state_of
 _OR_AFRESH = "To start a whole epoch instead, load no state."
 
 
-def save(loader: DataLoader[Any]) -> dict[str, Any]:
+def save(loader: DataLoader[object]) -> StateDict:
     loader_state = state_of(loader)
     if loader_state.saved is not None:
         return formats.write(loader_state.saved)
@@ -23,7 +24,7 @@ def save(loader: DataLoader[Any]) -> dict[str, Any]:
     return formats.write(formats.blank("fresh") | {"own": {"at_save": own}})
 
 
-def load(loader: DataLoader[Any], state: Mapping[str, Any], can_stand_in: bool) -> None:
+def load(loader: DataLoader[object], state: Mapping[str, Any], can_stand_in: bool) -> None:
     """Changes nothing if it raises. Otherwise the sampler is left as it was at the save."""
     saved, sampler = formats.read(state), _sampler_of(loader)
     is_iterable = isinstance(loader.dataset, IterableDataset)
@@ -49,7 +50,7 @@ def load(loader: DataLoader[Any], state: Mapping[str, Any], can_stand_in: bool) 
     loader_state.saved, loader_state.latest = None if is_fresh or problem else saved, None
 
 
-def _misfit(saved: Saved, loader: DataLoader[Any], kind: str) -> str | None:
+def _misfit(saved: Saved, loader: DataLoader[object], kind: str) -> str | None:
     """Why the loader cannot go on from there, and what to do."""
     sampler = _sampler_of(loader)
     if "untracked" in (kind, saved["kind"]):
@@ -92,5 +93,5 @@ def _serves_every_rank(saved: Saved, sampler: object) -> bool:
     return not is_random or samplers.knows_its_rank(sampler)
 
 
-def _sampler_of(loader: DataLoader[Any]) -> object:
+def _sampler_of(loader: DataLoader[object]) -> object:
     return loader.sampler if loader.batch_sampler is None else loader.batch_sampler

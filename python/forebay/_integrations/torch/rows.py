@@ -3,7 +3,6 @@
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -17,11 +16,13 @@ from ..._frameworks.torch_adapter import TORCH, defaults_to_cpu
 from ..._pipeline.context import PipelineContext
 from ..._pipeline.executor import Front
 from ..._pipeline.native import NativeExecutor
+from ..._sampling.sampler import Task
 from ..._sources.native_rows import Column
 from ..._sources.npy import NpyFile
 from ..._sources.rows import RowSource, as_indices
 from ..._sources.source import Source
 from ..._transfer.batch import BatchError
+from ..._tree.types import Nest
 from ..._tree.walker import flatten, unflatten
 from . import OPERATION
 
@@ -72,12 +73,12 @@ class RowExecutor(NativeExecutor):
         self._source = source
         self._sampler = _native.QueuedSampler(source.row_count)
         self._counts: dict[int, int] = {}
-        self._refused: dict[int, Any] = {}
+        self._refused: dict[int, Task] = {}
         rows = source.by_row(_as_collated(source.parts[0].nest), "torch")
         count = self._counts.__getitem__
         super().__init__(context, count_threads(workers), rows, self._sampler, count, depth=depth)
 
-    def submit(self, ticket: int, worker: int, task: Any) -> None:
+    def submit(self, ticket: int, worker: int, task: Task) -> None:
         rows = _locate(self._source, task[1])
         if rows is not None and len(rows) and self._sampler.put(ticket, rows):
             self._counts[ticket] = len(rows)
@@ -103,17 +104,19 @@ class RowExecutor(NativeExecutor):
         self._refused.pop(ticket, None)
 
 
-def _as_collated(nest: Callable[[Sequence[Any]], object]) -> Callable[[Sequence[Any]], object]:
+def _as_collated(
+    nest: Callable[[Sequence[object]], object],
+) -> Callable[[Sequence[object]], object]:
     """`default_collate` makes a list of a tuple."""
     return lambda leaves: list(batch) if type(batch := nest(leaves)) is tuple else batch
 
 
-def _locate(source: RowSource, indices: object) -> Any:
+def _locate(source: RowSource, indices: object) -> np.ndarray | None:
     rows = as_indices(indices)
     return source.locate(rows) if rows is not None and source.is_mapped else rows
 
 
-def _beside(empty: Any, batch: object, shares: int | None) -> object:
+def _beside(empty: Nest, batch: object, shares: int | None) -> object:
     """The batch, where the empty one is: on one device, or split among several."""
     leaves, placed = flatten(OPERATION, batch)[0], []
     for share, each in enumerate(empty if shares else [empty]):

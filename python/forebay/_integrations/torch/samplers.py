@@ -6,7 +6,7 @@ import json
 import pickle
 import zlib
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch.utils.data import (
@@ -17,11 +17,13 @@ from torch.utils.data import (
     SequentialSampler,
 )
 
+AnySampler: TypeAlias = Any  # a user's, which may have any of the attributes that torch's have
+
 MAX_WRAPPERS = 8
 _WRAPPED = ("batch_sampler", "sampler", "_sampler")
 
 
-def chain(sampler: object) -> Iterator[tuple[str, Any]]:
+def chain(sampler: object) -> Iterator[tuple[str, AnySampler]]:
     """A sampler and those that it wraps, with their paths."""
     path = "sampler"
     for _ in range(MAX_WRAPPERS):
@@ -42,14 +44,14 @@ def _leads_on(attribute: object) -> bool:
     return issubclass(kind, Sampler) or kind.__name__ == "_DatasetSamplerWrapper"
 
 
-def length(sampler: Any) -> int | None:
+def length(sampler: AnySampler) -> int | None:
     try:
         return len(sampler)
     except (TypeError, NotImplementedError, AttributeError):
         return None
 
 
-def shuffles(sampler: Any) -> bool | None:
+def shuffles(sampler: object) -> bool | None:
     """None unless it is one of torch's that says so."""
     inner = sampler.sampler if type(sampler) is BatchSampler else sampler
     if type(inner) is DistributedSampler:
@@ -95,27 +97,27 @@ class OwnStates:
             if hasattr(each, "state_dict") and hasattr(each, "load_state_dict")
         }
 
-    def get(self) -> dict[str, Any]:
+    def get(self) -> dict[str, object]:
         return {path: copy.deepcopy(each.state_dict()) for path, each in self.samplers.items()}
 
-    def peek(self) -> dict[str, Any]:
+    def peek(self) -> dict[str, object]:
         """For when the program has asked for no state, and so must not get its errors."""
         try:
             return self.get()
         except Exception:
             return {}
 
-    def load(self, states: Mapping[str, Any]) -> None:
+    def load(self, states: Mapping[str, object]) -> None:
         for path, each in self.samplers.items():
             if path in states:
                 each.load_state_dict(copy.deepcopy(states[path]))
 
-    def update(self, states: Mapping[str, Any]) -> None:
+    def update(self, states: Mapping[str, object]) -> None:
         """Loads only what differs, since a sampler may apply a loaded state to its next epoch."""
         now = self.peek()
         self.load({path: new for path, new in states.items() if not equal(now.get(path), new)})
 
-    def load_for_a_new_epoch(self, states: Mapping[str, Any]) -> None:
+    def load_for_a_new_epoch(self, states: Mapping[str, object]) -> None:
         """A state may hold a position in the last epoch, whose rest must not pass for the next."""
         self.load(states)
         for path, each in self.samplers.items():

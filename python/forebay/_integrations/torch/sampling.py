@@ -1,29 +1,30 @@
 """Asks a sampler for its batches, by their place in the epoch. Asking again gives the same."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from types import GeneratorType
-from typing import Any
 
 import numpy as np
 import torch
 from torch.utils.data import BatchSampler, RandomSampler, SequentialSampler
 
 from ..._frameworks.torch_adapter import defaults_to_cpu
+from ..._sampling.sampler import Task
 from . import OPERATION
+from .samplers import AnySampler
 
-END: Any = object()
+END: object = object()
 
 
 class SamplerCursor:
     """What torch's iterator would get from the sampler, at the same moments."""
 
-    def __init__(self, sampler: Any) -> None:
-        self._items: Iterator[Any] = iter(sampler)
-        self._latest: tuple[int, Any] = -1, None
+    def __init__(self, sampler: Iterable[Task]) -> None:
+        self._items: Iterator[object] = iter(sampler)
+        self._latest: tuple[int, object] = -1, None
         self._was_cut_short = False
 
-    def at(self, place: int) -> Any:
+    def at(self, place: int) -> Task:
         """Places must not go back. END past the last."""
         while self._latest[0] < place and self._latest[1] is not END:
             if self._was_cut_short:
@@ -49,17 +50,17 @@ class ArrayCursor(SamplerCursor):
     It reads each of their attributes when torch does, since a program may change them.
     """
 
-    def __init__(self, batches: Any) -> None:
+    def __init__(self, batches: AnySampler) -> None:
         self._batches = batches
-        self._latest: tuple[int, Any] = -1, None
+        self._latest: tuple[int, object] = -1, None
         self._stop = 0  # in the order, of the latest batch
         self._length = -1
-        self._order: Any = None
+        self._order: np.ndarray | None = None
         self._generator: torch.Generator | None = None  # until its second order is drawn
         self._whole_size: int | None = None  # with drop_last, it is fixed for the epoch
         self._plain: SamplerCursor | None = None
 
-    def at(self, place: int) -> Any:
+    def at(self, place: int) -> Task:
         if self._length < 0:
             self._start()
         if self._plain is not None:
@@ -103,24 +104,24 @@ class ArrayCursor(SamplerCursor):
         extra = self._sampler.num_samples % self._length
         if extra or self._sampler.generator is not None:
             more = torch.randperm(self._length, generator=generator).numpy()[:extra]
-            if extra:
+            if extra and self._order is not None:
                 self._order, self._length = np.append(self._order, more), self._length + extra
 
 
-def draw_seed(generator: Any) -> int:
+def draw_seed(generator: torch.Generator | None) -> int:
     return int(torch.empty((), dtype=torch.int64).random_(generator=generator).item())
 
 
-def is_stock(sampler: Any) -> bool:
+def is_stock(sampler: AnySampler) -> bool:
     if not _has_stock_settings(sampler):
         return False
     return type(sampler.sampler) is SequentialSampler or _draws_as_known()
 
 
-def _has_stock_settings(sampler: Any) -> bool:
+def _has_stock_settings(sampler: object) -> bool:
     if type(sampler) is not BatchSampler or type(sampler.batch_size) is not int:
         return False
-    inner: Any = sampler.sampler
+    inner = sampler.sampler
     if type(inner) is not RandomSampler:
         return type(inner) is SequentialSampler
     whole = not inner.replacement and 0 < inner.num_samples == len(inner.data_source)
@@ -129,7 +130,7 @@ def _has_stock_settings(sampler: Any) -> bool:
 
 @functools.cache
 def _draws_as_known() -> bool:
-    """Whether this release's RandomSampler works as ArrayDraws supposes."""
+    """Whether this release's RandomSampler works as ArrayCursor supposes."""
     results = []
     for kind in (SamplerCursor, ArrayCursor):
         generator = torch.Generator().manual_seed(1)

@@ -2,12 +2,14 @@
 
 import os
 import weakref
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING
 
 from ... import _native
+from ..._base.types import Stats
 from ..._collate.collator import Memo
 from ..._frameworks import torch_private
+from ..._frameworks.base import Device
 from ..._frameworks.torch_adapter import defaults_to_cpu
 from ..._pipeline.context import PipelineContext
 from . import OPERATION
@@ -32,12 +34,12 @@ class LoaderState:
         self.promised_length: int | None = None
         self.moves_later = False  # a subclass is wrapping the iterator, whose batches then stay
         self.has_warned = self.closed = False
-        self._context: tuple[Any, PipelineContext] | None = None
+        self._context: tuple[object, PipelineContext] | None = None
         self._pinning: _native.Counters | None = None
         self._demand: _native.Demand | None = None
-        self._memo: tuple[Any, Memo] | None = None
+        self._memo: tuple[object, Memo] | None = None
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> tuple[object, ...]:
         return LoaderState, (self.saved,)
 
     def lose_track(self) -> Untracked:
@@ -45,7 +47,7 @@ class LoaderState:
         self.latest = untracked = Untracked()
         return untracked
 
-    def context(self, device: Any, keep_on_host: Any) -> PipelineContext:
+    def context(self, device: Device, keep_on_host: Iterable[str | int]) -> PipelineContext:
         def make() -> PipelineContext:
             if device is None:
                 return PipelineContext(OPERATION, "cpu", None, "auto", ())
@@ -53,7 +55,7 @@ class LoaderState:
 
         return self.context_for((str(device), repr(keep_on_host)), make)
 
-    def context_for(self, settings: Any, make: Callable[[], PipelineContext]) -> PipelineContext:
+    def context_for(self, settings: object, make: Callable[[], PipelineContext]) -> PipelineContext:
         """The same one for as long as the settings are."""
         if self._context is None or self._context[0] != settings:
             self._context = settings, make()
@@ -75,7 +77,7 @@ class LoaderState:
         demand = _native.Demand(lane)
         self._demand = demand if demand.bytes else self._demand
 
-    def stats(self) -> dict[str, Any]:
+    def stats(self) -> Stats:
         stats = (self._context[1] if self._context else self.context(None, ())).stats()
         del stats["skipped"], stats["reason"]
         pinning = self._pinning.read() if self._pinning else None
@@ -100,7 +102,7 @@ def state_of(loader: object) -> LoaderState:
     return loader_state
 
 
-def attributes_for_a_copy(loader: object) -> dict[str, Any]:
+def attributes_for_a_copy(loader: object) -> dict[str, object]:
     attributes = vars(loader) | {ATTRIBUTE: LoaderState(state_of(loader).saved)}
     torch_private.keep_iterator(attributes, None)
     return attributes

@@ -1,9 +1,13 @@
 """torch's own iterator, for the loaders that Forebay cannot stand in for."""
 
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from ..._tree.types import Nest
 from . import formats
+
+if TYPE_CHECKING:
+    from torch.utils.data.dataloader import DataLoader, _BaseDataLoaderIter
 
 
 class Untracked:
@@ -20,21 +24,21 @@ class StockIterator:
 
     def __init__(
         self,
-        stock: Any,
-        move: Callable[[Iterator[Any]], Iterator[Any]],
+        stock: "_BaseDataLoaderIter",
+        move: Callable[[Iterator[object]], Iterator[object]],
         track: Callable[[], Untracked],
     ) -> None:
         self._stock, self._move, self._track = stock, move, track
         self._batches, self._epoch = move(stock), track()
 
-    def _reset(self, loader: object, first_iter: bool = False) -> None:
+    def _reset(self, loader: "DataLoader[object]", first_iter: bool = False) -> None:
         self._stock._reset(loader, first_iter)
         self._batches, self._epoch = self._move(self._stock), self._track()
 
     def __iter__(self) -> "StockIterator":
         return self
 
-    def __next__(self) -> Any:
+    def __next__(self) -> Nest:
         # After a call, Python could act on a Ctrl-C and lose the batch; not after a loop's own.
         for batch in self._batches:
             return batch

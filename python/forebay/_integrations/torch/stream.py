@@ -2,16 +2,18 @@
 
 import zlib
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 import torch
 from torch.utils.data import BatchSampler
 
+from ..._sampling.sampler import Task
 from ..._tree.walker import flatten, other_leaves
 from . import OPERATION, formats, random_state, samplers
 from .formats import Saved
 from .random_state import GLOBAL, TORCH, States
+from .samplers import AnySampler
 from .sampling import END, SamplerCursor, draw_seed
 
 MAX_CHECKED_VALUES = 4096  # of each leaf of the first batch
@@ -32,7 +34,7 @@ class StreamEpoch:
     def __init__(
         self,
         dataset: object,
-        batch_sampler: Any,
+        batch_sampler: AnySampler,
         generator: torch.Generator | None,
         workers: int,
         in_order: bool,
@@ -46,7 +48,7 @@ class StreamEpoch:
         self._size: int | None = None  # if it is fixed for the epoch
         self._at_iter: States = {}
         self._at_first_draw: States | None = None
-        self._first_batch: list[Any] | None = None
+        self._first_batch: list[object] | None = None
         self._used = [TORCH] if workers and generator is None else []  # for the workers' seeds
         if not workers:  # until the first batch has shown which
             self._used = list(GLOBAL)
@@ -72,7 +74,7 @@ class StreamEpoch:
         self.base_seed = draw_seed(self._generator) if base_seed is None else base_seed
         self._at_iter = random_state.capture(self._generators)
 
-    def task(self, number: int) -> Any:
+    def task(self, number: int) -> Task:
         if self._has_ended:
             return END
         if self._at_first_draw is None:
@@ -120,8 +122,8 @@ class StreamEpoch:
             if number < saved["next"]:
                 batches.skip()
         used = random_state.moved(self._generators, after_first)
-        now = random_state.to_json(random_state.capture(self._generators))
-        if not all(samplers.equal(now[name], saved["at_save"].get(name)) for name in used):
+        now, then = random_state.capture(self._generators), saved["at_save"]
+        if not all(samplers.equal(random_state.to_json(now[n]), then.get(n)) for n in used):
             raise _unlike("shares a global random generator with the loop")
         return used
 
@@ -159,7 +161,7 @@ def _unlike(what: str) -> ValueError:
     )
 
 
-def _excerpts(batch: object) -> list[Any]:
+def _excerpts(batch: object) -> list[object]:
     """Copies, since the loop may change the batch. Nothing waits for a GPU here."""
     try:
         arrays, tree = flatten(OPERATION, batch)
@@ -181,7 +183,7 @@ def _is_dense(tensor: torch.Tensor) -> bool:
     )
 
 
-def _checksum(excerpts: list[Any] | None) -> int | None:
+def _checksum(excerpts: list[object] | None) -> int | None:
     if excerpts is None:
         return None
     values = [each.tolist() if hasattr(each, "tolist") else each for each in excerpts]

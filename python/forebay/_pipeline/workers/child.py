@@ -16,7 +16,7 @@ from ... import _native
 from ..._base import errors
 from ..._frameworks import load
 from ..._frameworks.deferred_rows import check_pickled
-from ..._sampling.sampler import Sampler
+from ..._sampling.sampler import Sampler, Task
 from ..._transfer.batch import Packed
 from ..._transfer.serialize import END_MESSAGE, error_message
 from . import deadlocks, files
@@ -27,7 +27,7 @@ EXIT_TIMEOUT_S = 5.0  # for a worker's threads and exit handlers, after a sample
 class Worker(Protocol):
     """A `BatchReader` in a worker process."""
 
-    def read(self, task: Any) -> Packed | None: ...
+    def read(self, task: Task) -> Packed | None: ...
 
     def release(self) -> None: ...
 
@@ -55,7 +55,7 @@ class SerializedJob:
         self._job, self._file = job, file
         self._descriptor: int | None = None
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> tuple[object, ...]:
         # Only now, while a process is being started, do multiprocessing's own objects pickle.
         self._descriptor = _anonymous_file()
         with open(self._descriptor, "wb", closefd=False) as file:
@@ -143,7 +143,7 @@ def _serve(
 
 def prepare_torch() -> None:
     if sys.modules.get("torch") is not None:
-        adapter: Any = load("torch")
+        adapter = load("torch")
         adapter.become_worker()
 
 

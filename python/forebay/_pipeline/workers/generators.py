@@ -14,7 +14,7 @@ _MAX_OBJECTS = 2000
 _MAX_ITEMS = 32  # of a list, which may be the data itself
 
 
-def warning_about(operation: str, roots: Mapping[str, Any]) -> str | None:
+def warning_about(operation: str, roots: Mapping[str, object]) -> str | None:
     path = _find(roots)
     return path and (
         f"{operation}: {path} is a random generator. Each worker process gets a copy, so all of "

@@ -13,7 +13,8 @@ import threading
 import time
 import weakref
 from collections.abc import Callable
-from typing import Any
+from multiprocessing.process import BaseProcess
+from typing import Any, TypeAlias
 
 from ... import _native
 from ..._base import ctrl_c, lifetime
@@ -27,9 +28,11 @@ _SHORTAGES: dict[int | None, str] = {
     errno.ENOMEM: 'free some memory, or start them with "spawn"',
 }
 
+Context: TypeAlias = Any  # multiprocessing, or one of its contexts
+
 
 class WorkerProcesses:
-    def __init__(self, operation: str, context: Any, count: int, job: child.Job) -> None:
+    def __init__(self, operation: str, context: Context, count: int, job: child.Job) -> None:
         if multiprocessing.current_process().daemon:
             raise AssertionError(
                 f"{operation}: daemonic processes are not allowed to have children, so this one "
@@ -38,7 +41,7 @@ class WorkerProcesses:
         self._operation, self.count = operation, count
         self._start_method = context.get_start_method()
         self._forked = self._start_method == "fork"
-        self._processes: list[Any] = []
+        self._processes: list[BaseProcess] = []
         self._reaper: threading.Thread | None = None
         self.dismissed = False
         self._pool: _native.WorkerPool | None = None
@@ -70,7 +73,7 @@ class WorkerProcesses:
             self.dismiss(0)
 
     def _start(
-        self, context: Any, number: int, job: child.Job, sockets: contextlib.ExitStack
+        self, context: Context, number: int, job: child.Job, sockets: contextlib.ExitStack
     ) -> socket.socket:
         ours, theirs = map(sockets.enter_context, socket.socketpair())
         serialized = child.SerializedJob(job)
@@ -101,7 +104,7 @@ class WorkerProcesses:
         return ours
 
     @property
-    def processes(self) -> list[Any]:
+    def processes(self) -> list[BaseProcess]:
         return list(self._processes)
 
     def death(self) -> RuntimeError | None:
@@ -184,7 +187,7 @@ class WorkerProcesses:
         self._processes = []
 
 
-def _serialise_polls(process: Any) -> None:
+def _serialise_polls(process: BaseProcess) -> None:
     """Lets the program join a worker while the reaper does.
 
     multiprocessing's `poll` takes the exit status, and only then stores it. In between, another
@@ -198,7 +201,7 @@ def _serialise_polls(process: Any) -> None:
     lock, reference = threading.RLock(), weakref.ref(popen)  # a cycle would keep its pipes open
     has_own_parent = getattr(popen, "method", None) == "forkserver"
 
-    def poll(flag: int = os.WNOHANG) -> Any:
+    def poll(flag: int = os.WNOHANG) -> object:
         popen: Any = reference()
         if flag != os.WNOHANG and popen.returncode is None:
             if has_own_parent:

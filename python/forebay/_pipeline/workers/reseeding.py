@@ -15,7 +15,7 @@ import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable
 from types import FunctionType, ModuleType
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -23,7 +23,8 @@ from ... import _native
 
 MAX_NEAR_OBJECTS = 20_000  # bounds the search that is repeated whenever workers start
 
-Named = dict[int, tuple[Any, str]]  # by id: a generator, and its name or ""
+Generator: TypeAlias = Any  # Python's, NumPy's or torch's
+Named = dict[int, tuple[Generator, str]]  # by id: a generator, and its name or ""
 
 
 class GeneratorSearch:
@@ -102,7 +103,7 @@ class _Modules:
         """From the program's own modules and from `roots`, whose names take precedence."""
         return self._search_globals(self._own, limit) | _search(roots, self.barriers, limit)
 
-    def _search_globals(self, modules: dict[str, dict[str, Any]], limit: int) -> Named:
+    def _search_globals(self, modules: dict[str, dict[str, object]], limit: int) -> Named:
         return _search({name: each.copy() for name, each in modules.items()}, self.barriers, limit)
 
 
@@ -112,7 +113,7 @@ def _is_standard(name: str) -> bool:
     return package == "forebay" or package in sys.stdlib_module_names
 
 
-def _is_own(name: str, namespace: dict[str, Any]) -> bool:
+def _is_own(name: str, namespace: dict[str, object]) -> bool:
     path = namespace.get("__file__")
     if name == "__main__" or not isinstance(path, str):
         return name == "__main__"
@@ -126,7 +127,7 @@ def _generator_types() -> tuple[type, ...]:
     return (*types, torch_type) if torch_type else types
 
 
-def _search(root: object, barriers: list[Any], limit: int) -> Named:
+def _search(root: object, barriers: list[object], limit: int) -> Named:
     labels: dict[int, dict[int, str]] = {}
     named = {}
     for path in _native.paths_to_instances(root, _generator_types(), barriers, limit):
@@ -154,7 +155,7 @@ def _label_referents(holder: object) -> dict[int, str]:
     return labels
 
 
-def _label_values(mapping: dict[Any, Any]) -> dict[int, str]:
+def _label_values(mapping: dict[object, object]) -> dict[int, str]:
     items = reversed(list(enumerate(dict.items(mapping))))  # so that the first key wins
     return {id(value): f".{key if type(key) is str else place}" for place, (key, value) in items}
 
@@ -192,11 +193,11 @@ class Reseeder:
             seed(hashlib.blake2b(batch + label, digest_size=16).digest())
 
 
-def _is(generator: object, kind: type) -> bool:
+def _is(generator: Generator, kind: type) -> bool:
     return issubclass(type(generator), kind)
 
 
-def _fingerprint(generator: Any) -> str:
+def _fingerprint(generator: Generator) -> str:
     """Stands for the name of one that only native code or a running function holds."""
     if _is(generator, random.Random):
         state: object = random.Random.getstate(generator)
@@ -209,7 +210,7 @@ def _fingerprint(generator: Any) -> str:
     return hashlib.blake2b(pickle.dumps(state), digest_size=16).hexdigest()
 
 
-def _seeder_for(generator: Any) -> Callable[[bytes], object] | None:
+def _seeder_for(generator: Generator) -> Callable[[bytes], object] | None:
     """A function that gives it a state which depends on 16 bytes alone."""
     if _is(generator, random.SystemRandom):
         return None
@@ -224,14 +225,14 @@ def _seeder_for(generator: Any) -> Callable[[bytes], object] | None:
     return lambda key: generator.manual_seed(int.from_bytes(key[:8], "little"))
 
 
-def _bit_generator_seeder(bits: Any) -> Callable[[bytes], object]:
+def _bit_generator_seeder(bits: np.random.BitGenerator) -> Callable[[bytes], object]:
     """Unlike setting its state, `__init__` also renews the sequence that `spawn` draws from."""
     inits = (vars(kind).get("__init__") for kind in type(bits).__mro__)
     init = next(each for each in inits if each and not isinstance(each, FunctionType))
     return lambda key: init(bits, np.frombuffer(key, np.uint32))
 
 
-def _random_state_seeder(generator: Any) -> Callable[[bytes], object]:
+def _random_state_seeder(generator: Generator) -> Callable[[bytes], object]:
     bits = next(each for each in gc.get_referents(generator) if _is(each, np.random.BitGenerator))
     seed_bits = _bit_generator_seeder(bits)
 

@@ -1,15 +1,14 @@
 """`Images`: a dataset of image files, which a `Loader` decodes on native threads."""
 
 import operator
-import os
 import random
 from collections.abc import Iterable, Sequence
 from typing import Any, Literal
 
 import numpy as np
-from numpy.typing import NDArray
 
 from ... import _native
+from ..._base.types import FilePath
 from ..source import Source, check_unchanged
 from .listing import OPERATION, make_listing
 from .options import ImageOptions, check_bounds, check_crop, check_normalisation
@@ -47,10 +46,10 @@ class Images:
 
     def __init__(
         self,
-        root_or_paths: "str | bytes | os.PathLike[Any] | Iterable[str | bytes | os.PathLike[Any]]",
+        root_or_paths: "FilePath | Iterable[FilePath]",
         size: int | Sequence[int] = 224,
         *,
-        labels: Any = None,
+        labels: object = None,
         classes: Iterable[str] | None = None,
         crop: Literal["center", "random_resized"] = "center",
         resize: int | Sequence[int] | None = None,
@@ -105,7 +104,7 @@ class Images:
         return self._source.paths
 
     @property
-    def labels(self) -> NDArray[Any]:
+    def labels(self) -> np.ndarray:
         """Each sample's label, read-only."""
         return self._source.labels
 
@@ -127,7 +126,7 @@ class Images:
     def __len__(self) -> int:
         return len(self._source.paths)
 
-    def __getitem__(self, index: int) -> tuple[NDArray[Any], Any]:
+    def __getitem__(self, index: int) -> tuple[np.ndarray, Any]:
         """Here, a random crop or flip is drawn from Python's `random`, which workers seed."""
         source, place = self._source, operator.index(index)
         length = len(source.paths)

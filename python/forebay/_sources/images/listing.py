@@ -6,9 +6,9 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from ..._base.paths import check_path
+from ..._base.types import FilePath
 from ..._base.warning import warn
 from .paths import Paths
 
@@ -34,11 +34,11 @@ _TOOL_FOLDERS = frozenset(
 
 class Listing(NamedTuple):
     paths: Paths
-    labels: NDArray[Any]
+    labels: np.ndarray
     classes: list[str] | None
 
 
-def make_listing(root_or_paths: Any, labels: Any, classes: Any) -> Listing:
+def make_listing(root_or_paths: object, labels: Any, classes: Any) -> Listing:
     names = None if classes is None else _check_classes(classes)
     if isinstance(root_or_paths, str | bytes | os.PathLike):
         if labels is not None:
@@ -98,7 +98,7 @@ def _is_folder(entry: "os.DirEntry[str]") -> bool:
         return False  # a link to itself
 
 
-def _absolute(what: str, given: "str | bytes | os.PathLike[Any]", here: str) -> str:
+def _absolute(what: str, given: FilePath, here: str) -> str:
     """Keeps each "..", which may follow a link."""
     path = check_path(OPERATION, what, given)
     return os.path.join(here, os.path.expanduser(path))
@@ -154,7 +154,7 @@ def _list_folder(root: str, classes: list[str] | None) -> Listing:
     return Listing(paths, labels, list(label_of))
 
 
-def _list_paths(given: Iterable[Any]) -> Paths:
+def _list_paths(given: Iterable[object]) -> Paths:
     here, paths = os.getcwd(), []
     for place, path in enumerate(given):
         if not isinstance(path, str | bytes | os.PathLike):
@@ -169,7 +169,7 @@ def _list_paths(given: Iterable[Any]) -> Paths:
     return Paths(prefix, (path[len(prefix) :] for path in paths))
 
 
-def _check_classes(classes: Any) -> list[str]:
+def _check_classes(classes: Iterable[str]) -> list[str]:
     ordered = isinstance(classes, Iterable) and not isinstance(classes, str | set | frozenset)
     names = list(classes) if ordered else []
     if not names or not all(isinstance(name, str) for name in names):
@@ -188,7 +188,7 @@ def _check_classes(classes: Any) -> list[str]:
 
 def _check_labels(
     given: Any, classes: list[str] | None, count: int
-) -> tuple[NDArray[Any], list[str] | None]:
+) -> tuple[np.ndarray, list[str] | None]:
     if given is None:
         return np.arange(count, dtype=np.int64), classes
     try:

@@ -1,7 +1,7 @@
 """Checks what an `Images` is to make of each file."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -22,7 +22,9 @@ class ImageOptions(NamedTuple):
     gain_and_bias: tuple[list[float], list[float]] | None
 
 
-def check_crop(size: Any, crop: Any, resize: Any) -> tuple[tuple[int, int], bool, tuple[int, int]]:
+def check_crop(
+    size: object, crop: object, resize: object
+) -> tuple[tuple[int, int], bool, tuple[int, int]]:
     if not isinstance(crop, str) or crop not in ("center", "random_resized"):
         raise ValueError(f'{OPERATION}: crop is {crop!r:.80}. Give "center" or "random_resized".')
     if crop != "center" and resize is not None:
@@ -38,7 +40,7 @@ def check_crop(size: Any, crop: Any, resize: Any) -> tuple[tuple[int, int], bool
     )
 
 
-def _sides(name: str, value: Any) -> tuple[int, int]:
+def _sides(name: str, value: object) -> tuple[int, int]:
     given = list(value) if isinstance(value, tuple | list) else [value]
     if len(given) not in (1, 2) or any(isinstance(side, str | bytes) for side in given):
         raise ValueError(
@@ -48,7 +50,7 @@ def _sides(name: str, value: Any) -> tuple[int, int]:
     return sides[0], sides[1] if len(sides) == 2 else 0
 
 
-def _numbers(value: Any) -> list[float]:
+def _numbers(value: object) -> list[float]:
     """Empty unless all are finite."""
     try:
         numbers = np.asarray(value, np.float64).ravel().tolist()
@@ -57,14 +59,14 @@ def _numbers(value: Any) -> list[float]:
     return numbers if all(map(math.isfinite, numbers)) else []
 
 
-def check_bounds(name: str, value: Any, may_be_zero: bool) -> tuple[float, float]:
+def check_bounds(name: str, value: object, may_be_zero: bool) -> tuple[float, float]:
     low, high = bounds if len(bounds := _numbers(value)) == 2 else (-1.0, -1.0)
     if not (0 <= low <= high and (high if may_be_zero else low) > 0):
         raise ValueError(f"{OPERATION}: {name} is {value!r:.80}. Give (low, high), both positive.")
     return low, high
 
 
-def check_normalisation(mean: Any, std: Any) -> tuple[list[float], list[float]] | None:
+def check_normalisation(mean: object, std: object) -> tuple[list[float], list[float]] | None:
     if mean is None and std is None:
         return None
     means, stds = _channels("mean", mean), _channels("std", std)
@@ -78,7 +80,7 @@ def check_normalisation(mean: Any, std: Any) -> tuple[list[float], list[float]] 
     return [1 / (255 * s) for s in stds], [-m / s for m, s in zip(means, stds, strict=True)]
 
 
-def _channels(name: str, value: Any) -> list[float]:
+def _channels(name: str, value: object) -> list[float]:
     numbers = _numbers(value)
     if len(numbers) not in (1, 3):
         raise ValueError(

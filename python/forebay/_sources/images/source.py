@@ -1,10 +1,8 @@
 """The native side of an `Images`."""
 
 import errno
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from ... import _native
 from ..memory_rows import rows_in_memory
@@ -33,7 +31,7 @@ class ImageSource:
     shares_batches = True
 
     def __init__(
-        self, paths: Paths, labels: NDArray[Any], options: ImageOptions, page_cache: bool
+        self, paths: Paths, labels: np.ndarray, options: ImageOptions, page_cache: bool
     ) -> None:
         if jpeg_decoder() is None:
             raise ImportError(
@@ -56,10 +54,10 @@ class ImageSource:
             decodes_jpeg=_native.JPEG_LIBRARY is not None,
         )
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> tuple[object, ...]:
         return ImageSource, (self.paths, self.labels, self.options, self.page_cache)
 
-    def example(self, count: int) -> tuple[NDArray[Any], ...]:
+    def example(self, count: int) -> tuple[np.ndarray, ...]:
         """A batch of that many, which takes no memory."""
         forms = (self.dtype, self.shape), (self.labels.dtype, self.labels.shape[1:])
         return tuple(np.broadcast_to(np.zeros((), kind), (count, *shape)) for kind, shape in forms)
@@ -79,7 +77,7 @@ class ImageSource:
         gatherer = _native.ImageGatherer(lane, self.native, sampler, threads, skips, to_device)
         return ImageGather(gatherer, self.native, self.error, threads > 0)
 
-    def load(self, index: int, key: int) -> NDArray[Any]:
+    def load(self, index: int, key: int) -> np.ndarray:
         """The index must be in range. `key` decides what is random."""
         image = np.empty(self.shape, self.dtype)
         try:
