@@ -1,6 +1,8 @@
 """How `prefetch` lets go of its source. What all pipelines promise is in tests/contract."""
 
+import contextlib
 import gc
+import itertools
 import threading
 import weakref
 
@@ -8,6 +10,7 @@ import numpy as np
 import pytest
 
 import forebay as fb
+from interrupting import ctrl_c_at
 from support import (
     BIG,
     eventually,
@@ -43,6 +46,22 @@ def test_an_object_that_owns_a_closed_pipeline_over_its_generator_is_collected()
     owner.batches.close()
     owner = weakref.ref(owner)
     eventually(lambda: gc.collect() >= 0 and owner() is None)
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+@pytest.mark.parametrize("depth", [0, 2, "auto"])
+def test_ctrl_c_anywhere_in_iter_loses_nothing_of_an_iterator_that_was_left(depth):
+    source, seen = map(np.array, itertools.count()), []
+    for place in range(300):
+        with fb.prefetch(source, "cpu", depth=2) as earlier:
+            seen.append(next(earlier))
+        with fb.prefetch(source, "cpu", depth=depth) as pipeline:
+            with ctrl_c_at(place) as came, contextlib.suppress(KeyboardInterrupt):
+                iter(pipeline)
+            seen += itertools.islice(pipeline, 3)
+        if not came:
+            break
+    assert seen == list(range(len(seen)))
 
 
 def test_closing_wakes_a_new_pass_that_waits_for_a_stuck_source(gate):

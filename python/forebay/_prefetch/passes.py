@@ -84,7 +84,6 @@ class Passes:
             self._spare_a_queue(reading, iterator)
             if self._closed:  # by another thread, meanwhile
                 reading.stop()
-            reading.executor.allow(sys.maxsize)
             reading.executor.start()
             return batches
 

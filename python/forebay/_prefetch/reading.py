@@ -1,5 +1,6 @@
 """One pass over a prefetched iterable."""
 
+import sys
 from collections.abc import Iterator, Sized
 
 from .._pipeline.context import PipelineContext
@@ -48,6 +49,7 @@ class Reading:
         self.executor = ThreadExecutor(
             context, 0, lambda _: reader, self.sampler, lambda: self.guard, None
         )
+        self.executor.allow(sys.maxsize)
         self._rest: BatchIterator | None = None  # once it has been set aside
 
     def _marks(self) -> Marks:
