@@ -8,6 +8,7 @@ import os
 import random
 import signal
 import socket
+import sys
 import threading
 from pathlib import Path
 
@@ -169,12 +170,13 @@ def test_a_signal_handlers_error_just_after_the_copy_loses_nothing(case, monkeyp
         assert case.numbers(batches) == [0, 1, 2]
 
 
-@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 @each_case(lambda case: has_passes(case) and not case.forks_each_pass)
-def test_at_any_place_in_iter_it_leaves_the_pipeline_usable(case, added):
+def test_at_any_place_in_iter_it_leaves_the_pipeline_usable(case, added, monkeypatch):
+    # A finaliser drops Ctrl-C. pytest would keep its frames, and so add places without end.
+    monkeypatch.setattr(sys, "unraisablehook", lambda _: None)
     with case.open(2) as pipeline:
         for place in itertools.count():
-            gc.collect()  # what an interrupted start has left would add places without end
+            gc.collect()
             next(iter(pipeline))
             with ctrl_c_at(place, ["call"]) as came, contextlib.suppress(KeyboardInterrupt):
                 iter(pipeline)

@@ -9,7 +9,7 @@ def write(path, **entry):
         file.write(json.dumps(entry) + "\n")
 
 
-class SourceThread:
+class Reader:
     def __init__(self, path):
         self.counts = Counter()
         self.gauges = []

@@ -87,6 +87,37 @@ def of_arrays(this, in_file=False):
     _epochs(this, fb.Arrays(**arrays), size, rows.batch)
 
 
+def _composed(this, rows):
+    """`Subset`s and `ConcatDataset`s of `TensorDataset`s, and its batch for some indices."""
+    torch, rng = this.stage.torch, this.rng
+    datasets = torch.utils.data
+
+    def compose(numbers, levels):
+        """A dataset whose samples are those rows."""
+        kind = rng.choice(["subset", "concat"]) if levels and len(numbers) > 1 else "tensors"
+        this.settings.setdefault("composition", []).append(kind)
+        if kind == "tensors":
+            return datasets.TensorDataset(*map(torch.from_numpy, rows.batch(numbers).values()))
+        if kind == "concat":
+            middle = rng.randrange(1, len(numbers))
+            halves = numbers[:middle], numbers[middle:]
+            return datasets.ConcatDataset([compose(half, levels - 1) for half in halves])
+        inner = [*numbers, *rng.choices(numbers, k=2)]  # two that it leaves out
+        rng.shuffle(inner)
+        places = {number: place for place, number in enumerate(inner)}
+        indices = [places[number] - rng.choice([0, len(inner)]) for number in numbers]
+        return datasets.Subset(compose(inner, levels - 1), rng.choice([list, np.array])(indices))
+
+    dataset = compose(list(range(len(rows))), rng.randrange(4))
+    return dataset, lambda indices: dict(enumerate(rows.batch(indices).values()))
+
+
+def of_composed(this):
+    rows, size = data.draw(this.rng)
+    dataset, expected = _composed(this, rows)
+    _epochs(this, dataset, size, expected, **this.choose(workers=[0, 1, 2, 3]))
+
+
 def of_images(this):
     options = this.choose(size=[24, 128], mean=[None, 0.5])
     labels = np.arange(len(this.stage.pictures), dtype=np.int32)
@@ -122,14 +153,13 @@ def of_deferred_rows(this):
         sources.drain(this, pipeline, map(rows.batch, parts))
 
 
-def drop_in(this):
+def drop_in(this, is_composed=False):
     torch = this.stage.torch
     rows, size = data.draw(this.rng)
     dataset, expected = rows, rows.batch
     options = this.choose(num_workers=[0, 1, 2, 2])
-    if this.choose(tensors=[False, False, False, True])["tensors"]:
-        dataset = torch.utils.data.TensorDataset(*map(torch.from_numpy, rows.whole().values()))
-        expected = lambda indices: dict(enumerate(rows.batch(indices).values()))  # noqa: E731
+    if is_composed:
+        dataset, expected = _composed(this, rows)
     else:
         options |= this.choose(collate_fn=[None, None, _collate])
     if options["num_workers"]:

@@ -16,6 +16,7 @@ def device_list(this):
 SCENARIOS = {
     "prefetch": sources.prefetch,
     "borrow": partial(sources.prefetch, borrow=True),
+    "leaving": sources.leaving,
     "queue": queues.from_threads,
     "queue-resident": partial(queues.from_threads, resident=True),
     "queue-puts": queues.from_the_loop,
@@ -26,7 +27,9 @@ SCENARIOS = {
     "arrays": loaders.of_arrays,
     "open-npy": partial(loaders.of_arrays, in_file=True),
     "images": loaders.of_images,
+    "loader-composed": loaders.of_composed,
     "drop-in": loaders.drop_in,
+    "drop-in-composed": partial(loaders.drop_in, is_composed=True),
     "table": sources.table,
     "deferred-rows": loaders.of_deferred_rows,
     "readback": sources.readback,

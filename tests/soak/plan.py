@@ -8,12 +8,13 @@ HANG_S = 240  # for a whole round, or for the imports
 
 _LOADERS = ["loader-processes", "loader-threads", "padding", "arrays", "open-npy", "images"]
 _COMMON = ["prefetch", "borrow", "queue", "queue-puts", *_LOADERS, "table", "deferred-rows"]
-_COMMON += ["readback", "device-list"]
-_ON_GPU = [*_COMMON, "drop-in", "queue-resident"]
+_COMMON += ["readback", "device-list", "leaving"]
+_WITH_TORCH = [*_COMMON, "drop-in", "loader-composed", "drop-in-composed"]
+_ON_GPU = [*_WITH_TORCH, "queue-resident"]
 _WITH_WORKERS = {"loader-processes", "loader-spawn", "drop-in"}
 
 PIPELINES = {
-    "cpu": [*_COMMON, "drop-in", "loader-spawn"],
+    "cpu": [*_WITH_TORCH, "loader-spawn"],
     "gpu": _ON_GPU,
     "mortal": _ON_GPU,  # each round has a process of its own, which it ends
     "frameworks": [name for name in _COMMON if name not in _WITH_WORKERS],

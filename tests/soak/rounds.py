@@ -91,10 +91,14 @@ class Round:
             profile.save(self.stage.folder / self.rng.choice(["profile.html", "profile.json"]))
             self.counts["profile"] += 1
 
+    @property
+    def is_being_closed(self):
+        return self._closer is not None
+
     def is_due(self, error):
         if self._has_failed:
             return "CUDA" in str(error)
-        return self._closer is not None and isinstance(error, fb.Closed)
+        return self.is_being_closed and isinstance(error, fb.Closed)
 
     @contextlib.contextmanager
     def owning(self, pipeline, close=None):

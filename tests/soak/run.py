@@ -29,7 +29,7 @@ class Runner:
     def __init__(self, name, pipelines, seed, deadline, folder):
         self.name, self.pipelines = name, pipelines
         folder.mkdir()
-        self.journal = journal.SourceThread(folder / "journal")
+        self.journal = journal.Reader(folder / "journal")
         environment = os.environ | QUIET | ONE_THREAD | NO_HOARDS
         if name in plan.ON_STANDIN:
             environment["LD_PRELOAD"] = str(STANDIN)

@@ -47,7 +47,7 @@ def live_long(stage, rounds, pipelines, deadline):
 def die_often(stage, rounds, deadline):
     """Plays each round in a fork of this process, which has its imports and has not used CUDA."""
     family.adopt_orphans()
-    told, overtime = journal.SourceThread(stage.journal), 0
+    told, overtime = journal.Reader(stage.journal), 0
     while overtime < MAX_EXTRA_ROUNDS:
         this_round, killings = next(rounds), told.counts["killed midway"]
         if (child := os.fork()) == 0:

@@ -5,7 +5,7 @@ from collections import deque
 
 import data
 import numpy as np
-from rounds import LOST
+from rounds import LOST, Leave
 
 import forebay as fb
 
@@ -57,6 +57,24 @@ def prefetch(this, borrow=False):
     with this.owning(pipeline):
         for _ in range(2):
             drain(this, pipeline, map(rows.batch, parts))
+
+
+def leaving(this):
+    """Prefetchers take turns at one iterator. Each is left early, and the next must go on."""
+    rows, size = data.draw(this.rng)
+    parts = deque(data.cut(range(len(rows)), size))
+    source, place = Batches(rows.batch, list(parts)), this.place()
+    while parts:
+        pipeline = fb.prefetch(source, **place, **this.choose(depth=DEPTHS))
+        with this.owning(pipeline):
+            batches = this.call(iter, pipeline)
+            for _ in range(min(len(parts), this.rng.randint(0, 6))):
+                this.check(this.take(next, batches), rows.batch(parts.popleft()))
+            if not parts:
+                assert this.call(next, batches, None) is None, "a batch too many"
+        if this.is_being_closed:  # which drops what was read ahead, if it wakes the consumer
+            raise Leave
+        del pipeline, batches
 
 
 def make_table(this, rows, place):
