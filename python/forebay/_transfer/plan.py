@@ -59,16 +59,6 @@ class TransferPlan:
     `other_bytes` is the memory that the batch takes besides its arrays.
     """
 
-    __slots__ = (
-        "_follows_stream",
-        "_streams",
-        "bytes",
-        "leaves",
-        "placement",
-        "sends",
-        "unstaged_bytes",
-    )
-
     def __init__(
         self, placement: Placement, leaves: Iterable[LeafSpec | HeldLeaf] = (), other_bytes: int = 0
     ) -> None:

@@ -4,6 +4,7 @@ import functools
 import itertools
 import sys
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import TypeVar
 
 import numpy as np
@@ -136,33 +137,16 @@ def is_only_in_nest(listing: Sequence[object], index: int) -> bool:
     return count <= ONE_REFERENCE + 2  # with the slice
 
 
+@dataclass(slots=True)
 class _Walk:
-    """`leaf_types` are some that `opener` would take out."""
-
-    __slots__ = (
-        "budget",
-        "has_objects",
-        "leaf_types",
-        "leaves",
-        "opener",
-        "operation",
-        "too_large",
-        "trail",
-    )
-
-    def __init__(
-        self,
-        operation: str,
-        opener: Open,
-        leaf_types: Container[type],
-        too_large: str | None = None,
-    ) -> None:
-        self.operation, self.too_large = operation, too_large
-        self.opener, self.leaf_types = opener, leaf_types
-        self.leaves: list[Nest] = []
-        self.has_objects = False  # that pass through
-        self.trail: list[object] = []
-        self.budget = MAX_NODES
+    operation: str
+    opener: Open
+    leaf_types: Container[type]  # some that `opener` would take out
+    too_large: str | None = None
+    leaves: list[Nest] = field(default_factory=list)
+    has_objects: bool = False  # that pass through
+    trail: list[object] = field(default_factory=list)
+    budget: int = MAX_NODES
 
     def visit(self, node: Nest) -> TreeSpec:
         if (opened := self.opener(node)) is None:
