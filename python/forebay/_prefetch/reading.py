@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Iterator, Sized
 
+from .._base import ctrl_c
 from .._pipeline.context import PipelineContext
 from .._pipeline.executor import STOP_TIMEOUT_S
 from .._pipeline.iterator import BatchIterator
@@ -106,7 +107,10 @@ class Reading:
         False if it had ended, or the source is still in the middle of a batch.
         """
         was_running = not self.has_ended
-        unread = self._set_aside() if was_running else None
+        unread = None
+        if was_running:
+            with ctrl_c.deferred():  # or it could count as ended, with its thread still waiting
+                unread = self._set_aside()
         if self._rest is None:
             self.stop()
         if not (self.executor.join(STOP_TIMEOUT_S) and was_running):
