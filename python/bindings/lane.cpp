@@ -41,8 +41,8 @@ struct PyCounters {
 class PyLane {
  public:
   PyLane(const PyCounters& counters, const std::vector<int>& gpus, std::size_t depth, bool settle,
-         std::optional<std::size_t> most_on_device)
-      : lane_(open(counters, gpus, depth, settle, most_on_device)), on_demand_(depth == 0) {}
+         std::optional<std::size_t> max_on_device)
+      : lane_(open(counters, gpus, depth, settle, max_on_device)), on_demand_(depth == 0) {}
   PyLane(const PyLane&) = delete;
 
   ~PyLane() {
@@ -146,8 +146,7 @@ class PyLane {
  private:
   static std::shared_ptr<detail::Lane> open(const PyCounters& counters,
                                             const std::vector<int>& gpus, std::size_t depth,
-                                            bool settle,
-                                            std::optional<std::size_t> most_on_device) {
+                                            bool settle, std::optional<std::size_t> max_on_device) {
     counters.fork_guard.check(counters.operation);
     const WithoutGil released(!gpus.empty());
     return detail::Lane::open(detail::Runtime::get(),
@@ -156,7 +155,7 @@ class PyLane {
                                .more_gpus = later_gpus(gpus),
                                .depth = depth,
                                .settle = settle,
-                               .most_on_device = most_on_device.value_or(SIZE_MAX),
+                               .max_on_device = max_on_device.value_or(SIZE_MAX),
                                .counters = counters.counters});
   }
 
@@ -241,7 +240,7 @@ void bind_lane(nb::module_& module) {
   nb::class_<PyLane>(module, "Lane")
       .def(nb::init<const PyCounters&, const std::vector<int>&, std::size_t, bool,
                     std::optional<std::size_t>>(),
-           "counters"_a, "gpus"_a, "depth"_a, "settle"_a, "most_on_device"_a.none() = nb::none())
+           "counters"_a, "gpus"_a, "depth"_a, "settle"_a, "max_on_device"_a.none() = nb::none())
       .def("front", &PyLane::front, "timeout"_a.none() = nb::none())
       .def("origin", &PyLane::origin)
       .def("spec", &PyLane::spec)

@@ -96,7 +96,7 @@ class Lane:
         gpus: list[int],
         depth: int,
         settle: bool,
-        most_on_device: int | None = None,
+        max_on_device: int | None = None,
     ) -> None: ...
     def has_front(self) -> bool: ...
     def has_batch(self) -> bool: ...
@@ -156,7 +156,7 @@ class WorkerClient:
     def next_task(self) -> tuple[int, bytes, bytes | None] | None:
         """Waits for a ticket, its text, and the broadcast if that is new. None once hung up on."""
 
-    def put(self, arrays: list[_Array] | Stacker, modes: list[_Mode], note: bytes, /) -> None: ...
+    def put(self, arrays: list[_Array] | Stacker, modes: list[_Mode], spec: bytes, /) -> None: ...
 
 class WorkerPool:
     """The parent's end of the workers' sockets, which it takes over."""
@@ -364,7 +364,7 @@ class ImageGatherer:
         self,
         lane: Lane,
         images: ImageSet,
-        schedule: KeyedSampler,
+        sampler: KeyedSampler,
         threads: int,
         skips: bool,
         to_device: list[bool],

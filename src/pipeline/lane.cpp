@@ -383,7 +383,7 @@ void Lane::announce_depth() {
   const std::size_t demand = running_ ? (depth + 2) * largest_ : 0;
   if (demand != demand_) runtime_.blocks().change_demand(std::exchange(demand_, demand), demand);
   for (const auto& [uploader, channel] : targets_) {
-    uploader->set_window(*channel, popped_, std::min(depth, options_.most_on_device));
+    uploader->set_window(*channel, popped_, std::min(depth, options_.max_on_device));
   }
 }
 

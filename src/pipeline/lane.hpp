@@ -31,7 +31,7 @@ struct LaneOptions {
   bool settle = false;    // deliver only after the upload has finished
 
   // A lane that is deep only to keep many workers busy needs few of its batches on the device.
-  std::size_t most_on_device = SIZE_MAX;
+  std::size_t max_on_device = SIZE_MAX;
 
   // For a lane that stores data, and not just reads ahead. Tickets are unlimited, `depth` bounds
   // only what is on the device, a batch that failed is never popped, and the owner counts batches.

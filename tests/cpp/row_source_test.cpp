@@ -77,7 +77,7 @@ class RowSources : public WithRuntime {
     lane = Lane::open(*runtime, {.operation = "test",
                                  .device = to_device_ ? Device::cuda(0) : Device::cpu(),
                                  .depth = options.depth,
-                                 .most_on_device = 2});
+                                 .max_on_device = 2});
     lane->set_limit(options.limit);
     wide = std::make_shared<WatchedRows>(options.width, options.cold);
     auto source = std::make_shared<RowSource>(

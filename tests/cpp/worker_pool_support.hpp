@@ -41,7 +41,7 @@ class WithWorkerPool : public WithRuntime, public testing::WithParamInterface<bo
     lane = Lane::open(*runtime, {.operation = "test",
                                  .device = GetParam() ? Device::cuda(0) : Device::cpu(),
                                  .depth = depth,
-                                 .most_on_device = 2});
+                                 .max_on_device = 2});
     worker_pool->attach(lane, in_order);
   }
 

@@ -56,10 +56,8 @@ class PipelineContext:
         self._skipped = 0
         self._warned: set[str] = set()
 
-    def open_lane(
-        self, depth: int, settle: bool, most_on_device: int | None = None
-    ) -> _native.Lane:
-        return _native.Lane(self.counters, list(self.placement.gpus), depth, settle, most_on_device)
+    def open_lane(self, depth: int, settle: bool, max_on_device: int | None = None) -> _native.Lane:
+        return _native.Lane(self.counters, list(self.placement.gpus), depth, settle, max_on_device)
 
     def count_threads(self, workers: int) -> int:
         """`prefetch` gives a thread to a source that has none, and depth 0 takes all away."""

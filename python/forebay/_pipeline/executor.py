@@ -41,7 +41,7 @@ class Executor:
         context: PipelineContext,
         producers: int,
         depth: int | None = None,
-        most_on_device: int | None = ON_DEVICE,
+        max_on_device: int | None = ON_DEVICE,
     ) -> None:
         self.context = context
         self.stopped = False
@@ -55,12 +55,12 @@ class Executor:
         self._max_depth = max(16, 4 * self._usual_depth) if self.reads_ahead and not asked else 0
         self._largest = self._warned_of = -1
         context.depth_in_use = self.depth if self.reads_ahead else 0
-        self.lane = self.source_lane = self._open_lane(most_on_device)
+        self.lane = self.source_lane = self._open_lane(max_on_device)
         self._unpacker = Unpacker(self.lane)
         lifetime.register(self)
 
-    def _open_lane(self, most_on_device: int | None) -> _native.Lane:
-        lane = self.context.open_lane(self.depth, self.context.depth == 0, most_on_device)
+    def _open_lane(self, max_on_device: int | None) -> _native.Lane:
+        lane = self.context.open_lane(self.depth, self.context.depth == 0, max_on_device)
         lane.set_limit(0)
         return lane
 

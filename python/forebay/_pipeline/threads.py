@@ -28,16 +28,16 @@ class ThreadExecutor(Executor):
         open_reader: Callable[[_native.BatchWriter], BatchReader],
         sampler: Sampler | None,
         guard: Callable[[], RandomGuard | None],
-        most_on_device: int | None = ON_DEVICE,
+        max_on_device: int | None = ON_DEVICE,
     ) -> None:
         count = context.count_threads(workers)
         self._arrived: dict[int, Arrival] = {}
         self._submitted: dict[int, object] = {}
         self._readers: list[BatchReader] = []
         self._guard: RandomGuard | None = None
-        name = "forebay-prefetch" if most_on_device is None else "forebay-loader"
+        name = "forebay-prefetch" if max_on_device is None else "forebay-loader"
         self._threads = [SourceThread(name) for _ in range(count)]
-        super().__init__(context, count, None, most_on_device)
+        super().__init__(context, count, None, max_on_device)
         self._open_reader: Callable[[_native.BatchWriter], BatchReader] | None = open_reader
         self._task = sampler.task if sampler else self._submitted.__getitem__
         self._is_started = not count

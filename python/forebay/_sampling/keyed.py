@@ -28,7 +28,7 @@ class KeyedSampler(Sampler):
         self, order: Order, start: Position, native: _native.KeyedSampler | None = None
     ) -> None:
         self.order, self.start = order, start
-        self.native = native or order.schedule(start)
+        self.native = native or order.native_sampler(start)
         self.first = self.native.start_of(start.epoch)
         self.end = self.native.start_of(start.epoch + 1)
         self._empty = range(0)  # the latest tickets in a row whose every sample was skipped

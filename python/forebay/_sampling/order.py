@@ -51,7 +51,7 @@ class Order(NamedTuple):
                 "equal_shards=True to repeat them, or False to give some ranks one batch fewer."
             )
 
-    def schedule(self, start: Position) -> _native.KeyedSampler:
+    def native_sampler(self, start: Position) -> _native.KeyedSampler:
         native = self._replace(
             batch_size=min(self.batch_size, self.length + 1), seed=self.seed % 2**64
         )
@@ -59,7 +59,7 @@ class Order(NamedTuple):
 
     def batches(self, start: Position) -> int:
         """How many this rank gets from there to the epoch's end."""
-        return self.schedule(start).start_of(start.epoch + 1)
+        return self.native_sampler(start).start_of(start.epoch + 1)
 
 
 def save(order: Order, position: Position) -> dict[str, int]:

@@ -1,3 +1,3 @@
-"""The drop-in for torch's DataLoader. torch decides what each batch is; Forebay's feeds make it."""
+"""The drop-in for torch's DataLoader. torch decides what each batch is; the engine makes it."""
 
 OPERATION = "DataLoader"

@@ -68,7 +68,7 @@ class Batching:
         return iter(self.dataset) if self.is_iterable else None
 
 
-class Fetcher(BatchReader):
+class TorchReader(BatchReader):
     """A task ends in a batch's indices, one index, or for an iterable the number of samples."""
 
     def __init__(
@@ -223,12 +223,12 @@ def local_reader(
     writer: Writer,
     memo: Memo,
     samples: Iterator[object] | None,
-) -> Fetcher:
+) -> TorchReader:
     """For the loader's own process. With `moves`, every array of a batch goes through the lane."""
     irregular = None if moves else _AsItIs(context)
-    fetcher = Fetcher(batching, writer, context.new_packer(), irregular, memo)
-    fetcher.start_epoch(samples)
-    return fetcher
+    reader = TorchReader(batching, writer, context.new_packer(), irregular, memo)
+    reader.start_epoch(samples)
+    return reader
 
 
 @dataclass(frozen=True)
@@ -245,7 +245,7 @@ class Job:
         return _Worker(self, client, number)
 
 
-class _Worker(Fetcher):
+class _Worker(TorchReader):
     """Seeded once, as torch's are."""
 
     def __init__(self, job: Job, client: _native.WorkerClient, number: int) -> None:

@@ -61,7 +61,7 @@ class PinningExecutor(Executor):
         torch.get_num_threads()  # settles this thread's number, before the other sets its own
         self._threads[0].start(self._run)
 
-    def _open_lane(self, most_on_device: int | None) -> _native.Lane:
+    def _open_lane(self, max_on_device: int | None) -> _native.Lane:
         return _native.Lane(self._counters, [], self.depth, False)
 
     def submit(self, ticket: int, worker: int, task: object) -> None:
