@@ -125,7 +125,7 @@ def test_each_shared_block_is_pinned_once_over_epochs_even_with_new_workers():
 
 @reading_ahead
 def test_at_most_two_batches_wait_on_the_gpu(way):
-    with loader_of(way, ROWS[:12], depth=5) as loader:
+    with loader_of(way, ROWS[:12], depth=5, persistent=True) as loader:
         batches = iter(loader)
         next(batches)
         eventually(lambda: copied_bytes(loader) >= 24 * ROW)

@@ -32,10 +32,10 @@ def test_a_vendors_build_of_the_oldest_release_is_taken(monkeypatch):
     assert len(list(fb.prefetch([np.ones(2)], "cpu", framework="torch"))) == 1
 
 
-def test_an_old_jax_is_not_taken_for_a_single_process(monkeypatch):
+def test_an_old_jax_that_is_only_imported_does_not_stop_a_loader(monkeypatch):
     monkeypatch.setattr(jax, "__version__", "0.4.38")
-    with pytest.raises(ImportError, match="too old"):
-        iter(fb.Loader(range(4), 2, shard="auto", workers=0))
+    monkeypatch.delattr(jax.distributed, "is_initialized")
+    assert len(list(fb.Loader(range(4), 2, shuffle=True, workers=0, device="cpu"))) == 2
 
 
 def test_lost_thread_settings_are_reported_and_the_others_still_passed_on(monkeypatch):

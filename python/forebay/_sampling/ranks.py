@@ -6,7 +6,6 @@ from types import EllipsisType
 
 from .._base.arguments import whole_number
 from .._frameworks import jax_has_started
-from .._frameworks.releases import require_supported
 from .order import OPERATION
 
 MAX_RANKS = 2**31
@@ -64,10 +63,10 @@ def _ask_frameworks() -> Shard | None:
     if torch is not None and torch.is_available() and torch.is_initialized():
         return torch.get_rank(), torch.get_world_size()
     jax = sys.modules.get("jax")
-    require_supported("jax")  # an older one cannot say whether there are other processes
+    # Another library may have imported an old JAX, which lacks this, for no use at all.
+    is_initialized = jax and getattr(jax.distributed, "is_initialized", bool)()
     # A TPU pod's processes find each other by themselves, once JAX starts.
-    started = jax and (jax.distributed.is_initialized() or jax_has_started())
-    if jax and started and jax.process_count() > 1:
+    if jax and (is_initialized or jax_has_started()) and jax.process_count() > 1:
         return jax.process_index(), jax.process_count()
     return None
 
