@@ -12,7 +12,7 @@ from .. import _native
 from .._base import events, lifetime
 from .._base.errors import closed_error
 from .._pipeline.context import PipelineContext, name_of
-from .._pipeline.executor import STOP_TIMEOUT_S, Executor
+from .._pipeline.executor import STOP_TIMEOUT_S, Executor, stop_executors_of
 from .._pipeline.iterator import BatchIterator, exit_if_daemon_at_exit
 from .._pipeline.native import NativeExecutor
 from .._pipeline.processes import ProcessExecutor
@@ -209,9 +209,7 @@ class LoaderState:
                 self._open(executor, sampler)
             except BaseException:
                 self._stop(dismisses=False)
-                for each in lifetime.running():  # also one that had not become the epoch's yet
-                    if isinstance(each, Executor) and each.context is context:
-                        each.stop()
+                stop_executors_of(context)  # also one that had not become the epoch's yet
                 raise
             self._chosen = self._restored = None
             return iterator

@@ -163,3 +163,9 @@ class Executor:
         self.is_inherited, self._threads = True, ()
         self.undelivered.clear()
         self.lock = threading.RLock()
+
+
+def stop_executors_of(context: PipelineContext) -> None:
+    for each in lifetime.running():
+        if isinstance(each, Executor) and each.context is context:
+            each.stop()

@@ -15,6 +15,7 @@ from ..._base.types import StateDict, Stats
 from ..._frameworks import torch_private
 from ..._frameworks.base import Device
 from ..._pipeline.context import DirectLoader, PipelineContext
+from ..._pipeline.executor import stop_executors_of
 from ..._pipeline.explain import explain
 from ..._prefetch.prefetcher import Prefetcher
 from ..._sources.recognise import as_source
@@ -311,3 +312,4 @@ class _DirectLoader:
         for iterator in list(state_of(self._loader).iterators):
             if iterator.context is context:
                 iterator.close(wait=True)
+        stop_executors_of(context)  # Ctrl-C may have cut a dropped iterator's finaliser short
