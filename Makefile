@@ -78,7 +78,8 @@ test-python: build $(VENV)/.group-test
 	CUDA_VISIBLE_DEVICES= $(PYTEST) tests/frameworks
 
 test-standin: build $(VENV)/.group-test
-	LD_PRELOAD=$(CURDIR)/build/dev/standin/libcuda.so.1 $(PYTEST) tests/standin tests/device tests/queue
+	LD_PRELOAD=$(CURDIR)/build/dev/standin/libcuda.so.1 $(PYTEST) tests/standin tests/device tests/queue \
+		tests/contract/test_close_and_drop.py
 	LD_PRELOAD=$(CURDIR)/build/dev/standin/libcuda.so.1 $(BIN)/pytest tests/consumers
 
 test-docs: build $(VENV)/.group-test

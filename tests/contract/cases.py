@@ -26,12 +26,8 @@ DEVICE = "cuda:0" if "standin" in os.environ.get("LD_PRELOAD", "") else "cpu"
 # current folder.
 
 
-def filled(width, index):
-    return np.full(width, index, np.int32)
-
-
 def samples(length, width):
-    return Made(length, partial(filled, width))
+    return Made(length, partial(np.full, width, dtype=np.int32))  # unpickles without torch
 
 
 def rows(length, width):
