@@ -37,13 +37,9 @@ class Lines(Source):
 
 
 def main() -> None:
-    from forebay.torch import DataLoader
-
-    lines = Lines(__file__)
-    for loader in (fb.Loader(lines, 8, workers=2), DataLoader(lines, 8, num_workers=2)):
-        with loader:
-            print(loader.explain())
-            print(sum(map(len, loader)), "lines were read")
+    with fb.Loader(Lines(__file__), 8, workers=2) as loader:
+        print(loader.explain())
+        print(sum(map(len, loader)), "lines were read")
 
 
 if __name__ == "__main__":
