@@ -16,6 +16,7 @@ import pytest
 from torch.utils.data import DataLoader
 
 import forebay as fb
+from forebay._prefetch.reading import Reading
 from support import eventually, interrupted, reader_threads
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -322,3 +323,62 @@ def test_a_costly_state_is_not_taken_for_each_batch(monkeypatch):
     with pytest.raises(RuntimeError, match="Take that batch first"):
         batches.get_state()
     assert (take(batches, 20)[0], source.asked) == (100, asked)
+
+
+class Counting:
+    """An iterator with a state, which waits at `gated` until the gate is open."""
+
+    def __init__(self, gated=None):
+        self.at, self.gated = 0, gated
+        self.has_arrived, self.gate = threading.Event(), threading.Event()
+
+    def __iter__(self):
+        return self
+
+    def __next__(self):
+        if self.at == self.gated:
+            self.has_arrived.set()
+            self.gate.wait()
+        self.at += 1
+        return self.at - 1
+
+    def state_dict(self):
+        return {"at": self.at}
+
+
+def read_and_leave(source, count, is_ready):
+    with fb.prefetch(source, "cpu", depth=2) as batches:
+        taken = [next(batches) for _ in range(count)]
+        eventually(is_ready)
+    return taken
+
+
+def test_the_state_is_right_after_a_pass_that_took_over_was_left_in_mid_batch():
+    source = Counting(gated=4)
+    assert read_and_leave(source, 1, lambda: source.at >= 2) == [0]
+    assert read_and_leave(source, 3, source.has_arrived.is_set) == [1, 2, 3]
+    source.gate.set()
+    with fb.prefetch(source, "cpu", depth=2) as batches:
+        for expected in range(4, 9):
+            assert (next(batches), batches.state_dict()) == (expected, {"at": expected + 1})
+
+
+def test_a_pass_that_is_left_while_it_takes_over_does_not_read_its_own_batches(monkeypatch):
+    source, stop, threads = Counting(), Reading.stop, []
+    assert read_and_leave(source, 1, lambda: source.at == 3) == [0]
+
+    def stop_late(reading):
+        if threading.current_thread() is not threading.main_thread():
+            threads.append(threading.current_thread())
+            source.has_arrived.set()
+            source.gate.wait()
+        stop(reading)
+
+    monkeypatch.setattr(Reading, "stop", stop_late)
+    with fb.prefetch(source, "cpu", depth=4) as batches:
+        iter(batches)
+        source.has_arrived.wait()
+    source.gate.set()
+    threads[0].join()
+    with fb.prefetch(source, "cpu", depth=2) as batches:
+        assert [next(batches) for _ in range(6)] == [1, 2, 3, 4, 5, 6]

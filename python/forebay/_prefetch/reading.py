@@ -1,6 +1,8 @@
 """One pass over a prefetched iterable."""
 
+import itertools
 import sys
+from collections import deque
 from collections.abc import Iterator, Sized
 
 from .._base import ctrl_c
@@ -12,7 +14,9 @@ from .._sampling.sampler import Sampler
 from .._sources.iterable import IterableReader, steps_of
 from .._sources.saved_state import Snapshot, SourceStates, getters_of
 from .rewinding import Marks, is_one_way, marks_of
-from .unread import Unread, drop_abandoned, stream_of
+from .unread import Resumed, Unread, drop_abandoned, passes_before, stream_of
+
+_numbers = itertools.count()
 
 
 class Reading:
@@ -25,6 +29,7 @@ class Reading:
         iterator: Iterator[object],
         unread: Unread | None,
     ) -> None:
+        self.number = next(_numbers)
         self.source: object = source  # until the thread has left it
         self.stream: object = stream_of(iterator)  # until the pass has ended
         self._is_one_way = is_one_way(iterator)
@@ -32,20 +37,20 @@ class Reading:
         self._iterator: object = iterator
         self._start_marks = unread.start if unread else self._marks()
         self.stop_marks: Marks = {}
-        self._earlier = unread.passes if unread else ()
+        self._earlier = unread.passes if unread else deque()
         self.sampler = Sampler()
         self._states = None
         if context.depth != 0 and getters_of(source):
             self._states = SourceStates(
                 source, self._earlier_snapshot, self._delivered, self._hold_for_state
             )
-        batches = unread.then(steps_of(iterator)) if unread else steps_of(iterator)
+        batches = steps_of(iterator)
+        if unread:
+            batches = Resumed(self.number, unread, batches)
         reader = IterableReader(batches, context.new_packer(), self._states, self._let_source_go)
         self._reader = reader
-        is_guarded = context.depth is None and type(source) not in (
-            list,
-            tuple,
-        )  # which run no code
+        runs_code = type(source) not in (list, tuple)
+        is_guarded = context.depth is None and runs_code
         self.guard = context.new_guard(isinstance(source, Sized)) if is_guarded else None
         self.executor = ThreadExecutor(
             context, 0, lambda _: reader, self.sampler, lambda: self.guard, None
@@ -68,7 +73,8 @@ class Reading:
         return self._states.at(self._delivered()) if self._states and is_known else None
 
     def _earlier_snapshot(self) -> Snapshot | None:
-        return next(filter(None, (each.snapshot() for each in list(self._earlier))), None)
+        earlier = passes_before(self.number, self._earlier)
+        return next(filter(None, (each.snapshot() for each in earlier)), None)
 
     def _delivered(self) -> int:
         return self.executor.delivered()

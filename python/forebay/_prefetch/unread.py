@@ -43,9 +43,6 @@ class Unread:
     def of(stream: object) -> "Unread | None":
         return _by_stream.get(id(stream))
 
-    def then(self, batches: Iterator[object]) -> Iterator[object]:
-        return _Resumed(self, batches)
-
     def remove(self, ended: "Reading") -> None:
         if ended in self.passes:
             self.passes.remove(ended)
@@ -80,18 +77,23 @@ def drop_abandoned(phase: str = "stop", _details: object = None) -> None:
                 unread.drop()
 
 
-class _Resumed:
-    """The unread batches, and then the iterator's."""
+def passes_before(number: int, passes: "deque[Reading]") -> "list[Reading]":
+    """A pass that is left joins these itself, while its thread may still be reading them."""
+    return [each for each in list(passes) if each.number < number]
 
-    def __init__(self, unread: Unread, batches: Iterator[object]) -> None:
-        self._passes, self._batches = unread.passes, batches
 
-    def __iter__(self) -> "_Resumed":
+class Resumed:
+    """For the pass with this number: the unread batches, and then the iterator's."""
+
+    def __init__(self, number: int, unread: Unread, batches: Iterator[object]) -> None:
+        self._number, self._passes, self._batches = number, unread.passes, batches
+
+    def __iter__(self) -> "Resumed":
         return self
 
     def __next__(self) -> object:
-        while self._passes:
-            ended = self._passes[0]
+        while self._passes and (earlier := passes_before(self._number, self._passes)):
+            ended = earlier[0]
             try:
                 return ended.take()
             except StopIteration:
