@@ -88,7 +88,7 @@ def closed_error(operation: str) -> _native.Closed:
     return _native.Closed(f"{operation}: the pipeline is closed. Make a new one.")
 
 
-def not_an_ending(operation: str, error: BaseException) -> BaseException:
+def wrap_stop_iteration(operation: str, error: BaseException) -> BaseException:
     """StopIteration from a container's own code would pass for the end of the batches."""
     if not isinstance(error, StopIteration):
         return error

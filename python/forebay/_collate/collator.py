@@ -21,14 +21,14 @@ _Packings = dict[tuple[Shape, ...], tuple[list[Mode], Any]]  # the rest of a Pac
 _MAX_KNOWN = 1024
 
 
-class Packing(Protocol):
+class BatchPacker(Protocol):
     keep: KeepOnHost
     all_to_gpu: bool  # as far as can be told before a batch is seen
 
     def pack(self, batch: Nest, warnings: Sequence[BatchWarning]) -> Packed: ...
 
 
-class Joining(Rules, Protocol):
+class CollateRules(Rules, Protocol):
     framework: str | None  # what stacked numbers become, if not what they were
 
     def prepare(self, column: Column, leaf: Nest) -> None:
@@ -64,10 +64,10 @@ class Collator:
     def __init__(
         self,
         writer: Writer,
-        packing: Packing,
-        rules: Joining,
+        packing: BatchPacker,
+        rules: CollateRules,
         padding: Padding | None = None,
-        irregular: Packing | None = None,
+        irregular: BatchPacker | None = None,
         memo: Memo | None = None,
     ) -> None:
         if packing.all_to_gpu:
@@ -82,7 +82,7 @@ class Collator:
         self._loose: dict[int, list[Nest]] = {}  # by column, the values that are not stacked
         self._memo = memo or Memo()
         if learned := self._memo.learned:
-            self._equip(learned[0])
+            self._make_stacker(learned[0])
             self._known, self._reusable = learned[1], True
         else:
             self._stacker = _native.Stacker(writer, None, [])
@@ -146,7 +146,7 @@ class Collator:
             self._rules.prepare(column, leaf)
         if self._padding:
             self._padding.mark(spec.columns)
-        self._equip(spec)
+        self._make_stacker(spec)
         self._known = {}
         # Whether other leaves are leaves, and of which kind, may depend on what they hold.
         self._reusable = spec.is_simple and all(
@@ -156,7 +156,7 @@ class Collator:
         self._stacker.begin(count)
         return self._stacker.add_leaves(leaves)
 
-    def _equip(self, spec: SampleSpec) -> None:
+    def _make_stacker(self, spec: SampleSpec) -> None:
         columns = [column.for_stacker() for column in spec.columns]
         self._spec, self._stacker = spec, _native.Stacker(self._writer, spec.for_stacker(), columns)
         self._stacks = [Stacked(self._stacker, *each) for each in enumerate(spec.columns)]

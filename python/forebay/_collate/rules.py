@@ -14,7 +14,7 @@ from .._tree import tensordicts
 from .._tree.containers import opener_for
 from .._tree.types import Nest
 from .._tree.walker import ATOMS, MAX_LEVELS
-from .collator import Collator, Packing, Writer, name_sample
+from .collator import BatchPacker, Collator, Writer, name_sample
 from .padding import Padding
 from .sample_spec import Build, Column, Mismatch
 from .stacked import Stacked
@@ -27,7 +27,7 @@ class LoaderCollator(Collator):
     drops_extra_keys = False
 
     def __init__(
-        self, operation: str, writer: Writer, packing: Packing, padding: Padding | None
+        self, operation: str, writer: Writer, packing: BatchPacker, padding: Padding | None
     ) -> None:
         super().__init__(writer, packing, LoaderRules(operation, padding is not None), padding)
 

@@ -171,7 +171,9 @@ class Loader(Pipeline):
 
     def set_epoch(self, epoch: int) -> None:
         """Chooses the next `iter()`'s epoch. A restored position within that epoch is kept."""
-        self._state.choose(whole_number(f"{OPERATION}.set_epoch", "epoch", epoch, 0, MAX_SAMPLES))
+        self._state.set_next_epoch(
+            whole_number(f"{OPERATION}.set_epoch", "epoch", epoch, 0, MAX_SAMPLES)
+        )
 
     def state_dict(self) -> dict[str, int]:
         """The position after the last delivered batch: plain JSON, and the same on all ranks."""
@@ -217,7 +219,9 @@ class EpochSetter:
 
     def set_epoch(self, epoch: int) -> None:
         """As the loader's. Like a torch sampler's, it also moves an iterator that has not begun."""
-        self._state.steer(whole_number(f"{OPERATION}.set_epoch", "epoch", epoch, 0, MAX_SAMPLES))
+        self._state.set_epoch_now(
+            whole_number(f"{OPERATION}.set_epoch", "epoch", epoch, 0, MAX_SAMPLES)
+        )
 
 
 def _check_dataset(dataset: Any) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 from .. import _native
 from .._base.errors import closed_error
-from .._collate.collator import Packing, Writer
+from .._collate.collator import BatchPacker, Writer
 from .._collate.padding import Padding
 from .._collate.rules import LoaderCollator
 from .._collate.samples import take_samples
@@ -32,7 +32,7 @@ class Batching:
 
 
 class DatasetReader(BatchReader):
-    def __init__(self, batching: Batching, writer: Writer, packing: Packing) -> None:
+    def __init__(self, batching: Batching, writer: Writer, packing: BatchPacker) -> None:
         self._batching, self._writer, self._packing = batching, writer, packing
         self._collator = LoaderCollator(OPERATION, writer, packing, batching.padding)
         self._fetches_batches = fetches_batches(batching.dataset)

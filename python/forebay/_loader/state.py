@@ -47,7 +47,7 @@ class Epoch:
     taken_earlier: int = 0  # from executors before this one
     is_broken: bool = False  # its executor is gone, and another may take over
     is_dropped: bool = False
-    was_steered: bool = False  # so it is also the next iterator's, until it gives a batch
+    had_epoch_set: bool = False  # so it is also the next iterator's, until it gives a batch
 
     def taken(self) -> int:
         return self.taken_earlier + self.executor.delivered() - self.sampler.first
@@ -55,7 +55,7 @@ class Epoch:
     def position(self) -> Position:
         return self.sampler.position(self.executor.delivered())
 
-    def is_a_look(self) -> bool:
+    def is_peek(self) -> bool:
         """Whether it gave no more than one batch, as `next(iter(loader))` does."""
         return not self.sampler.exhausted and self.taken() <= 1
 
@@ -114,25 +114,25 @@ class LoaderState:
             return self._order(), chosen
         return latest.sampler.order, latest.position()
 
-    def choose(self, epoch: int) -> None:
+    def set_next_epoch(self, epoch: int) -> None:
         self.context.counters.read()
         with self._lock:
             latest, self._looks = self._latest, 0
-            if self._restored is None and latest and latest.was_restored and latest.is_a_look():
+            if self._restored is None and latest and latest.was_restored and latest.is_peek():
                 self._restored = latest.start
             restored = self._restored
             self._chosen_at = latest.taken() if latest else 0
             self._chosen = restored if restored and restored.epoch == epoch else Position(epoch, 0)
 
-    def steer(self, epoch: int) -> None:
-        """As `choose`, but an iterator that has yet to give a batch goes to that epoch itself."""
+    def set_epoch_now(self, epoch: int) -> None:
+        """As `set_next_epoch`, but an iterator that has given no batch goes there itself."""
         self.context.counters.read()
         with self._lock:
             latest = self._latest
             if not latest or latest.is_dropped or latest.sampler.ended_by or latest.taken():
-                self.choose(epoch)
+                self.set_next_epoch(epoch)
                 return
-            latest.was_steered = True
+            latest.had_epoch_set = True
             if latest.start.epoch != epoch and not self.closed:
                 self._restart(latest, Position(epoch, 0))
                 latest.start, latest.was_restored = Position(epoch, 0), False
@@ -143,7 +143,7 @@ class LoaderState:
             self._supersede("load_state_dict()")
             self._stop(dismisses=not self.workers.persistent)
             self._restored = position
-            self.choose(position.epoch)
+            self.set_next_epoch(position.epoch)
 
     def _after_latest(self, order: Order) -> Position:
         """Where the next iterator starts, if nobody has chosen.
@@ -152,9 +152,9 @@ class LoaderState:
         position. But a loop that is made of such looks must not get the same batch for ever.
         """
         latest, is_sharded = self._latest, order.world_size > 1
-        if latest and latest.is_a_look():
+        if latest and latest.is_peek():
             looks = self._looks + latest.taken()
-            is_unused = latest.was_steered and not latest.taken()
+            is_unused = latest.had_epoch_set and not latest.taken()
             is_kept = (is_sharded or latest.was_restored) and looks <= MAX_LOOKS
             if is_unused or is_kept or (is_sharded and not order.shuffle):
                 self._looks, self._restored = looks, latest.start if latest.was_restored else None
@@ -199,7 +199,7 @@ class LoaderState:
             self._supersede("a newer iter()")
             self._chosen_at, self._chosen = latest.taken() if latest else 0, start  # if it fails
             try:
-                if latest and _runs_on_into(latest, context, order, start):
+                if latest and _has_read_into(latest, context, order, start):
                     executor, sampler = latest.executor, latest.sampler.following()
                 else:
                     sampler = KeyedSampler(order, start)
@@ -222,7 +222,7 @@ class LoaderState:
                     raise closed_error(OPERATION)
                 self._restart(epoch, epoch.position())
 
-    def break_off(self, epoch: Epoch, executor: ProcessExecutor) -> None:
+    def abort_workers(self, epoch: Epoch, executor: ProcessExecutor) -> None:
         """Ends the workers. A batch depends on its position alone, so nothing is lost."""
         epoch.is_broken = not executor.stopped
         executor.stop()
@@ -336,7 +336,7 @@ class LoaderState:
             lifetime.join_all(joins, STOP_TIMEOUT_S + extra)
 
 
-def _runs_on_into(latest: Epoch, context: PipelineContext, order: Order, start: Position) -> bool:
+def _has_read_into(latest: Epoch, context: PipelineContext, order: Order, start: Position) -> bool:
     """Whether its executor has been reading into the very epoch that is wanted."""
     executor, sampler = latest.executor, latest.sampler
     is_next = executor.delivered() == sampler.end and start == (latest.start.epoch + 1, 0)
@@ -367,11 +367,11 @@ class EpochIterator(BatchIterator):
         if isinstance(error, KeyboardInterrupt) and is_stuck and not executor.stopped:
             assert isinstance(executor, ProcessExecutor)
             if not executor.lane.has_front():
-                self._state.break_off(self._epoch, executor)
+                self._state.abort_workers(self._epoch, executor)
 
     def _on_lost_worker(self, executor: Executor, error: BaseException) -> NoReturn:
         assert isinstance(executor, ProcessExecutor)
-        self._state.break_off(self._epoch, executor)
+        self._state.abort_workers(self._epoch, executor)
         try:
             raise error
         finally:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from .. import _native
 from .._base import lifetime
-from .._base.errors import not_an_ending
+from .._base.errors import wrap_stop_iteration
 from .._transfer.batch import BatchError, BatchSpec, EndOfStream
 from .._transfer.unpacker import Unpacker
 from .context import PipelineContext
@@ -104,7 +104,7 @@ class Executor:
         try:
             batch = spec.build(arrays)
         except Exception as error:  # which would come again
-            return ticket, BatchError(not_an_ending(context.operation, error))
+            return ticket, BatchError(wrap_stop_iteration(context.operation, error))
         context.unstaged_bytes += plan.unstaged_bytes
         if spec.warnings or context.placement.warning:
             self.warn(ticket, spec)

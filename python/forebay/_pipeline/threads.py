@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Callable
 
 from .. import _native
-from .._base.errors import not_an_ending
+from .._base.errors import wrap_stop_iteration
 from .._sampling.sampler import Sampler
 from .._sources.source import BatchReader
 from .._transfer.batch import END_OF_STREAM, BatchError, BatchSpec
@@ -41,7 +41,7 @@ class ThreadExecutor(Executor):
         self._open_reader: Callable[[_native.BatchWriter], BatchReader] | None = open_reader
         self._task = sampler.task if sampler else self._submitted.__getitem__
         self._is_started = not count
-        self._inline = None if count else self._equip(True)
+        self._inline = None if count else self._open_writer_and_reader(True)
         self.auto = None
         if count and context.depth is None:
             self._guard = guard()
@@ -67,7 +67,9 @@ class ThreadExecutor(Executor):
 
     # The producer's side
 
-    def _equip(self, is_waited_for: bool) -> tuple[_native.BatchWriter, BatchReader]:
+    def _open_writer_and_reader(
+        self, is_waited_for: bool
+    ) -> tuple[_native.BatchWriter, BatchReader]:
         assert self._open_reader is not None
         writer = _native.BatchWriter(self.lane, is_waited_for)
         self._readers.append(reader := self._open_reader(writer))
@@ -75,7 +77,7 @@ class ThreadExecutor(Executor):
 
     def _run(self, settings: contextlib.AbstractContextManager[None]) -> None:
         try:
-            writer, reader = self._equip(False)
+            writer, reader = self._open_writer_and_reader(False)
             with contextlib.ExitStack() as stack, contextlib.suppress(_native.Closed):
                 stack.callback(reader.close)  # a generator's clean-up runs on its own thread
                 try:
@@ -117,7 +119,7 @@ class ThreadExecutor(Executor):
                 blame_thread(self.context.operation, error)
             if guard:
                 guard.made(ticket)
-            self._arrived[ticket] = BatchError(not_an_ending(self.context.operation, error))
+            self._arrived[ticket] = BatchError(wrap_stop_iteration(self.context.operation, error))
             writer.put([], [], False)
             reader.forget_error()
         except BaseException:

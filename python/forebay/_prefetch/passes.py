@@ -72,7 +72,7 @@ class Passes:
             if held and goes_on and rewinding.leaves_itself_alone(source):
                 return held
             del held
-            self._settle("a newer iter()")
+            self._end_and_join("a newer iter()")
             iterator = iter(source if is_iterable(source) else source())
             reading = self._latest = Reading(
                 self.context, source, iterator, self._take_over(iterator)
@@ -93,7 +93,7 @@ class Passes:
         if auto and queue is not iterator and is_there:
             auto.held_because = "the queue has its batches on the device already"
 
-    def _settle(self, reason: str) -> None:
+    def _end_and_join(self, reason: str) -> None:
         """Ends our pass, and waits until no ended pass, of any pipeline, is inside the source."""
         if latest := self._latest:
             latest.sampler.ended_by = reason
@@ -162,7 +162,7 @@ class Passes:
         self.context.counters.read()
         with self._lock:
             stream = self._latest.stream if self._latest else None
-            self._settle(f"{setter}()")
+            self._end_and_join(f"{setter}()")
             for unread in filter(None, map(Unread.of, (stream, self.source))):
                 unread.drop()
             with contextlib.suppress(TypeError):

@@ -13,7 +13,7 @@ from .._pipeline.threads import ThreadExecutor
 from .._sampling.sampler import Sampler
 from .._sources.iterable import IterableReader, steps_of
 from .._sources.saved_state import Snapshot, SourceStates, getters_of
-from .rewinding import Marks, is_one_way, marks_of
+from .rewinding import PositionMarks, is_one_way, marks_of
 from .unread import Resumed, Unread, drop_abandoned, passes_before, stream_of
 
 _numbers = itertools.count()
@@ -36,7 +36,7 @@ class Reading:
         self._will_come_again = iterator is source or hasattr(type(iterator), "_forebay_stream")
         self._iterator: object = iterator
         self._start_marks = unread.start if unread else self._marks()
-        self.stop_marks: Marks = {}
+        self.stop_marks: PositionMarks = {}
         self._earlier = unread.passes if unread else deque()
         self.sampler = Sampler()
         self._states = None
@@ -56,9 +56,9 @@ class Reading:
             context, 0, lambda _: reader, self.sampler, lambda: self.guard, None
         )
         self.executor.allow(sys.maxsize)
-        self._rest: BatchIterator | None = None  # once it has been set aside
+        self._unread: BatchIterator | None = None  # once it has been set aside
 
-    def _marks(self) -> Marks:
+    def _marks(self) -> PositionMarks:
         return {} if self._is_one_way else marks_of(self.source, self._iterator)
 
     def _let_source_go(self) -> None:
@@ -88,7 +88,7 @@ class Reading:
 
     @property
     def has_ended(self) -> bool:
-        return self.sampler.exhausted or self.executor.stopped or self._rest is not None
+        return self.sampler.exhausted or self.executor.stopped or self._unread is not None
 
     @property
     def source_has_ended(self) -> bool:
@@ -97,15 +97,15 @@ class Reading:
     @property
     def is_awaited_later(self) -> bool:
         """Whether the next pass over the source will wait for this one's batches by itself."""
-        return self._rest is not None and self._is_one_way and self._will_come_again
+        return self._unread is not None and self._is_one_way and self._will_come_again
 
     def count_unread(self) -> int:
         return max(0, self._reader.made - self._delivered())
 
     def take(self) -> object:
         """For a later pass: the next batch that this one had read."""
-        assert self._rest is not None
-        return self._rest.__next__()
+        assert self._unread is not None
+        return self._unread.__next__()
 
     def end(self) -> bool:
         """Ends the thread, and keeps what it has read for as long as the iterator lives.
@@ -116,8 +116,8 @@ class Reading:
         unread = None
         if was_running:
             with ctrl_c.deferred():  # or it could count as ended, with its thread still waiting
-                unread = self._set_aside()
-        if self._rest is None:
+                unread = self._keep_unread()
+        if self._unread is None:
             self.stop()
         if not (self.executor.join(STOP_TIMEOUT_S) and was_running):
             return False
@@ -128,7 +128,7 @@ class Reading:
         drop_abandoned()
         return True
 
-    def _set_aside(self) -> Unread | None:
+    def _keep_unread(self) -> Unread | None:
         executor = self.executor
         is_whole = not executor.context.placement.shares  # or it would be split again
         # A consumer that is waiting can be woken only by closing the lane.
@@ -138,7 +138,7 @@ class Reading:
             unread = Unread.of(self.stream) or Unread(self.stream)
             unread.start = self._start_marks
             unread.passes.appendleft(self)
-            self._rest = _Rest(executor, Sampler())
+            self._unread = _UnreadIterator(executor, Sampler())
             self.sampler.ended_by = self.sampler.ended_by or "close()"
             self._reader.cancel()
             self.stream = None
@@ -154,6 +154,6 @@ class Reading:
             self._reader.close()
 
 
-class _Rest(BatchIterator):
+class _UnreadIterator(BatchIterator):
     def _on_drop(self) -> None:
         """Its executor is stopped when the iterator that it read has gone."""

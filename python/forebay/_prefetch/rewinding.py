@@ -16,7 +16,7 @@ MAX_ITEMS = 16  # of a container, which may be the data itself
 
 _Path = tuple[object, ...]
 # What can be seen of a source's position: numbers, lengths, offsets, and the iterators it holds.
-Marks = dict[_Path, object]
+PositionMarks = dict[_Path, object]
 
 
 class Outcome(enum.Enum):
@@ -83,8 +83,8 @@ def always_restarts(source: object) -> bool:
     return bool(torch and isinstance(source, torch.Tensor))
 
 
-def marks_of(*roots: object) -> Marks:
-    marks: Marks = {}
+def marks_of(*roots: object) -> PositionMarks:
+    marks: PositionMarks = {}
     seen: set[int] = set()
     waiting: deque[tuple[_Path, object]] = deque(((n,), root) for n, root in enumerate(roots))
     while waiting and len(marks) < MAX_MARKS:
@@ -142,7 +142,7 @@ def _parts_of(value: object) -> list[tuple[object, object]]:
     return list(parts.items())
 
 
-def judge(start: Marks, stop: Marks, now: Marks) -> Outcome:
+def judge(start: PositionMarks, stop: PositionMarks, now: PositionMarks) -> Outcome:
     """Compares the marks at a pass's start, where it stopped, and after the next `iter()`."""
     moved, changed = differences(start, stop), differences(stop, now)
     if any(isinstance(now[path], _Identity) for path in changed):
@@ -155,5 +155,5 @@ def judge(start: Marks, stop: Marks, now: Marks) -> Outcome:
     return Outcome.CONTINUED if is_seen else Outcome.UNKNOWN
 
 
-def differences(before: Marks, after: Marks) -> set[_Path]:
+def differences(before: PositionMarks, after: PositionMarks) -> set[_Path]:
     return {path for path in before.keys() & after.keys() if before[path] != after[path]}

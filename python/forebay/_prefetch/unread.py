@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from .rewinding import Marks
+from .rewinding import PositionMarks
 
 if TYPE_CHECKING:
     from .reading import Reading
@@ -28,7 +28,7 @@ class Unread:
 
     def __init__(self, stream: object) -> None:
         self.passes: deque[Reading] = deque()
-        self.start: Marks = {}  # of the first of them
+        self.start: PositionMarks = {}  # of the first of them
         self._key = id(stream)
         self._strong: list[object] = []
         try:

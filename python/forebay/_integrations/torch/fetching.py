@@ -12,7 +12,7 @@ from torch.utils.data import default_collate, default_convert
 
 from ... import _native
 from ..._base import errors
-from ..._collate.collator import Collator, Memo, Packing, Writer
+from ..._collate.collator import BatchPacker, Collator, Memo, Writer
 from ..._frameworks import torch_private
 from ..._frameworks.deferred_rows import DeferredRows, deferring
 from ..._pipeline.context import PipelineContext
@@ -75,8 +75,8 @@ class TorchReader(BatchReader):
         self,
         batching: Batching,
         writer: Writer,
-        packing: Packing,
-        irregular: Packing | None = None,
+        packing: BatchPacker,
+        irregular: BatchPacker | None = None,
         memo: Memo | None = None,
     ) -> None:
         self._batching, self._writer, self._packing = batching, writer, irregular or packing

@@ -9,7 +9,7 @@ import contextlib
 import torch
 
 from ... import _native
-from ..._base.errors import not_an_ending
+from ..._base.errors import wrap_stop_iteration
 from ..._base.warning import warn
 from ..._frameworks import torch_private
 from ..._pipeline.executor import Executor, Front, Stopped
@@ -41,7 +41,7 @@ def pinned(batch: Nest) -> object:
     try:
         return torch_private.pinner()(batch)
     except Exception as error:
-        return BatchError(not_an_ending(OPERATION, error))
+        return BatchError(wrap_stop_iteration(OPERATION, error))
 
 
 class PinningExecutor(Executor):
@@ -90,7 +90,7 @@ class PinningExecutor(Executor):
         except (_native.Closed, Stopped):
             raise
         except BaseException as error:
-            item = BatchError(not_an_ending(OPERATION, error))
+            item = BatchError(wrap_stop_iteration(OPERATION, error))
             if inner.lane.popped() == number and inner.lane.has_front():
                 origin = inner.origin(
                     number

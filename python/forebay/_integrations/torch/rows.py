@@ -9,7 +9,7 @@ import torch
 from torch.utils.data import default_collate
 
 from ... import _native
-from ..._base.errors import not_an_ending
+from ..._base.errors import wrap_stop_iteration
 from ..._frameworks import Unsupported, torch_private
 from ..._frameworks.numpy_adapter import NUMPY
 from ..._frameworks.torch_adapter import TORCH, defaults_to_cpu
@@ -96,7 +96,7 @@ class RowExecutor(NativeExecutor):
             batch = default_collate([dataset[index] for index in self._refused[ticket]])
             return ticket, _beside(empty, batch, self.context.placement.shares)
         except Exception as error:
-            return ticket, BatchError(not_an_ending(OPERATION, error))
+            return ticket, BatchError(wrap_stop_iteration(OPERATION, error))
 
     def pop(self, ticket: int, is_batch: bool) -> None:
         super().pop(ticket, is_batch)

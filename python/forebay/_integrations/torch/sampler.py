@@ -45,7 +45,7 @@ class TorchSampler(Sampler):
         self._sent = self._turn = 0
         self._active = list(range(workers))  # an iterable's workers leave as they run out
         self._owed: dict[int, int] = {}  # out of order: each undelivered task's worker
-        self._settling: tuple[int, int] | None = None  # the front ticket, and its task
+        self._front_task: tuple[int, int] | None = None  # the front ticket, and its task
         self._ends: set[int] = set()  # the tickets that found an iterable at its end
 
     def top_up(self, tasks: TaskQueue) -> None:
@@ -62,8 +62,8 @@ class TorchSampler(Sampler):
         return self._sent > popped and bool(self._active)
 
     def advance(self, tasks: TaskQueue, ticket: int) -> None:
-        if self._settling:
-            self._owed.pop(self._settling[1], None)
+        if self._front_task:
+            self._owed.pop(self._front_task[1], None)
         if (self._window or self._follows_depth) and not tasks.stopped:
             self._send(tasks, ticket + 1 + self._ahead(tasks))
 
@@ -75,21 +75,21 @@ class TorchSampler(Sampler):
 
     def note_arrival(self, tasks: TaskQueue, ticket: int) -> None:
         """Out of order, finds the task that the front ticket answers."""
-        if not self._in_order and (self._settling is None or self._settling[0] != ticket):
+        if not self._in_order and (self._front_task is None or self._front_task[0] != ticket):
             origin = tasks.origin(ticket)
-            if self._settling:
-                self._owed.pop(self._settling[1], None)
+            if self._front_task:
+                self._owed.pop(self._front_task[1], None)
             # Each worker answers its tasks in order.
             owed = (task for task, worker in self._owed.items() if worker == origin)
-            self._settling = ticket, next(owed, -1)
+            self._front_task = ticket, next(owed, -1)
 
     def position(self, delivered: int) -> Position:
         if self._in_order or isinstance(self.epoch, StreamEpoch):
             delivered -= sum(ticket < delivered for ticket in list(self._ends))
             return Position(self.epoch, [], delivered, self.exhausted)
         owed = set(self._owed)
-        if self._settling:
-            ticket, task = self._settling
+        if self._front_task:
+            ticket, task = self._front_task
             owed = owed | {task} if ticket >= delivered else owed - {task}
         sent = sorted(task for task in owed if 0 <= task < self._sent)
         return Position(self.epoch, sent, self._sent, self.exhausted)
