@@ -150,6 +150,19 @@ def test_a_side_that_begins_to_draw_late_stops_the_reading_ahead(late):
         train()
 
 
+@pytest.mark.parametrize("has_ended", [False, True])
+def test_a_single_late_draw_of_the_loop_is_reported(has_ended):
+    batches = fb.prefetch((random.random() for _ in range(9 if has_ended else 200)), "cpu")
+    iterator = iter(batches)
+    for _ in range(7):
+        next(iterator)
+    executor = batches._passes._latest.executor
+    eventually(lambda: min(9 if has_ended else 200, 6 + executor.depth) in executor._arrived)
+    random.random()
+    with pytest.warns(UserWarning, match="both begun to draw"):
+        list(iterator)
+
+
 def test_draws_for_batches_that_a_later_prefetcher_delivers_are_not_made_twice():
     def take(wrap):
         random.seed(0)

@@ -20,7 +20,8 @@ class RandomGuard:
     again if a generator changes unexpectedly, and now and then, since programs change.
 
     The consumer calls `enter` and `leave` around each wait for a batch. A lone producer calls
-    `made` after each batch, so that the draws for batches that nobody took can be taken back.
+    `made` after each batch, so that the draws for batches that nobody took can be taken back, and
+    `will_make` before it, which finds the draws of others in between.
     """
 
     def __init__(self, operation: str, earlier: "RandomGuard | None", shuffles_first: bool) -> None:
@@ -30,6 +31,8 @@ class RandomGuard:
         self._by_source: set[str] = set(earlier._by_source if earlier else ())
         self._by_loop: set[str] = set(earlier._by_loop if earlier else ())
         self.shared: str | None = earlier.shared if earlier else None  # a generator that both use
+        self._taken: str | None = None  # one that changed while the source was between batches
+        self._has_source_ended = False
         self._is_late = False  # it was found to be shared only after reading ahead
         self._interval = self._until_watch = WATCH_INTERVALS[0]
         self._has_read_ahead = self._inside = False
@@ -55,6 +58,10 @@ class RandomGuard:
         """`depth` is how far the source may have read past this ticket."""
         if self._after:
             self._after.pop(ticket - 1, None)
+        if self._has_source_ended:
+            self.will_make(self._made)
+        if self._taken and self.shared is None:
+            self._share(self._taken)
         if not self.watching:
             if self.shared is None:
                 self._check(ticket, depth)
@@ -65,10 +72,15 @@ class RandomGuard:
             self._inside = False
             self._judge(ticket)
 
-    def made(self, ticket: int) -> None:
+    def will_make(self, ticket: int) -> None:
+        if self._has_read_ahead and (left := self._after.get(ticket)):
+            now = global_random.read(left)
+            self._taken = next((name for name in now if now[name] != left[name]), self._taken)
+
+    def made(self, ticket: int, is_end: bool = False) -> None:
         if self._by_source and self.shared is None:
             self._after[ticket + 1] = global_random.read(self._by_source)
-        self._made = ticket + 1
+        self._made, self._has_source_ended = ticket + 1, is_end
 
     @property
     def can_take_back(self) -> bool:
@@ -120,11 +132,6 @@ class RandomGuard:
         self._checked_at, made = now, self._made
         is_due = self._until_watch <= 0 and bool(self._by_source or self._by_loop)
         is_new = bool(self._look() - self._by_source - self._by_loop)
-        if made == self._made == ticket + depth:  # the source is idle, so any draw was the loop's
-            left = self._after.get(made, {})
-            if taken := [name for name in left if self._states.get(name, left[name]) != left[name]]:
-                self._share(taken[0])
-                return
         if is_due or is_new:
             self._interval = min(2 * self._interval, WATCH_INTERVALS[1])
             self._backlog = max(depth, made - ticket)

@@ -100,9 +100,11 @@ class ThreadExecutor(Executor):
         """Fills one ticket. False if the source had ended."""
         ticket, guard = writer.claim(), self._guard if len(self._threads) == 1 else None
         try:
+            if guard:
+                guard.will_make(ticket)
             packed = reader.read(self._task(ticket))
             if guard:
-                guard.made(ticket)
+                guard.made(ticket, packed is None)
             if packed is None:
                 self._arrived[ticket] = END_OF_STREAM
                 writer.put([], [], False)
