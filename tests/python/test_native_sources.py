@@ -86,7 +86,7 @@ ROWS = torch.arange(4)
     ("dataset", "options", "reason"),
     [
         (Doubling(ROWS), {}, "Doubling has its own __getitem__"),
-        (Subset(Made(4), [1]), {}, "Made.__getitem__ is Python"),
+        (Subset(Made(4), [1]), {}, "Made.__getitem__ is called for each sample"),
         (ConcatDataset([ROWS, ROWS.float()]), {}, "its datasets differ"),
         (ROWS, {"collate": sum}, "collate(_fn)? is given"),
     ],
@@ -131,3 +131,44 @@ def test_a_subset_of_a_dataset_that_refills_its_buffer_is_read_one_at_a_time():
     buffer = np.zeros(1, int)
     subset = Subset(Made(4, lambda index: buffer.fill(index) or buffer), [1, 2, 3])
     assert flat(load(subset, 3, "inline")) == [[1], [2], [3]]
+
+
+@pytest.mark.parametrize("make", [fb.Loader, DataLoader])
+def test_parts_that_name_their_arrays_in_another_order_are_joined_by_name(make):
+    x, y = np.arange(4), -np.arange(4)
+    dataset = ConcatDataset([fb.Arrays(x=x[:2], y=y[:2]), fb.Arrays(y=y[2:], x=x[2:])])
+    with make(dataset, 4) as loader:
+        (batch,) = loader
+    assert (batch["x"].tolist(), batch["y"].tolist()) == (x.tolist(), y.tolist())
+
+
+@pytest.mark.parametrize("make", [fb.Loader, DataLoader])
+def test_native_follows_a_dataset_that_has_changed(make):
+    subset = Subset(TensorDataset(torch.arange(4)), [0, 1])
+    with make(subset, 2) as loader:
+        assert loader.native
+        subset.dataset = [5, 6]
+        assert not loader.native
+        assert "list.__getitem__" in loader.explain()
+
+
+def test_persistent_workers_do_not_mix_a_grown_subset_with_the_one_that_they_have():
+    subset = Subset(TensorDataset(torch.arange(12)), [0, 1, 2, 3])
+    with DataLoader(subset, 2, num_workers=2, persistent_workers=True) as loader:
+        list(loader)
+        subset.indices = [8, 9, 10, 11, 7, 6]
+        with pytest.raises(IndexError, match="had 4 samples when the workers started"):
+            list(loader)
+
+
+def test_each_loader_knows_the_others_state():
+    ours, drop_in = fb.Loader(ROWS, 2, shuffle=True), DataLoader(ROWS, 2)
+    with pytest.raises(ValueError, match="a state of Forebay's DataLoader"):
+        ours.load_state_dict(drop_in.state_dict())
+    with pytest.raises(ValueError, match="but of Loader"):
+        drop_in.load_state_dict(ours.state_dict())
+
+
+def test_setting_an_option_of_a_loader_raises_since_nothing_would_read_it():
+    with pytest.raises(AttributeError, match="Make a loader with shuffle="):
+        fb.Loader(ROWS, 2).shuffle = True

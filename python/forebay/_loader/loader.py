@@ -1,6 +1,7 @@
 """`Loader`: batches of a dataset, made by workers and brought to the device."""
 
 import functools
+import inspect
 import multiprocessing
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -156,7 +157,7 @@ class Loader(Pipeline):
     @property
     def native(self) -> bool:
         """Whether no Python runs for a sample."""
-        return self._obstacle is None
+        return self._obstacle_now() is None
 
     def explain(self) -> str:
         """A few lines that say which path runs, and what keeps it from being native."""
@@ -164,7 +165,12 @@ class Loader(Pipeline):
         kind = "thread" if options.mode in ("native", "thread") else "process"
         count = self._state.context.count_threads(options.count)
         source = as_source(self._dataset)
-        return explain(OPERATION, source, self._obstacle, count, kind, self.device)
+        return explain(OPERATION, source, self._obstacle_now(), count, kind, self.device)
+
+    def _obstacle_now(self) -> str | None:
+        """One that began native leaves a dataset that has changed to Python threads."""
+        source = as_source(self._dataset)
+        return self._obstacle or (None if source.is_native else source.why_not_native)
 
     def _get_placement(self) -> Placement:
         return self._state.context.placement
@@ -196,6 +202,13 @@ class Loader(Pipeline):
         """Drops what was read ahead and ends the workers. Further iteration raises `Closed`."""
         self._state.close(wait=True)
 
+    def __setattr__(self, name: str, value: object) -> None:
+        if type(self) is Loader and name in _OPTIONS:
+            raise AttributeError(
+                f"{OPERATION}: setting .{name} would have no effect. Make a loader with {name}=."
+            )
+        super().__setattr__(name, value)
+
     def __iter__(self) -> Iterator[Nest]:
         return self._state.iterate(self._state.context)
 
@@ -209,6 +222,9 @@ class Loader(Pipeline):
 
     def _forebay_direct_loader(self) -> DirectLoader | None:
         return self._state if type(self).__iter__ is Loader.__iter__ else None
+
+
+_OPTIONS = inspect.signature(Loader).parameters.keys()
 
 
 class EpochSetter:

@@ -76,6 +76,8 @@ def restore(order: Order, state: object) -> Position:
     operation = f"{OPERATION}.load_state_dict"
     if not isinstance(state, Mapping):
         raise TypeError(f"{operation}: the state is a {type(state).__name__}. Give a state_dict().")
+    if len(state) == 2 and any(str(key).startswith("epoch") for key in state):
+        raise ValueError(f"{operation}: this is a state of Forebay's DataLoader. Load it there.")
     version = state.get("version", 1)
     if version == _VERSION_BY_SHUFFLE[not order.shuffle]:
         raise ValueError(

@@ -26,10 +26,10 @@ class Arrays:
     """
 
     def __init__(self, /, *arrays: Array, **named: Array) -> None:
-        if bool(arrays) == bool(named):
+        if bool(arrays) == bool(named) or any(type(each) is dict for each in arrays):
             raise TypeError(
                 f"{OPERATION}: give one or more arrays, all by position or all by name, as in "
-                "Arrays(x, y) or Arrays(image=x, label=y)."
+                "Arrays(x, y) or Arrays(image=x, label=y). For a dict, write Arrays(**columns)."
             )
         given = named or {str(place): array for place, array in enumerate(arrays)}
         self._names = tuple(named) or None

@@ -28,7 +28,7 @@ class RowSource(Source):
     is_mapped = False  # whether a sample's index may differ from its row's number
 
     def __init__(self, dataset: Dataset, parts: Sequence["Columns"]) -> None:
-        self._dataset, self.parts = dataset, parts
+        self._dataset, self.parts, self.length = dataset, parts, len(dataset)
         self.row_count = sum(len(part.arrays[0]) for part in parts)
 
     @property
@@ -89,10 +89,14 @@ class Columns(RowSource):
         self._find, self._layout = find, list(map(_layout_of, self.arrays))
         super().__init__(dataset, [self])
 
-    def form(self) -> object:
-        """Equal for those whose samples stack."""
-        leaves = [(owner_of(type(a)), a.dtype, tuple(a.shape[1:])) for a in self.arrays]
-        return self.nest(leaves), self.kinds or tuple(kind_of(type(a)) for a in self.arrays)
+    def form(self) -> str:
+        """Equal for those whose arrays can be joined by position, so the order of names counts."""
+        kinds = self.kinds or [kind_of(type(array)) for array in self.arrays]
+        leaves = [
+            f"{kind} {'file of ' * (type(array) is NpyFile)}{array.dtype}{list(array.shape[1:])}"
+            for kind, array in zip(kinds, self.arrays, strict=True)
+        ]
+        return repr(self.nest(leaves))
 
     def has_changed(self) -> bool:
         try:
@@ -137,8 +141,9 @@ class ConcatRows(RowSource):
         self._first_rows = np.cumsum([0, *(each.row_count for each in inner)])
         self.is_mapped = any(each.is_mapped for each in inner)
         super().__init__(concat, [part for each in inner for part in each.parts])
-        if any(part.form() != self.parts[0].form() for part in self.parts[1:]):
-            raise NotNative("its datasets differ in their arrays' dtypes or shapes")
+        first, *others = dict.fromkeys(part.form() for part in self.parts)
+        if others:
+            raise NotNative(f"its datasets differ: one gives {first}, and another {others[0]}")
         if list(np.cumsum([len(each.dataset) for each in inner])) != self._ends:
             raise NotNative("one of its datasets has changed in length")
 
@@ -188,13 +193,13 @@ def rows_of(dataset: Any, level: int = 0) -> RowSource:
         check_unchanged(dataset, data.Subset, "indices")
         inner = rows_of(dataset.dataset, level + 1)
         if len(dataset) and _look_up(dataset.indices, np.zeros(1, np.int64)) is None:
-            raise NotNative("the indices of its Subset are not plain integers")
+            raise NotNative("the indices of its Subset are neither ints, int32 nor int64")
         return SubsetRows(dataset, inner)
     if data and isinstance(dataset, data.ConcatDataset):
         check_unchanged(dataset, data.ConcatDataset)
         return ConcatRows(dataset, [rows_of(each, level + 1) for each in dataset.datasets])
     if kind is not NpyFile and kind_of(kind) in ("dlpack", "cupy"):
-        raise NotNative(f"{kind.__name__}.__getitem__ is Python")
+        raise NotNative(f"{kind.__name__}.__getitem__ is called for each sample")
     array = as_array("dataset", dataset) if kind_of(kind) in ("jax", "tensorflow") else dataset
     return Columns(dataset, lambda: [array], _only, [kind_of(kind)])
 

@@ -32,7 +32,7 @@ class Source:
 
     def describe(self) -> str:
         """What its samples are, in a few words, for `explain()`."""
-        return f"samples of a {type(self.dataset).__name__}"
+        return f"the samples of {type(self.dataset).__name__}"
 
     def native(self) -> "NativeSource | None":
         """What native threads can read in its place, as the dataset is now."""

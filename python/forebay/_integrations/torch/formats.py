@@ -70,6 +70,8 @@ def read(state: object) -> Saved:
     """This rank's epoch or, if the state does not have it, another's."""
     if not isinstance(state, Mapping):
         raise TypeError(f"{LOADING}: the state is a {type(state).__name__}. Give a state_dict().")
+    if "offset" in state:
+        raise ValueError(f"{LOADING}: this is not a state of Forebay's DataLoader, but of Loader.")
     version = state.get("version")
     if version not in (None, 1, VERSION):
         raise ValueError(

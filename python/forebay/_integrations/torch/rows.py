@@ -44,7 +44,7 @@ def obstacle_in(source: Source) -> str | None:
     if torch_private.collation_for(tuple) or torch_private.collation_for(dict):
         return "default_collate_fn_map has an entry for the samples' container"
     if not all(_is_just_stacked(array) for part in source.parts for array in part.arrays):
-        return "default_collate would do more than stack one of its arrays"
+        return "one of its arrays is of a subclass, needs a gradient or has its own collation"
     return None
 
 
@@ -70,7 +70,7 @@ class RowExecutor(NativeExecutor):
     def __init__(
         self, context: PipelineContext, source: RowSource, workers: int, depth: int | None
     ) -> None:
-        self._source = source
+        self._source, self._is_snapshot = source, workers > 0
         self._sampler = _native.QueuedSampler(source.row_count)
         self._counts: dict[int, int] = {}
         self._refused: dict[int, Task] = {}
@@ -94,6 +94,13 @@ class RowExecutor(NativeExecutor):
         try:
             dataset = self._source.dataset
             batch = default_collate([dataset[index] for index in self._refused[ticket]])
+            indices, length = as_indices(self._refused[ticket]), self._source.length
+            if self._is_snapshot and indices is not None and indices.max() >= length:
+                raise IndexError(
+                    f"{OPERATION}: index {indices.max()} is out of range, since the dataset had "
+                    f"{length} samples when the workers started. To have each epoch see it as it "
+                    "is then, pass persistent_workers=False."
+                )
             return ticket, _beside(empty, batch, self.context.placement.shares)
         except Exception as error:
             return ticket, BatchError(wrap_stop_iteration(OPERATION, error))
