@@ -24,7 +24,7 @@ struct Message {
     // To the parent
     kNeed,      // bytes, bound
     kUnmapped,  // the id of a block that it could not map
-    kDone,  // for the oldest task: a Report's numbers, then the batch's; text: the batch's spec
+    kDone,      // for the oldest task: a Report's numbers, then the batch's; text: the batch's spec
   };
 
   Kind kind;
