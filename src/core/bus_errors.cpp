@@ -20,7 +20,7 @@ struct sigaction latest_action{};  // what we replaced last, which may pass the 
 void on_bus_error(int number, siginfo_t* info, void* context) {
   if (bus_error_target != nullptr) siglongjmp(*bus_error_target, 1);
   const struct sigaction& next = std::exchange(is_passing_on, true) ? first_action : latest_action;
-  if ((next.sa_flags & SA_SIGINFO) != 0) {
+  if ((static_cast<unsigned>(next.sa_flags) & unsigned{SA_SIGINFO}) != 0) {
     next.sa_sigaction(number, info, context);
     is_passing_on = false;
   } else {

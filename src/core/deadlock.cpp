@@ -33,7 +33,7 @@ std::optional<FutexWait> futex_wait_of(const std::filesystem::path& task) {
   std::uintptr_t timeout = 0;
   std::ifstream file(task / "syscall");
   if (!(file >> call >> std::hex >> address >> flags >> value >> timeout)) return std::nullopt;
-  const int command = static_cast<int>(flags) & FUTEX_CMD_MASK;
+  const auto command = static_cast<unsigned>(flags) & static_cast<unsigned>(FUTEX_CMD_MASK);
   if (call != SYS_futex || (command != FUTEX_WAIT && command != FUTEX_WAIT_BITSET)) {
     return std::nullopt;
   }
