@@ -1,5 +1,8 @@
 """These run in a process of their own, since the other suites expect torch alone."""
 
+import torch.utils.flop_counter  # noqa: F401  (it loads triton, which aborts after TensorFlow 2.20)
+
+# isort: split
 import jax
 import tensorflow as tf
 
