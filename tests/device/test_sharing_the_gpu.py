@@ -112,7 +112,7 @@ def test_the_innermost_launcher_names_the_gpu_among_those_visible(
     monkeypatch, variables, visible, gpu
 ):
     monkeypatch.setattr("forebay._native.has_context", lambda *_: False)
-    monkeypatch.setattr("forebay._tools.gpus.visible", lambda: [{}] * visible)
+    monkeypatch.setattr("forebay._native.describe_driver", lambda: {"gpus": [{}] * visible})
     for name in lane_gpus._LOCAL_RANK_VARIABLES:
         monkeypatch.setenv(name, variables.get(name, ""))
     assert fb.prefetch([]).device == f"cuda:{gpu}"
