@@ -158,6 +158,7 @@ def test_a_single_late_draw_of_the_loop_is_reported(has_ended):
         next(iterator)
     executor = batches._passes._latest.executor
     eventually(lambda: min(9 if has_ended else 200, 6 + executor.depth) in executor._arrived)
+    time.sleep(0.001)  # a step
     random.random()
     with pytest.warns(UserWarning, match="both begun to draw"):
         list(iterator)

@@ -105,7 +105,7 @@ class DepthTuner:
 class AutoDepth:
     """The depth of one pass, which is zero whenever reading ahead would be wrong or slower.
 
-    Without a pacer it is `most` at all other times.
+    Without a tuner it is `most` at all other times.
     """
 
     def __init__(self, guard: RandomGuard | None, tuner: DepthTuner | None, most: int) -> None:

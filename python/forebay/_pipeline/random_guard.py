@@ -9,6 +9,7 @@ from .._frameworks.global_random import States
 
 WATCHED_STEPS = 3  # of the loop, before a source that draws is read ahead
 CHECK_PERIOD_S = 0.025  # reading every generator takes about 0.1 ms
+MIN_IDLE_S = 1e-4  # a source that goes on sooner has not waited for the loop
 WATCH_INTERVALS = 64, 1024  # the fewest and the most batches until it watches again
 
 
@@ -37,7 +38,7 @@ class RandomGuard:
         self._interval = self._until_watch = WATCH_INTERVALS[0]
         self._has_read_ahead = self._inside = False
         self._backlog = self._made = 0
-        self._checked_at = 0.0
+        self._checked_at = self._made_at = 0.0
         self._after: dict[int, States] = {}  # by the number of batches made, if the source draws
         self._states: States = {}
         self._resets: Counter[str] = Counter()
@@ -73,13 +74,15 @@ class RandomGuard:
             self._judge(ticket)
 
     def will_make(self, ticket: int) -> None:
-        if self._has_read_ahead and (left := self._after.get(ticket)):
+        left = self._after.get(ticket)
+        if left and self._has_read_ahead and time.monotonic() - self._made_at > MIN_IDLE_S:
             now = global_random.read(left)
             self._taken = next((name for name in now if now[name] != left[name]), self._taken)
 
     def made(self, ticket: int, is_end: bool = False) -> None:
         if self._by_source and self.shared is None:
             self._after[ticket + 1] = global_random.read(self._by_source)
+            self._made_at = time.monotonic()
         self._made, self._has_source_ended = ticket + 1, is_end
 
     @property
