@@ -128,11 +128,11 @@ def test_at_any_place_in_next_it_loses_nothing(case):
 def test_at_any_moment_it_loses_nothing(case):
     """A real signal also lands in native code, and wherever a loop turns."""
     left = 3 if case.kind == "Loader" and has_processes(case) else 100  # each may start new ones
-    dice = random.Random(0)
+    dice, is_armed = random.Random(0), False  # a signal that another thread took may come late
 
     def interrupt(_number, frame):
         nonlocal left
-        if frame.f_code.co_filename.startswith(PACKAGE):
+        if is_armed and frame.f_code.co_filename.startswith(PACKAGE):
             left -= 1
             raise KeyboardInterrupt
 
@@ -144,11 +144,13 @@ def test_at_any_moment_it_loses_nothing(case):
                 seen = [next(batches)]
                 while len(seen) < 199 and left > 0:
                     try:
+                        is_armed = True
                         signal.setitimer(signal.ITIMER_REAL, dice.uniform(1e-6, 1e-4))
                         seen.append(next(batches))
                     except KeyboardInterrupt:
                         pass
                     finally:
+                        is_armed = False
                         signal.setitimer(signal.ITIMER_REAL, 0)
                 seen.append(next(batches))
             assert case.numbers(seen) == list(range(len(seen)))
