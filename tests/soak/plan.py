@@ -16,7 +16,9 @@ _WITH_WORKERS = {"loader-processes", "loader-spawn", "drop-in"}
 PIPELINES = {
     "cpu": [*_WITH_TORCH, "loader-spawn"],
     "gpu": _ON_GPU,
-    "mortal": _ON_GPU,  # each round has a process of its own, which it ends
+    # Each round has a process of its own, which it ends. `leaving` passes GPU tensors on with
+    # torch's events, whose destructor aborts after a sticky fault.
+    "mortal": [name for name in _ON_GPU if name != "leaving"],
     "frameworks": [name for name in _COMMON if name not in _WITH_WORKERS],
 }
 ON_STANDIN = {"gpu", "mortal"}
