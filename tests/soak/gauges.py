@@ -31,6 +31,7 @@ SERVICES = {
     "forebay-copy": len(os.sched_getaffinity(0)) + 14,  # with those that wait for storage
     "forebay-upload": 2,
     "forebay-readbk": 2,
+    "forebay-release": 4,  # for each of those four
     "forebay-settler": 1,
     "forebay-fetch": 4,
     "forebay-callbacks": 1,
