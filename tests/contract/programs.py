@@ -35,7 +35,7 @@ def in_background(function, *arguments):
 
 def exit_while_busy(cases):
     """torch aborts if a daemon thread is in it at the very end, so the drop-in's must have gone."""
-    using_torch = []
+    using_torch, all_have_begun = [], threading.Event()
     atexit.register(lambda: [thread.join() for thread in using_torch])  # after Forebay's handler
 
     def consume(case, is_wide, has_begun):
@@ -43,6 +43,7 @@ def exit_while_busy(cases):
         while True:
             for _ in case.start(pipeline):
                 has_begun.set()
+                all_have_begun.wait()  # or those that run could keep the GIL from the rest
             if case.kind == "Queue":
                 pipeline = case.open(9, is_wide=is_wide)
 
@@ -55,6 +56,7 @@ def exit_while_busy(cases):
         using_torch += [thread] * (case.kind == "drop-in")
     for has_begun in events.values():
         has_begun.wait()
+    all_have_begun.set()
 
 
 def exit_while_stuck(cases):

@@ -32,7 +32,7 @@ class Unread:
         self._key = id(stream)
         self._strong: list[object] = []
         try:
-            self._weak = weakref.ref(stream, lambda _: self.drop())
+            self._weak = weakref.ref(stream, lambda _: self in _inherited or self.drop())
         except TypeError:  # a built-in iterator, whose references must be counted instead
             self._strong.append(stream)
             if drop_abandoned not in gc.callbacks:
