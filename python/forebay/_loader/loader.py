@@ -22,7 +22,7 @@ from .._sampling import order, ranks
 from .._sampling.order import MAX_SAMPLES, OPERATION, Order, Position
 from .._sources.npy import NpyFile
 from .._sources.recognise import as_source
-from .._sources.source import Dataset, NativeSource
+from .._sources.source import Dataset, NativeSource, Source
 from .._transfer.placement import Placement
 from .._tree.types import Nest
 from .reader import Batching
@@ -157,7 +157,7 @@ class Loader(Pipeline):
     @property
     def native(self) -> bool:
         """Whether no Python runs for a sample."""
-        return self._obstacle_now() is None
+        return self._obstacle_for(as_source(self._dataset)) is None
 
     def explain(self) -> str:
         """A few lines that say which path runs, and what keeps it from being native."""
@@ -165,11 +165,10 @@ class Loader(Pipeline):
         kind = "thread" if options.mode in ("native", "thread") else "process"
         count = self._state.context.count_threads(options.count)
         source = as_source(self._dataset)
-        return explain(OPERATION, source, self._obstacle_now(), count, kind, self.device)
+        return explain(OPERATION, source, self._obstacle_for(source), count, kind, self.device)
 
-    def _obstacle_now(self) -> str | None:
+    def _obstacle_for(self, source: Source) -> str | None:
         """One that began native leaves a dataset that has changed to Python threads."""
-        source = as_source(self._dataset)
         return self._obstacle or (None if source.is_native else source.why_not_native)
 
     def _get_placement(self) -> Placement:
