@@ -5,8 +5,10 @@ import inspect
 import io
 import itertools
 import logging
+import os
 import queue
 import sqlite3
+import sys
 import threading
 import time
 import weakref
@@ -382,3 +384,14 @@ def test_a_pass_that_is_left_while_it_takes_over_does_not_read_its_own_batches(m
     threads[0].join()
     with fb.prefetch(source, "cpu", depth=2) as batches:
         assert [next(batches) for _ in range(6)] == [1, 2, 3, 4, 5, 6]
+
+
+def test_a_forked_child_drops_an_iterator_with_unread_batches_in_silence(monkeypatch):
+    sources, errors = [Counting()], []
+    read_and_leave(sources[0], 1, lambda: sources[0].at == 3)
+    monkeypatch.setattr(sys, "unraisablehook", errors.append)
+    if (child := os.fork()) == 0:
+        gone = weakref.ref(sources.pop())
+        gc.collect()
+        os._exit(len(errors) + (gone() is not None))
+    assert os.waitpid(child, 0)[1] == 0

@@ -31,8 +31,9 @@ class Unread:
         self.start: PositionMarks = {}  # of the first of them
         self._key = id(stream)
         self._strong: list[object] = []
+        self._weak: weakref.ref[object] | None = None
         try:
-            self._weak = weakref.ref(stream, lambda _: self in _inherited or self.drop())
+            self._weak = weakref.ref(stream, lambda _: self.drop())
         except TypeError:  # a built-in iterator, whose references must be counted instead
             self._strong.append(stream)
             if drop_abandoned not in gc.callbacks:
@@ -52,6 +53,10 @@ class Unread:
 
     def is_abandoned(self) -> bool:
         return bool(self._strong) and _count_references(self._strong) <= _ALONE
+
+    def disown(self) -> None:
+        """This is a forked child, where the iterator's end must not stop the parent's passes."""
+        self._weak = None
 
     def drop(self) -> None:
         if _by_stream.get(self._key) is self:
@@ -110,6 +115,8 @@ class Resumed:
 def _after_fork() -> None:
     _inherited.extend(_by_stream.values())  # for good, as the passes themselves are kept
     _by_stream.clear()
+    for unread in _inherited:
+        unread.disown()
 
 
 os.register_at_fork(after_in_child=_after_fork)
